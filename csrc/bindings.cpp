@@ -1,0 +1,106 @@
+// The Python face of the runtime. src/tokenmill/backends/cpu/_native.pyi declares its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernels/dispatch.h"
+#include "runtime/bandwidth.h"
+#include "runtime/program.h"
+
+namespace nb = nanobind;
+
+namespace tokenmill {
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+// Any strides. 16-bit floats arrive as their bits, since DLPack's bf16 is unknown to numpy.
+using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+
+template <class T>
+std::span<T> as_span(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+const Matrix& pack(Program& program, const std::vector<Tensor>& tensors, Format source_format,
+                   Array<const float> bias, Array<const float> input_sizes, Format format,
+                   bool is_gated) {
+  require(source_format <= Format::bf16, "tensors come as floats");
+  const Index item_bytes = source_format == Format::f32 ? 4 : 2;
+  std::vector<SourceTensor> parts;
+  for (const Tensor& tensor : tensors) {
+    require(Index(tensor.itemsize()) == item_bytes, "a tensor does not have the stated type");
+    parts.push_back({source_format, static_cast<const std::byte*>(tensor.data()),
+                     Index(tensor.shape(0)), Index(tensor.shape(1)), tensor.stride(0) * item_bytes,
+                     tensor.stride(1) * item_bytes});
+  }
+  nb::gil_scoped_release release;
+  return program.pack({parts, as_span(bias), as_span(input_sizes), is_gated}, format);
+}
+
+void run(Program& program, Array<const int32_t> token_ids, Array<const int32_t> row_starts,
+         Array<const int32_t> first_positions, Array<const int32_t> page_starts,
+         Array<const int32_t> page_ids, Array<const int32_t> page_copies,
+         Array<const uint64_t> pick_words, Array<const int32_t> history_ids,
+         Array<const int32_t> bias_ids, Array<const float> bias_values, Array<const uint32_t> masks,
+         Array<int32_t> picked_ids, Array<float> logprobs, Array<int32_t> ranks,
+         Array<int32_t> top_ids, Array<float> top_logprobs) {
+  const size_t num_picks = pick_words.nbytes() / sizeof(Pick);
+  require(picked_ids.size() == num_picks && logprobs.size() == num_picks &&
+              ranks.size() == num_picks && top_ids.ndim() == 2 && top_ids.shape(0) == num_picks &&
+              top_logprobs.size() == top_ids.size(),
+          "the outputs need one row per pick");
+  const std::span picks{reinterpret_cast<const Pick*>(pick_words.data()), num_picks};
+  nb::gil_scoped_release release;
+  program.run({as_span(token_ids), as_span(row_starts), as_span(first_positions),
+               as_span(page_starts), as_span(page_ids), as_span(page_copies), picks,
+               as_span(history_ids), as_span(bias_ids), as_span(bias_values), as_span(masks)},
+              {picked_ids.data(), logprobs.data(), ranks.data(), top_ids.data(),
+               top_logprobs.data(), Index(top_ids.shape(1))});
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // A model may still be open when the interpreter exits.
+  nb::set_leak_warnings(false);
+
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("usable_kernel_sets", usable_kernel_sets);
+  module.def("measure_read_bandwidth", measure_read_bandwidth,
+             nb::call_guard<nb::gil_scoped_release>());
+
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::f32)
+      .value("float16", Format::f16)
+      .value("bfloat16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Value>(module, "Value");
+  nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const std::string&, int, Format>())
+      .def("pack", pack, nb::rv_policy::reference_internal)
+      .def("embed_tokens", &Program::embed_tokens)
+      .def("add_positions", &Program::add_positions)
+      .def("rope_angles", &Program::rope_angles)
+      .def("norm", &Program::norm)
+      .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg())
+      .def("picked_rows", &Program::picked_rows)
+      .def("sample", &Program::sample)
+      .def_prop_ro("page_bytes", &Program::page_bytes)
+      .def("allocate_cache", &Program::allocate_cache)
+      .def("run", run);
+}
+
+}  // namespace tokenmill

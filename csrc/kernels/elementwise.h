@@ -1,0 +1,40 @@
+// Functions of single values. Every lane runs the same instructions, wherever it lies in a row.
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace tokenmill {
+namespace {
+
+// e^x within a few ulp. Exactly 1 at 0, exactly 0 below -87, at most e^88, and NaN for NaN.
+TOKENMILL_INLINE F32 exp(F32 x) {
+  const F32 clamped = min(splat(88.0f), max(splat(-87.0f), x));
+  const F32 shifted = multiply_add(clamped, splat(1.44269504f), splat(kRoundingShift));
+  const F32 power = shifted - kRoundingShift;
+  // ln 2 in two parts, the first so short that its product with `power` is exact.
+  F32 rest = multiply_add(power, splat(-0.693359375f), clamped);
+  rest = multiply_add(power, splat(2.12194440e-4f), rest);
+  F32 series = splat(1.0f / 5040);
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  TOKENMILL_UNROLL
+  for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
+  const F32 two_to_power = bits_as<F32>((bits_as<U32>(shifted) + 127u) << 23);
+  return x < -87.0f ? F32{} : series * two_to_power;
+}
+
+TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::silu:
+      return x / (1.0f + exp(-x));
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
+      return x / (1.0f + exp(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case Activation::relu:
+      return max(F32{}, x);
+  }
+  return x;
+}
+
+}  // namespace
+}  // namespace tokenmill

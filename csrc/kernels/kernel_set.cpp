@@ -1,0 +1,29 @@
+// Compiled once per instruction set, with TOKENMILL_KERNEL_SET naming the one symbol it exports.
+#include "kernels/attention.h"
+#include "kernels/float_formats.h"
+#include "kernels/integer_formats.h"
+#include "kernels/matmul.h"
+#include "kernels/rowwise.h"
+
+namespace tokenmill {
+
+extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
+    .panel_width = kPanelWidth,
+    .matmul =
+        {
+            matmul_kernels<PlainFormat<F32Storage>>(),
+            matmul_kernels<PlainFormat<F16Storage>>(),
+            matmul_kernels<Bf16Format>(),
+            matmul_kernels<IntegerFormat<Int8Codes>>(),
+            matmul_kernels<IntegerFormat<Int4Codes>>(),
+        },
+    .add_column_squares = add_column_squares,
+    .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
+    .merge_states = merge_states,
+    .normalize = normalize,
+    .find_peak = find_peak,
+    .exponentiate = exponentiate,
+    .read_memory = read_memory,
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,122 @@
+// The contract between the runtime and one instruction set's kernels.
+//
+// kernel_set.cpp is compiled once per instruction set, so this header holds only plain data: an
+// inline function here could be linked from a set that the processor cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tokenmill {
+
+using Index = std::ptrdiff_t;
+
+// Rows of activations and of weights are padded with zeros to whole blocks, so no loop has a tail.
+inline constexpr Index kBlock = 64;
+inline constexpr Index kPageTokens = 16;
+// Softmax runs on spans of keys at fixed absolute positions, which are merged in order.
+inline constexpr Index kSpanTokens = 256;
+// The most rows that any register tile holds.
+inline constexpr Index kTileRows = 6;
+// A softmax state is its running maximum and sum, padded to this many floats, then the values.
+inline constexpr Index kStateHeader = 16;
+
+// How numbers are stored. The integer formats exist only as packed weights.
+enum class Format { f32, f16, bf16, int8, int4 };
+inline constexpr int kNumFormats = 5;
+
+enum class Activation { none, silu, gelu_tanh, relu };
+
+// One panel's weights, before packing.
+struct PanelSource {
+  Format format;
+  const std::byte* const* rows;  // [panel_width]; a null row is all zeros
+  Index column_stride_bytes;
+  Index num_columns;
+};
+
+// output = activation(input · weightsᵀ + bias) + residual, on a range of panels and of row tiles.
+struct MatmulTask {
+  const std::byte* weights;  // [panel][block][weight_block_bytes]
+  const std::byte* input;    // [tile][block][row in tile][input_block_bytes]
+  Index num_blocks;
+  const Index* tile_starts;  // [num_tiles + 1]: each tile's first row
+  Index num_tiles;
+  Index first_panel;
+  Index end_panel;
+  const float* bias;  // in panel order, or null
+  Activation activation;
+  bool is_gated;          // a panel holds gates, then the values they multiply
+  const float* residual;  // shaped as the output, or null
+  float* output;
+  Index output_stride;
+};
+
+struct MatmulKernels {
+  Index weight_block_bytes;  // kBlock columns of one panel
+  Index input_block_bytes;   // kBlock columns of one input row
+  // `factors` multiply the columns, and are null for the float formats.
+  void (*pack_panel)(const PanelSource& source, const float* factors, std::byte* panel);
+  void (*prepare_row)(const float* row, const float* factors, Index num_blocks, std::byte* output,
+                      Index stride_bytes);
+  void (*unpack_row)(const std::byte* panel, Index row, Index num_blocks, float* output);
+  void (*multiply)(const MatmulTask& task);
+};
+
+// One KV head of one layer, for one sequence. Each page's slot holds keys as
+// [head_size][kPageTokens], then values as [kPageTokens][padded_head_size].
+struct HeadCache {
+  std::byte* first_slot;  // in page 0
+  Index page_stride_bytes;
+  const int32_t* page_ids;
+  Index head_size;
+  Index padded_head_size;
+};
+
+// Up to kTileRows queries against one span of keys. Every query sees at least one key of it.
+struct AttentionTask {
+  HeadCache cache;
+  Index span;
+  float scale;
+  Index num_queries;
+  const float* queries[kTileRows];
+  Index num_visible[kTileRows];  // keys of this span that each query sees, in rising order
+  float* states;                 // [num_queries][kStateHeader + padded_head_size], overwritten
+};
+
+struct AttentionKernels {
+  void (*store)(const HeadCache& cache, Index position, const float* key, const float* value);
+  void (*attend)(const AttentionTask& task);
+};
+
+struct NormTask {
+  const float* weight;
+  const float* bias;  // or null
+  Index width;
+  float epsilon;
+  bool subtracts_mean;
+};
+
+struct Peak {
+  float value;
+  int32_t index;  // the first that holds `value`
+  bool saw_nan;
+};
+
+struct KernelSet {
+  Index panel_width;
+  MatmulKernels matmul[kNumFormats];
+  void (*add_column_squares)(const PanelSource& source, float* sums);
+  AttentionKernels attention[2];  // for an f32 and an f16 cache
+  void (*merge_states)(float* state, const float* later, Index padded_head_size);
+  void (*normalize)(const NormTask& task, const float* input, float* output);
+  // The rest take whole blocks.
+  Peak (*find_peak)(const float* values, Index num_blocks);
+  // weights = exp((values - shift) * scale), or 0 where values < floor; sums each block.
+  void (*exponentiate)(const float* values, Index num_blocks, float shift, float scale, float floor,
+                       float* weights, float* block_sums);
+  // Reads memory as decoding does and computes nothing, to measure bandwidth.
+  int32_t (*read_memory)(const std::byte* data, Index num_bytes);
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,124 @@
+// The loops around the register tile, for any weight format.
+#pragma once
+
+#include "kernels/elementwise.h"
+#include "kernels/panel.h"
+
+namespace tokenmill {
+namespace {
+
+// How far ahead of itself a tile fetches when it is the only one to read its panel.
+inline constexpr Index kStreamingDistanceBytes = 4096;
+
+void add_column_squares(const PanelSource& source, float* sums) {
+  for (Index column = 0; column < source.num_columns; column += kBlock) {
+    PanelBlock block;
+    read_block(source, column, block);
+    for (Index c = 0; c < kBlock; ++c) {
+      F32 squares{};
+      for (const F32& weights : block[c]) squares = multiply_add(weights, weights, squares);
+      sums[column + c] += sum_of_lanes(squares);
+    }
+  }
+}
+
+template <class Format>
+void pack_panel(const PanelSource& source, const float* factors, std::byte* panel) {
+  for (Index column = 0; column < source.num_columns; column += kBlock) {
+    PanelBlock block;
+    read_block(source, column, block);
+    for (Index c = 0; factors && c < kBlock; ++c) {
+      for (F32& weights : block[c]) weights *= factors[column + c];
+    }
+    Format::pack_block(block, panel + column / kBlock * Format::kWeightBlockBytes);
+  }
+}
+
+template <class Format>
+void unpack_row(const std::byte* panel, Index row, Index num_blocks, float* output) {
+  for (Index block = 0; block < num_blocks; ++block) {
+    Format::unpack_block(panel + block * Format::kWeightBlockBytes, row, output + block * kBlock);
+  }
+}
+
+template <class Format>
+void prepare_row(const float* row, const float* factors, Index num_blocks, std::byte* output,
+                 Index stride_bytes) {
+  for (Index block = 0; block < num_blocks; ++block) {
+    RowBlock values;
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const Index at = block * kBlock + v * kLanes;
+      values[v] = factors ? load<F32>(row + at) * load<F32>(factors + at) : load<F32>(row + at);
+    }
+    Format::prepare_block(values, output + block * stride_bytes);
+  }
+}
+
+void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_rows,
+                const TileSums& sums) {
+  const int num_vectors = task.is_gated ? kPanelVectors / 2 : kPanelVectors;
+  for (Index r = 0; r < num_rows; ++r) {
+    const auto biased = [&](int v) {
+      if (!task.bias) return sums[r][v];
+      return sums[r][v] + load<F32>(task.bias + panel * kPanelWidth + v * kLanes);
+    };
+    for (int v = 0; v < num_vectors; ++v) {
+      const Index at = (first_row + r) * task.output_stride + (panel * num_vectors + v) * kLanes;
+      F32 result = activate(task.activation, biased(v));
+      if (task.is_gated) result *= biased(v + kPanelVectors / 2);
+      if (task.residual) result += load<F32>(task.residual + at);
+      store(task.output + at, result);
+    }
+  }
+}
+
+// With several tiles, each fetches its share of the panels that follow this task's, so that
+// memory is busy all the while and not only during the first tile.
+Prefetcher plan_prefetch(const MatmulTask& task, const std::byte* panel, Index panel_bytes,
+                         Index tile) {
+  const auto start = reinterpret_cast<uintptr_t>(panel);
+  if (task.num_tiles == 1) return {start + kStreamingDistanceBytes, kCacheLineBytes};
+  const Index task_bytes = (task.end_panel - task.first_panel) * panel_bytes;
+  return {start + uintptr_t(task_bytes + tile * panel_bytes / task.num_tiles),
+          (kCacheLineBytes + task.num_tiles - 1) / task.num_tiles};
+}
+
+template <class Format>
+void multiply(const MatmulTask& task) {
+  const Index panel_bytes = task.num_blocks * Format::kWeightBlockBytes;
+  for (Index t = 0; t < task.num_tiles; ++t) {
+    const Index first_row = task.tile_starts[t];
+    const Index num_rows = task.tile_starts[t + 1] - first_row;
+    const std::byte* input = task.input + first_row * task.num_blocks * Format::kInputBlockBytes;
+    for (Index p = task.first_panel; p < task.end_panel; ++p) {
+      const std::byte* panel = task.weights + p * panel_bytes;
+      const Tile tile{panel, input, task.num_blocks, plan_prefetch(task, panel, panel_bytes, t)};
+      TileSums sums;
+      with_row_count(num_rows,
+                     [&]<int kRows> { Format::template multiply_tile<kRows>(tile, sums); });
+      write_tile(task, p, first_row, num_rows, sums);
+    }
+  }
+}
+
+template <class Format>
+constexpr MatmulKernels matmul_kernels() {
+  return {Format::kWeightBlockBytes, Format::kInputBlockBytes, pack_panel<Format>,
+          prepare_row<Format>,       unpack_row<Format>,       multiply<Format>};
+}
+
+int32_t read_memory(const std::byte* data, Index num_bytes) {
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kStreamingDistanceBytes,
+                        kCacheLineBytes};
+  I32 seen{};
+  for (Index line = 0; line < num_bytes; line += kCacheLineBytes) {
+    prefetcher.advance(kCacheLineBytes);
+    for (Index at = 0; at < kCacheLineBytes; at += kVectorBytes)
+      seen |= load<I32>(data + line + at);
+  }
+  return fold_lanes(seen, max)[0];
+}
+
+}  // namespace
+}  // namespace tokenmill

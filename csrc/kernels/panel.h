@@ -1,0 +1,100 @@
+// What every weight format shares: reading a panel from a checkpoint, and the register tile.
+//
+// A panel is kPanelWidth rows of a weight matrix, stored so that each vector lane is one row.
+// A format is a struct with:
+//
+//   kWeightBlockBytes, kInputBlockBytes
+//   pack_block       writes one block of a panel
+//   unpack_block     reads one row of one block back as floats
+//   prepare_block    converts one block of an input row
+//   multiply_tile    sums a tile over all its blocks, each output in one run along the row
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace tokenmill {
+namespace {
+
+using PanelBlock = F32[kBlock][kPanelVectors];  // [column][row / kLanes]
+using RowBlock = F32[kBlockVectors];
+using TileSums = F32[kTileRows][kPanelVectors];
+
+// Fetches weights that a later tile will need, at the pace at which this tile reads its own.
+struct Prefetcher {
+  uintptr_t address;  // an integer, as it runs past the end of the weights
+  Index bytes_per_line;
+
+  TOKENMILL_INLINE void advance(Index bytes_read) {
+    TOKENMILL_UNROLL
+    for (Index done = 0; done < bytes_read; done += kCacheLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      address += uintptr_t(bytes_per_line);
+    }
+  }
+};
+
+struct Tile {
+  const std::byte* panel;
+  const std::byte* input;  // [block][row][kInputBlockBytes]
+  Index num_blocks;
+  Prefetcher prefetcher;
+};
+
+// Calls function.operator()<count>(), for a count from 1 to kTileRows.
+template <int kRows = kTileRows, class Function>
+TOKENMILL_INLINE void with_row_count(Index count, Function function) {
+  if (count == kRows) {
+    function.template operator()<kRows>();
+  } else if constexpr (kRows > 1) {
+    with_row_count<kRows - 1>(count, function);
+  }
+}
+
+// words[i][row] = word i of a row's block. A word is one f32, or two 16-bit values.
+template <int kWords>
+void transpose_block(const PanelSource& source, Index first_column,
+                     uint32_t (&words)[kWords][kPanelWidth]) {
+  constexpr Index kValueBytes = 4 * kWords / kBlock;
+  constexpr Index kReadAheadBytes = 256;
+  const Index stride = source.column_stride_bytes;
+  const Index num_columns = min(kBlock, source.num_columns - first_column);
+  for (int row = 0; row < kPanelWidth; ++row) {
+    std::byte gathered[4 * kWords];
+    const std::byte* values = source.rows[row] ? source.rows[row] + first_column * stride : nullptr;
+    if (values && num_columns == kBlock && stride == kValueBytes) {
+      Prefetcher{reinterpret_cast<uintptr_t>(values) + kReadAheadBytes, kCacheLineBytes}.advance(
+          sizeof gathered);
+    } else {
+      std::memset(gathered, 0, sizeof gathered);
+      for (Index c = 0; values && c < num_columns; ++c) {
+        std::memcpy(gathered + c * kValueBytes, values + c * stride, kValueBytes);
+      }
+      values = gathered;
+    }
+    TOKENMILL_UNROLL
+    for (int i = 0; i < kWords; ++i) words[i][row] = load<uint32_t>(values + 4 * i);
+  }
+}
+
+void read_block(const PanelSource& source, Index first_column, PanelBlock& block) {
+  if (source.format == Format::f32) {
+    uint32_t words[kBlock][kPanelWidth];
+    transpose_block(source, first_column, words);
+    std::memcpy(block, words, sizeof block);
+    return;
+  }
+  uint32_t words[kBlock / 2][kPanelWidth];
+  transpose_block(source, first_column, words);
+  const bool is_f16 = source.format == Format::f16;
+  for (Index c = 0; c < kBlock; c += 2) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const U32 pairs = load<U32>(&words[c / 2][v * kLanes]);
+      block[c][v] = is_f16 ? widen_f16(__builtin_convertvector(pairs, U16)) : even_bf16(pairs);
+      block[c + 1][v] =
+          is_f16 ? widen_f16(__builtin_convertvector(pairs >> 16, U16)) : odd_bf16(pairs);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,187 @@
+#include "runtime/matrix.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+namespace tokenmill {
+namespace {
+
+constexpr Index kMaxPanelWidth = 64;
+// A task's weights stay in the second-level cache while its tiles of rows pass over them.
+constexpr Index kTaskWeightBytes = 96 << 10;
+constexpr Index kMaxTilesPerTask = 48;
+// Up to here a product waits for memory, and single panels give the steadiest stream.
+constexpr Index kMaxStreamingTiles = 4;
+constexpr Index kMinTasksPerThread = 8;
+
+// Columns' sizes are taken from a sample of the rows, in sums that no thread count changes.
+constexpr Index kMaxSampledRows = 1024;
+constexpr Index kNumSquareSums = 8;
+constexpr float kMaxFactor = 4;
+
+const float* data_or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
+const std::byte* find_row(std::span<const SourceTensor> parts, Index row) {
+  for (const SourceTensor& part : parts) {
+    if (row < part.num_rows) return part.data + row * part.row_stride_bytes;
+    row -= part.num_rows;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Format format)
+    : kernels_(machine.kernels.matmul[int(format)]),
+      panel_width_(machine.kernels.panel_width),
+      is_gated_(source.is_gated) {
+  const auto& [parts, bias, input_sizes, is_gated] = source;
+  require(!parts.empty(), "a matrix needs a tensor");
+  const SourceTensor& first = parts.front();
+  Index num_rows = 0;
+  for (const SourceTensor& part : parts) {
+    require(part.format == first.format && part.num_columns == first.num_columns &&
+                part.column_stride_bytes == first.column_stride_bytes,
+            "stacked tensors must have one type and layout");
+    num_rows += part.num_rows;
+  }
+  const Index rows_per_output = is_gated ? 2 : 1;
+  require(num_rows > 0 && num_rows % rows_per_output == 0 && first.num_columns > 0,
+          "a matrix is empty or has a gate without a value");
+  require(bias.empty() || std::ssize(bias) == num_rows, "a bias needs one value per row");
+  require(input_sizes.empty() || std::ssize(input_sizes) == first.num_columns,
+          "input sizes need one value per column");
+  num_inputs_ = first.num_columns;
+  num_outputs_ = num_rows / rows_per_output;
+  num_blocks_ = divide_up(num_inputs_, kBlock);
+  num_panels_ = round_up(num_outputs_, kBlock) * rows_per_output / panel_width_;
+  panel_bytes_ = num_blocks_ * kernels_.weight_block_bytes;
+  panels_ = arena.allocate(num_bytes());
+
+  for (Index i = 0; !bias.empty() && i < num_panels_ * panel_width_; ++i) {
+    const Index row = stacked_row(i / panel_width_, i % panel_width_);
+    bias_.push_back(row < 0 ? 0 : bias[size_t(row)]);
+  }
+  std::vector<float> factors;
+  if (format == Format::int8 || format == Format::int4) factors = balance_columns(machine, source);
+  for (const float factor : factors) input_factors_.push_back(1 / factor);
+  machine.pool.run(num_panels_, [&](Index panel, int) {
+    with_panel_source(source, panel, [&](const PanelSource& weights) {
+      kernels_.pack_panel(weights, data_or_null(factors), panels_ + panel * panel_bytes_);
+    });
+  });
+}
+
+template <class Function>
+void Matrix::with_panel_source(const MatrixSource& source, Index panel,
+                               const Function& function) const {
+  const std::byte* rows[kMaxPanelWidth] = {};
+  for (Index lane = 0; lane < panel_width_; ++lane) {
+    if (const Index row = stacked_row(panel, lane); row >= 0)
+      rows[lane] = find_row(source.parts, row);
+  }
+  const SourceTensor& first = source.parts.front();
+  function(PanelSource{first.format, rows, first.column_stride_bytes, num_inputs_});
+}
+
+// Returns a factor for each column of the weights; inputs are divided by it. Rounding error is
+// about even within a group, so it is least where weights and inputs run equally large.
+std::vector<float> Matrix::balance_columns(Machine& machine, const MatrixSource& source) const {
+  const Index width = num_blocks_ * kBlock;
+  const Index panel_step = divide_up(num_panels_ * panel_width_, kMaxSampledRows);
+  std::vector<float> squares(size_t(kNumSquareSums * width));
+  machine.pool.run(kNumSquareSums, [&](Index sum, int) {
+    for (Index panel = sum * panel_step; panel < num_panels_;
+         panel += kNumSquareSums * panel_step) {
+      with_panel_source(source, panel, [&](const PanelSource& weights) {
+        machine.kernels.add_column_squares(weights, squares.data() + sum * width);
+      });
+    }
+  });
+  const float XE = atof(getenv("XE") ?: "0.5"),
+              WE = atof(getenv(source.input_sizes.empty() ? "DE" : "WE") ?: "0.5");
+  std::vector<float> factors;
+  for (Index column = 0; column < num_inputs_; ++column) {
+    float total = 0;
+    for (Index sum = 0; sum < kNumSquareSums; ++sum) total += squares[size_t(sum * width + column)];
+    const float input_size = source.input_sizes.empty() ? 1 : source.input_sizes[size_t(column)];
+    const float factor = std::pow(input_size, XE) / std::pow(std::sqrt(total), WE);
+    factors.push_back(std::isnormal(factor) ? factor : 1);
+  }
+  std::vector<float> sorted = factors;
+  std::ranges::nth_element(sorted, sorted.begin() + num_inputs_ / 2);
+  const float median = sorted[size_t(num_inputs_ / 2)];
+  for (float& factor : factors) factor = std::clamp(factor / median, 1 / kMaxFactor, kMaxFactor);
+  factors.resize(size_t(width), 1);
+  return factors;
+}
+
+Index Matrix::stacked_row(Index panel, Index lane) const {
+  const Index outputs_per_panel = is_gated_ ? panel_width_ / 2 : panel_width_;
+  const Index output = panel * outputs_per_panel + lane % outputs_per_panel;
+  return output < num_outputs_ ? output + lane / outputs_per_panel * num_outputs_ : -1;
+}
+
+void Matrix::read_row(Index row, float* output) const {
+  kernels_.unpack_row(panels_ + row / panel_width_ * panel_bytes_, row % panel_width_, num_blocks_,
+                      output);
+  std::ranges::transform(input_factors_, std::span(output, input_factors_.size()), output,
+                         std::multiplies{});
+  std::fill(output + num_inputs_, output + num_blocks_ * kBlock, 0.0f);
+}
+
+void Matrix::multiply(Machine& machine, MatmulScratch& scratch, Rows input, Activation activation,
+                      const float* residual, Rows output) const {
+  if (input.count == 0) return;
+  // Tiles of nearly equal height: 7 rows run faster as 4 and 3 than as 6 and 1.
+  const Index num_tiles = divide_up(input.count, kTileRows);
+  scratch.tile_starts.resize(size_t(num_tiles + 1));
+  Index* tile_starts = scratch.tile_starts.data();
+  for (Index t = 0; t <= num_tiles; ++t) tile_starts[t] = t * input.count / num_tiles;
+
+  const Index block_bytes = kernels_.input_block_bytes;
+  std::byte* prepared = scratch.input.reserve(input.count * num_blocks_ * block_bytes);
+  machine.pool.run(num_tiles, [&](Index t, int) {
+    const Index first_row = tile_starts[t], num_rows = tile_starts[t + 1] - first_row;
+    for (Index r = 0; r < num_rows; ++r) {
+      kernels_.prepare_row(input[first_row + r], data_or_null(input_factors_), num_blocks_,
+                           prepared + (first_row * num_blocks_ + r) * block_bytes,
+                           num_rows * block_bytes);
+    }
+  });
+
+  const Index min_tasks = kMinTasksPerThread * machine.pool.num_threads();
+  const Index panels_per_task =
+      num_tiles <= kMaxStreamingTiles
+          ? 1
+          : std::max(Index{1}, std::min(kTaskWeightBytes / panel_bytes_, num_panels_ / min_tasks));
+  const Index num_panel_groups = divide_up(num_panels_, panels_per_task);
+  const Index num_tile_groups =
+      std::max(divide_up(num_tiles, kMaxTilesPerTask),
+               std::min(divide_up(num_tiles, kMaxStreamingTiles), min_tasks / num_panel_groups));
+  machine.pool.run(num_panel_groups * num_tile_groups, [&](Index task, int) {
+    const Index first_panel = task % num_panel_groups * panels_per_task;
+    const Index tile_group = task / num_panel_groups;
+    const Index first_tile = tile_group * num_tiles / num_tile_groups;
+    kernels_.multiply({
+        .weights = panels_,
+        .input = prepared,
+        .num_blocks = num_blocks_,
+        .tile_starts = tile_starts + first_tile,
+        .num_tiles = (tile_group + 1) * num_tiles / num_tile_groups - first_tile,
+        .first_panel = first_panel,
+        .end_panel = std::min(first_panel + panels_per_task, num_panels_),
+        .bias = data_or_null(bias_),
+        .activation = activation,
+        .is_gated = is_gated_,
+        .residual = residual,
+        .output = output.data,
+        .output_stride = output.stride,
+    });
+  });
+}
+
+}  // namespace tokenmill
