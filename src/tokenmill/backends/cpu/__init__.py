@@ -1,0 +1,1 @@
+"""The CPU backend: a thin layer over the C++ runtime in csrc/."""

@@ -1,0 +1,130 @@
+"""Loads a decoder onto the CPU and runs its steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.backends.step import Masks, Step, StepOutput
+from tokenmill.checkpoints.tensors import Tensors
+from tokenmill.config import ModelConfig
+from tokenmill.errors import LoadError
+from tokenmill.models.decoder import forward
+from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.weights import DecoderWeights, Matrix
+from tokenmill.resources import available_memory_bytes, format_bytes, usable_cores
+
+# The integer formats have a 16-bit scale for every 32 weights.
+_BITS_PER_WEIGHT = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}
+_BANDWIDTH_TEST_BYTES = 2**29  # past any cache that a few cores have to themselves
+_NO_MASKS = np.empty(0, np.uint32)
+
+
+class CpuBackend:
+    page_tokens = _native.PAGE_TOKENS
+
+    def __init__(
+        self, spec: DecoderSpec, weights: DecoderWeights, tensors: Tensors, config: ModelConfig
+    ) -> None:
+        self.kernel_set = _choose_kernel_set(config.kernels)
+        self.num_threads = config.threads or usable_cores()
+        self.num_pages = 0
+        self._dtype_name = config.forced_dtype or tensors.dtype_name
+        self._quantization = config.quantization
+        self._check_memory(weights)
+
+        self._program = _native.Program(
+            self.kernel_set, self.num_threads, _native.Format[self._dtype_name]
+        )
+        recorder = Recorder(self._program, tensors, self._format_of)
+        forward(recorder, spec, weights)
+        sizes = {matrix: packed.num_bytes for matrix, packed in recorder.packed.items()}
+        self.weight_bytes = sum(sizes.values())
+        # Of an embedding table, a token reads one row.
+        self.bytes_read_per_token = sum(
+            size
+            for matrix, size in sizes.items()
+            if matrix.role == "layer" or matrix is weights.head
+        )
+
+    @property
+    def weight_format(self) -> str:
+        return self._dtype_name if self._quantization == "none" else self._quantization
+
+    @property
+    def page_bytes(self) -> int:
+        return self._program.page_bytes
+
+    def allocate_pages(self, num_pages: int) -> None:
+        self._program.allocate_cache(num_pages)
+        self.num_pages = num_pages
+
+    def launch(self, step: Step) -> "_DeferredStep":
+        return _DeferredStep(self._program, step)
+
+    def measure_read_bandwidth(self) -> float:
+        """Bytes per second, on as many threads as the model uses."""
+        num_bytes = min(_BANDWIDTH_TEST_BYTES, available_memory_bytes() // 2)
+        return _native.measure_read_bandwidth(self.kernel_set, self.num_threads, num_bytes)
+
+    def _format_of(self, matrix: Matrix) -> str:
+        if self._quantization == "none" or matrix.role == "positions":
+            return self._dtype_name
+        # Errors in the head go straight into the logprobs.
+        return "int8" if matrix.role == "vocabulary" else self._quantization
+
+    def _check_memory(self, weights: DecoderWeights) -> None:
+        matrices = [weight for weight in weights.all() if isinstance(weight, Matrix)]
+        needed = sum(m.size * _BITS_PER_WEIGHT[self._format_of(m)] / 8 for m in matrices)
+        if needed > (available := available_memory_bytes()):
+            shrink = "" if self._quantization == "int4" else "use --quantization int8 or int4, "
+            raise LoadError(
+                f"The weights need {format_bytes(needed)} of memory in {self.weight_format}, and "
+                f"{format_bytes(available)} is free. Free some, {shrink}or choose a smaller model."
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class _DeferredStep:
+    """A step takes every core, so nothing is gained by starting before the masks are known.
+
+    Waiting for them lets the forward pass and the sampler run in one native call.
+    """
+
+    program: _native.Program
+    step: Step
+
+    def result(self, masks: Masks | None = None) -> StepOutput:
+        step = self.step
+        num_picks = len(step.picks)
+        top_shape = (num_picks, max(step.picks["num_top"].tolist(), default=0))
+        outputs = (
+            np.empty(num_picks, np.int32),
+            np.empty(num_picks, np.float32),
+            np.zeros(num_picks, np.int32),
+            np.zeros(top_shape, np.int32),
+            np.zeros(top_shape, np.float32),
+        )
+        self.program.run(
+            step.token_ids,
+            step.row_starts,
+            step.first_positions,
+            step.page_starts,
+            step.page_ids,
+            step.page_copies,
+            step.picks.view(np.uint64),
+            step.history_ids,
+            step.bias_ids,
+            step.bias_values,
+            _NO_MASKS if masks is None else masks,
+            *outputs,
+        )
+        return StepOutput(*outputs)
+
+
+def _choose_kernel_set(wanted: str | None) -> str:
+    usable = _native.usable_kernel_sets()
+    if wanted is not None and wanted not in usable:
+        raise LoadError(f"--kernels {wanted} cannot run here. Choose one of: {', '.join(usable)}.")
+    return wanted or usable[0]

@@ -1,0 +1,94 @@
+"""The contract between the engine and a backend."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+# [pick, ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 allows token i.
+Masks = NDArray[np.uint32]
+
+
+class Pick(NamedTuple):
+    """One token to choose or to score, from the logits of one row."""
+
+    # The noise is a function of these three.
+    seed: int = 0
+    choice: int = 0
+    position: int = 0  # of the token being picked
+
+    row: int = 0
+    is_given: bool = False  # score `given_id` instead of sampling
+    given_id: int = 0
+    wants_logprobs: bool = False
+    num_top: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    # Into `Step.history_ids`: the prompt, then the output so far. Empty without penalties.
+    history_start: int = 0
+    output_start: int = 0
+    history_end: int = 0
+    # Into `Step.bias_ids` and `Step.bias_values`.
+    bias_start: int = 0
+    bias_end: int = 0
+    is_masked: bool = False
+
+
+# The layout of `Pick` in csrc/runtime/step.h.
+PICK = np.dtype(
+    [
+        (name, np.uint64 if name == "seed" else np.float32 if kind is float else np.int32)
+        for name, kind in get_type_hints(Pick).items()
+    ]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Consecutive tokens of several sequences, one row each."""
+
+    token_ids: Ints  # [row]
+    row_starts: Ints  # [sequence + 1]
+    first_positions: Ints  # [sequence]
+    page_starts: Ints  # [sequence + 1], into `page_ids`
+    page_ids: Ints
+    page_copies: Ints  # pairs of source and target, copied in order before anything else
+    picks: NDArray[np.void]  # of PICK
+    history_ids: Ints
+    bias_ids: Ints
+    bias_values: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    """One row per pick. Logprobs come from the raw logits, before bias, penalties and masks."""
+
+    token_ids: Ints
+    logprobs: Floats  # NaN if the logits were not numbers or no token was allowed
+    ranks: Ints
+    top_ids: Ints  # [pick, the largest num_top]
+    top_logprobs: Floats
+
+
+class LaunchedStep(Protocol):
+    def result(self, masks: Masks | None = None) -> StepOutput:
+        """Samples, under `masks` for the picks that are masked, and waits for the output."""
+
+
+class Backend(Protocol):
+    @property
+    def page_tokens(self) -> int: ...
+
+    @property
+    def num_pages(self) -> int: ...
+
+    def launch(self, step: Step) -> LaunchedStep:
+        """Starts the forward pass, where that frees the caller to do other work."""

@@ -1,0 +1,58 @@
+"""`tokenmill serve`."""
+
+import gc
+import json
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenmill.cli.settings import model_command
+from tokenmill.config import ModelConfig
+from tokenmill.server.listener import listen, url_of
+
+if TYPE_CHECKING:
+    from tokenmill.loader import Loaded
+
+
+@model_command
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
+    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    **settings: Any,
+) -> None:
+    """Serve a model through the OpenAI API."""
+    config = ModelConfig.from_keywords(model, settings)
+    with listen(host, port) as listener:
+        gc.disable()  # starting up makes many objects and little garbage
+        # Imported late, so that --help and mistakes are answered at once.
+        from tokenmill.loader import load
+        from tokenmill.server.runner import Server
+
+        loaded = load(config)
+
+        def on_ready() -> None:
+            gc.freeze()  # or each full collection would walk all of that, and stall a step
+            gc.enable()
+            print(_greeting(loaded, url_of(listener)), flush=True)
+
+        try:
+            Server([loaded.model], on_ready).run([listener])
+        finally:
+            loaded.model.close()
+
+
+def _greeting(loaded: "Loaded", url: str) -> str:
+    name, backend = loaded.model.name, loaded.backend
+    body: dict[str, object] = {"model": name}
+    if loaded.has_chat_template:
+        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
+    else:
+        route, body["prompt"] = "completions", "Once upon a time"
+    return (
+        f"Serving {name} at {url}\n"
+        f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}. Try:\n\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )

@@ -1,0 +1,49 @@
+"""Gives a command one flag for each field of `ModelConfig`."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.config import ModelConfig, flag
+from tokenmill.errors import TokenmillError
+
+
+def model_command(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` takes the flags as `**settings`. Our own errors end it without a traceback."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        # numpy multiplies nothing for us, and its threads would spin while the model loads.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("tokenmill").setLevel(logging.INFO)
+        try:
+            command(**arguments)
+        except TokenmillError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+
+    *own, _ = inspect.signature(command).parameters.values()
+    added = [_to_parameter(field) for field in dataclasses.fields(ModelConfig) if field.metadata]
+    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return run
+
+
+def _to_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    # A flag is text, where Python may also give a number.
+    kind = str | None if field.type == str | int | None else field.type
+    option = typer.Option(flag(field.name), help=field.metadata["help"], rich_help_panel="Model")
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[kind, option],
+    )

@@ -1,0 +1,110 @@
+"""The settings of one served model. Each is a flag of the CLI and a keyword of `LLM`."""
+
+import difflib
+import os
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+from tokenmill.errors import LoadError
+
+DtypeName = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["none", "int8", "int4"]
+
+# vLLM's other spellings.
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_MAX_THREADS = 1024
+
+
+def _setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    model: str
+    revision: str | None = _setting(None, "Hub branch, tag or commit to download and load.")
+    download_dir: str | None = _setting(None, "Hub cache folder. Default: Hugging Face's own.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+        "auto", "'dummy' makes random weights from config.json alone, for benchmarks."
+    )
+    served_model_name: str | None = _setting(None, "Name in the API. Default: MODEL as typed.")
+    chat_template: str | None = _setting(
+        None, "Jinja chat template, as a file or as text. Default: the checkpoint's."
+    )
+    allow_control_tokens: bool = _setting(
+        False, "Let a control token that is spelled inside a message act as that token."
+    )
+    truncate: bool = _setting(
+        False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
+    )
+    device: Literal["auto", "cpu"] = _setting("auto", "Where the model runs.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = _setting(
+        "auto", "Precision of the weights. 'auto' keeps the checkpoint's."
+    )
+    quantization: Quantization = _setting("none", "Quantize the weights while loading them.")
+    kernels: str | None = _setting(None, "CPU kernel set. Default: the fastest that can run here.")
+    threads: int | None = _setting(None, "Compute threads. Default: the usable physical cores.")
+    max_model_len: int | None = _setting(
+        None, "Most tokens in a prompt and its reply. Default: the model's context."
+    )
+    max_num_seqs: int = _setting(128, "Most sequences that run at once; the rest wait.")
+    max_num_batched_tokens: int = _setting(256, "Most tokens computed in one step.")
+    kv_cache_memory: str | int | None = _setting(
+        None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."
+    )
+    speculation: Literal["off", "lookup"] = _setting(
+        "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
+    )
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], settings: dict[str, Any]) -> Self:
+        """Takes None as "not given", paths as strings, and names the nearest key to a typo."""
+        names = [setting.name for setting in fields(cls)]
+        for name in settings.keys() - names:
+            nearest = difflib.get_close_matches(name, names, n=1)
+            cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
+            raise LoadError(f"There is no setting {name!r}. {cure}")
+        given = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in {"model": model, **settings}.items()
+            if value is not None
+        }
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+                choices = ", ".join(get_args(setting.type))
+                raise LoadError(f"{flag(setting.name)} must be one of {choices}, not {value!r}.")
+        for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and value > 0):
+                raise LoadError(f"{flag(name)} must be a positive whole number, not {value!r}.")
+        if (self.threads or 0) > _MAX_THREADS:
+            raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
+        _ = self.kv_cache_bytes
+
+    @property
+    def forced_dtype(self) -> str | None:
+        return None if self.dtype == "auto" else _DTYPE_ALIASES.get(self.dtype, self.dtype)
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        if self.kv_cache_memory is None:
+            return None
+        size = re.fullmatch(
+            r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(self.kv_cache_memory).lower()
+        )
+        if not size:
+            raise LoadError(
+                f"--kv-cache-memory takes a size like 24MiB or 4GB, not {self.kv_cache_memory!r}."
+            )
+        number, prefix, is_binary = size.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        return int(float(number) * (1024 if is_binary else 1000) ** power)
+
+
+def flag(setting_name: str) -> str:
+    return "--" + setting_name.replace("_", "-")

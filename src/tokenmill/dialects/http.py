@@ -1,0 +1,118 @@
+"""What every dialect needs of HTTP: finding the model, and ending work when the client leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import Any
+
+import pydantic_core
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.errors import EngineStoppedError, GenerationError, UnknownModelError
+from tokenmill.events import Event
+from tokenmill.request import Request
+from tokenmill.text.generation import Generation
+from tokenmill.text.model import Model
+
+Json = dict[str, Any]
+
+
+def served_models(http: HttpRequest) -> list[Model]:
+    return list(http.app.state.models)
+
+
+def find_model(http: HttpRequest, name: str | None) -> Model:
+    """Without a name, the first one."""
+    models = served_models(http)
+    for model in models:
+        if name in (None, model.name):
+            return model
+    served = ", ".join(model.name for model in models)
+    raise UnknownModelError(
+        f"The model {name!r:.200} is not served here. Use: {served}.", "model", "model_not_found"
+    )
+
+
+async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) -> Generation:
+    """Checks and tokenizes off the event loop. After this, only a fault of ours can fail."""
+    if not model.source.is_healthy:
+        raise EngineStoppedError("The engine has stopped. See the server's log, and restart it.")
+    return await run_in_threadpool(
+        lambda: model.generate([model.prepare(request) for request in make_requests()])
+    )
+
+
+def json_response(content: Any, status_code: int = 200) -> Response:
+    return Response(pydantic_core.to_json(content), status_code, media_type="application/json")
+
+
+def sse_frame(content: Json) -> bytes:
+    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+class _UntilDisconnect(Response):
+    """A response that is cancelled, with its generation, as soon as the client has gone."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def wait_for_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        await _first_to_finish(self._respond(scope, receive, send), wait_for_disconnect())
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+class WholeResponse(_UntilDisconnect):
+    def __init__(self, generation: Generation, render: Callable[[list[Event]], Json]) -> None:
+        super().__init__()
+        self._generation = generation
+        self._render = render
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._generation.async_events()) as stream:
+            events = [event async for event in stream]
+        response = await run_in_threadpool(lambda: json_response(self._render(events)))
+        await response(scope, receive, send)
+
+
+class StreamedResponse(_UntilDisconnect):
+    def __init__(
+        self, frames: AsyncGenerator[bytes, None], error_frame: Callable[[GenerationError], bytes]
+    ) -> None:
+        super().__init__()
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+        ]
+        self._frames = frames
+        self._error_frame = error_frame
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        last = b""
+        try:
+            async with contextlib.aclosing(self._frames) as frames:
+                async for frame in frames:
+                    await send({"type": "http.response.body", "body": frame, "more_body": True})
+        except GenerationError as error:
+            last = self._error_frame(error)
+        await send({"type": "http.response.body", "body": last})
+
+
+async def _first_to_finish(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Cancels the others, and raises what the first one raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in finished:
+        task.result()

@@ -1,0 +1,1 @@
+"""OpenAI's API, with the extensions that vLLM's clients expect."""

@@ -1,0 +1,97 @@
+"""What replies to chat and text completions share."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Protocol
+
+from fastapi import Response
+
+from tokenmill.dialects.http import Json, StreamedResponse, WholeResponse, sse_frame
+from tokenmill.dialects.openai.bodies import GenerationBody
+from tokenmill.dialects.openai.errors import error_frame
+from tokenmill.events import Candidate, Event, Finished, Reply, Token, Usage, fold
+from tokenmill.text.generation import Generation
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Renderer(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def whole(self, replies: list[Reply]) -> Json:
+        """`choices`, and any other top-level fields."""
+
+    def chunks(self, event: Event) -> Iterable[Json]:
+        """The same, for each chunk that the event becomes."""
+
+
+def respond(
+    generation: Generation, renderer: Renderer, body: GenerationBody, model_name: str
+) -> Response:
+    envelope = {
+        "id": f"{renderer.id_prefix}-{uuid.uuid4().hex}",
+        "object": renderer.chunk_object if body.stream else renderer.whole_object,
+        "created": int(time.time()),
+        "model": model_name,
+    }
+    usage, options = Usage(), body.stream_options
+
+    def whole(events: list[Event]) -> Json:
+        for event in events:
+            usage.count(event)
+        return envelope | renderer.whole(fold(events)) | _usage_field(usage)
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(generation.async_events()) as events:
+            async for event in events:
+                usage.count(event)
+                so_far = _usage_field(usage) if options.continuous_usage_stats else {}
+                for chunk in renderer.chunks(event):
+                    yield sse_frame(envelope | chunk | so_far)
+        if options.include_usage:
+            yield sse_frame(envelope | {"choices": []} | _usage_field(usage))
+        yield b"data: [DONE]\n\n"
+
+    return (
+        StreamedResponse(frames(), error_frame) if body.stream else WholeResponse(generation, whole)
+    )
+
+
+def finish_fields(finished: Finished | None) -> Json:
+    if finished is None:
+        return {"finish_reason": None}
+    return {"finish_reason": finished.reason, "stop_reason": finished.stop_reason}
+
+
+def logprob_of(candidate: Candidate) -> float:
+    return max(candidate.logprob, _LOWEST_LOGPROB)
+
+
+def prompt_logprobs_field(tokens: Sequence[Token], body: GenerationBody) -> Json:
+    """vLLM's form: for each position, its token and the likeliest ones, by id."""
+    if body.prompt_logprobs is None:
+        return {}
+    positions = [
+        {
+            str(c.id): {"logprob": logprob_of(c), "rank": c.rank, "decoded_token": c.text}
+            for c in token.candidates
+            if c.id == token.id or c.rank <= body.prompt_logprobs
+        }
+        for token in tokens
+    ]
+    return {"prompt_logprobs": [position or None for position in positions]}
+
+
+def _usage_field(usage: Usage) -> Json:
+    return {
+        "usage": {
+            "prompt_tokens": usage.num_prompt_tokens,
+            "completion_tokens": usage.num_completion_tokens,
+            "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+        }
+    }

@@ -1,0 +1,82 @@
+"""Reading JSON bodies into pydantic models."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import pydantic_core
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.exceptions import HTTPException
+
+from tokenmill.errors import InvalidRequestError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+
+class WireModel(BaseModel):
+    """Null counts as absent, unknown fields are tolerated, and no value changes its type."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class JsonRoute(APIRoute):
+    """Reads a body as JSON whatever its Content-Type, as `curl -d` needs, within a size limit."""
+
+    def get_route_handler(self) -> Callable[[HttpRequest], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_json(request: HttpRequest) -> Response:
+            headers = [item for item in request.scope["headers"] if item[0] != b"content-type"]
+            request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handle_json
+
+
+class _JsonRequest(HttpRequest):
+    _content: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._content is None:
+            content = bytearray()
+            async for piece in self.stream():
+                content += piece
+                if len(content) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
+            self._content = bytes(content)
+        return self._content
+
+    async def json(self) -> Any:
+        # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
+        try:
+            return pydantic_core.from_json((await self.body()).removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {error}.") from error
+
+
+def explain(error: RequestValidationError) -> InvalidRequestError:
+    """Of a union's complaints, the one that got deepest is about the form that was meant."""
+    problems = error.errors()
+    same_field = [p for p in problems if p["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(same_field, key=lambda p: len(p["loc"]))
+    # Leave out pydantic's labels for the branches of a union, such as `list[int]`.
+    path = [part for part in problem["loc"][1:] if isinstance(part, int) or _is_key(part)]
+    if not path:
+        return InvalidRequestError("The body must be a JSON object.")
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    message = problem["msg"].removeprefix("Value error, ")
+    return InvalidRequestError(f"{where[1:201]}: {message}.", str(path[0]))
+
+
+def _is_key(part: str) -> bool:
+    return "[" not in part and part not in ("str", "int", "bool")

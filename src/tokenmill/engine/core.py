@@ -1,0 +1,72 @@
+"""One step of the engine: schedule, run, deliver. Single-threaded."""
+
+import logging
+
+from tokenmill.backends.step import Backend
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Task
+from tokenmill.engine.steps import Outcome, StepBuilder
+from tokenmill.errors import GenerationError
+from tokenmill.jobs import Generated, Prefilled, Update
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCore:
+    def __init__(self, backend: Backend, max_num_seqs: int, max_step_tokens: int) -> None:
+        self._backend = backend
+        self.scheduler = Scheduler(
+            backend.num_pages, backend.page_tokens, max_num_seqs, max_step_tokens
+        )
+
+    def step(self) -> None:
+        builder = StepBuilder(self.scheduler.schedule())
+        output = self._backend.launch(builder.build()).result()
+        for outcome in builder.split(output):
+            self._apply(outcome)
+
+    def cancel(self, task: Task, choice: int | None = None) -> None:
+        for sequence in reversed(list(task.sequences.values())):
+            if choice in (None, sequence.choice):
+                self.scheduler.remove(sequence)
+
+    def fail(self, task: Task, error: GenerationError) -> None:
+        self._deliver(task, error)
+        self.cancel(task)
+
+    def _apply(self, outcome: Outcome) -> None:
+        chunk = outcome.chunk
+        sequence, task = chunk.sequence, chunk.sequence.task
+        if not task.sequences:
+            return  # another of its choices failed in this step
+        if outcome.has_failed:
+            message = "The model's logits are not numbers. Its weights may be damaged, or overflow."
+            self.fail(task, GenerationError(message))
+            return
+
+        num_accepted = max(len(outcome.token_ids) - 1, 0)
+        if chunk.draft_ids:
+            sequence.drafter.record(len(chunk.draft_ids), num_accepted)
+        sequence.token_ids.extend(outcome.token_ids)
+        self.scheduler.mark_computed(sequence, chunk.num_tokens + num_accepted)
+        task.prompt_scores += outcome.prompt_scores
+
+        if not task.is_prefilled and sequence.num_computed_tokens >= sequence.num_prompt_tokens:
+            task.is_prefilled = True
+            self.scheduler.add_other_choices(sequence)
+            self._deliver(task, Prefilled(task.num_cached_tokens or 0, task.prompt_scores))
+        ended_by = sequence.ended_by if task.is_prefilled else None
+        if outcome.token_ids or ended_by:
+            update = Generated(sequence.choice, outcome.token_ids, outcome.scores, ended_by)
+            self._deliver(task, update)
+        if ended_by:
+            self.cancel(task, sequence.choice)
+
+    def _deliver(self, task: Task, update: Update) -> None:
+        if not task.sequences:
+            return
+        try:
+            task.deliver(update)
+        except Exception:
+            logger.exception("A job's receiver failed, so the job is cancelled.")
+            self.cancel(task)

@@ -1,0 +1,76 @@
+"""Who holds which page of the KV cache, and which full pages can be found by their content."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def chain_hash(previous_hash: bytes, page_tokens: bytes) -> bytes:
+    """Names a page by all the tokens up to its end. A collision would leak another's text."""
+    return hashlib.sha256(previous_hash + page_tokens).digest()
+
+
+class PagePool:
+    """Hands out freed pages first, then untouched ones, and only then evicts cached ones.
+
+    So resident memory grows only by what is in use or worth keeping.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.ref_counts: list[int] = []  # of the pages touched so far
+        self._free: list[int] = []
+        self._idle_cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+
+    @property
+    def num_available(self) -> int:
+        num_untouched = self.num_pages - len(self.ref_counts)
+        return len(self._free) + num_untouched + len(self._idle_cached)
+
+    def allocate(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif len(self.ref_counts) < self.num_pages:
+            page = len(self.ref_counts)
+            self.ref_counts.append(0)
+        else:
+            page, _ = self._idle_cached.popitem(last=False)
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+        self.ref_counts[page] = 1
+        return page
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        """How many of `pages` would stop being available if they were shared."""
+        return sum(self.ref_counts[page] == 0 for page in pages)
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle_cached.pop(page, None)
+            self.ref_counts[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first: it is of no use without those before it, so it should be evicted first.
+        for page in reversed(pages):
+            self.ref_counts[page] -= 1
+            if self.ref_counts[page] > 0:
+                continue
+            if page in self._hash_by_page:
+                self._idle_cached[page] = None
+            else:
+                self._free.append(page)
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Offers a full, computed page to later sequences."""
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
+
+    def find_prefix(self, page_hashes: Iterable[bytes]) -> list[int]:
+        pages = []
+        for page_hash in page_hashes:
+            if page_hash not in self._page_by_hash:
+                break
+            pages.append(self._page_by_hash[page_hash])
+        return pages

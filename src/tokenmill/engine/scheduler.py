@@ -1,0 +1,180 @@
+"""Decides which tokens each step computes, and keeps every sequence's pages.
+
+There are no prefill and decode phases. Each sequence is owed some tokens, and one budget per step
+is shared out: to running sequences, then to waiting ones, then to drafts.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence as Ids
+from dataclasses import dataclass, field
+
+from tokenmill.engine.pages import PagePool
+from tokenmill.engine.sequence import Sequence, Task
+
+# Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
+_MAX_ROWS_TO_DRAFT_FOR = 4
+_MAX_ROWS_WITH_DRAFTS = 12
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The next `num_tokens` that a sequence is owed, and after them its drafts."""
+
+    sequence: Sequence
+    num_tokens: int
+    draft_ids: Ids[int] = ()
+
+    @property
+    def samples(self) -> bool:
+        return self.num_tokens == self.sequence.num_owed_tokens and not self.sequence.ended_by
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    page_copies: list[int] = field(default_factory=list)  # pairs of source and target
+    num_tokens: int = 0
+
+    def add(self, sequence: Sequence, max_step_tokens: int) -> None:
+        num_tokens = min(sequence.num_owed_tokens, max_step_tokens - self.num_tokens)
+        self.chunks.append(Chunk(sequence, num_tokens))
+        self.num_tokens += num_tokens
+
+
+class Scheduler:
+    def __init__(
+        self, num_pages: int, page_tokens: int, max_num_seqs: int, max_step_tokens: int
+    ) -> None:
+        self.pool = PagePool(num_pages)
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no pages
+        self.num_preemptions = 0
+        self._page_tokens = page_tokens
+        self._max_num_seqs = max_num_seqs
+        self._max_step_tokens = max_step_tokens
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def add(self, task: Task) -> None:
+        self.waiting[next(iter(task.sequences.values()))] = None
+
+    def add_other_choices(self, first: Sequence) -> None:
+        """Called once `first` has computed the prompt. The others go next, to share it."""
+        for sequence in reversed(first.task.sequences.values()):
+            if sequence is not first:
+                self._wait_at_front(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        task = sequence.task
+        del task.sequences[sequence.choice]
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        elif sequence.page_ids:
+            self.running.remove(sequence)
+            self._release_pages(sequence)
+        else:
+            return
+        if task.sequences and not task.is_prefilled:
+            self.add(task)  # another choice takes over the prompt
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        num_preemptions = self.num_preemptions
+        while len(plan.chunks) < len(self.running) and plan.num_tokens < self._max_step_tokens:
+            sequence = self.running[len(plan.chunks)]
+            if self._grow(sequence, len(sequence.token_ids)):
+                plan.add(sequence, self._max_step_tokens)
+            else:
+                self._preempt_newest()
+        if self.num_preemptions == num_preemptions:
+            self._admit_waiting(plan)
+        if 0 < plan.num_tokens <= _MAX_ROWS_TO_DRAFT_FOR:
+            self._add_drafts(plan)
+        return plan
+
+    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
+        first_page = sequence.num_computed_tokens // self._page_tokens
+        sequence.num_computed_tokens += num_tokens
+        for index in range(first_page, sequence.num_computed_tokens // self._page_tokens):
+            self.pool.publish(
+                sequence.page_ids[index], sequence.page_hash(index, self._page_tokens)
+            )
+
+    def _admit_waiting(self, plan: Plan) -> None:
+        while (
+            self.waiting
+            and plan.num_tokens < self._max_step_tokens
+            and len(self.running) < self._max_num_seqs
+            and self._take_pages(sequence := next(iter(self.waiting)), plan)
+        ):
+            del self.waiting[sequence]
+            self.running.append(sequence)
+            plan.add(sequence, self._max_step_tokens)
+
+    def _take_pages(self, sequence: Sequence, plan: Plan) -> bool:
+        """Gives a waiting sequence pages for all its tokens, or none, reusing what is computed."""
+        task, page_tokens = sequence.task, self._page_tokens
+        # Logits are not cached, so the rows that need them are computed again.
+        max_reused = task.rows_to_score.start if task.rows_to_score else len(sequence.token_ids) - 1
+        hashes = (sequence.page_hash(i, page_tokens) for i in range(max_reused // page_tokens))
+        shared = self.pool.find_prefix(hashes)
+        num_reused = len(shared) * page_tokens
+        sibling = self._sibling_with_prompt(sequence)
+        if sibling and num_reused < sequence.num_prompt_tokens - 1:
+            num_reused = sequence.num_prompt_tokens - 1
+            shared = sibling.page_ids[: num_reused // page_tokens].tolist()
+
+        num_new = self._pages_for(len(sequence.token_ids)) - len(shared)
+        if num_new + self.pool.count_idle(shared) > self.pool.num_available:
+            return False
+        self.pool.share(shared)
+        sequence.page_ids.extend(shared)
+        self._grow(sequence, len(sequence.token_ids))
+        if sibling and num_reused % page_tokens:
+            plan.page_copies += sibling.page_ids[len(shared)], sequence.page_ids[len(shared)]
+        sequence.num_computed_tokens = num_reused
+        if task.num_cached_tokens is None:
+            task.num_cached_tokens = min(num_reused, sequence.num_prompt_tokens - 1)
+        return True
+
+    def _sibling_with_prompt(self, sequence: Sequence) -> Sequence | None:
+        siblings = sequence.task.sequences.values()
+        return next((s for s in siblings if s.num_computed_tokens >= s.num_prompt_tokens), None)
+
+    def _add_drafts(self, plan: Plan) -> None:
+        spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
+        for chunk in plan.chunks:
+            sequence = chunk.sequence
+            limit = min(spare_rows // len(plan.chunks), sequence.num_tokens_allowed - 1)
+            if limit > 0 and chunk.samples:
+                draft_ids = sequence.drafter.propose(sequence.token_ids, limit)
+                if self._grow(sequence, len(sequence.token_ids) + len(draft_ids)):
+                    chunk.draft_ids = draft_ids
+
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        num_missing = self._pages_for(num_tokens) - len(sequence.page_ids)
+        if num_missing > 0 and num_missing > self.pool.num_available:
+            return False
+        for _ in range(num_missing):
+            sequence.page_ids.append(self.pool.allocate())
+        return True
+
+    def _preempt_newest(self) -> None:
+        sequence = self.running.pop()
+        self._release_pages(sequence)
+        self._wait_at_front(sequence)
+        self.num_preemptions += 1
+
+    def _wait_at_front(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _release_pages(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.page_ids)
+        del sequence.page_ids[:]
+        sequence.num_computed_tokens = 0
+
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._page_tokens)

@@ -1,0 +1,30 @@
+"""Errors that users are meant to read. Each message names the cause and the cure."""
+
+
+class TokenmillError(Exception):
+    """The base of all of Tokenmill's own errors."""
+
+
+class LoadError(TokenmillError):
+    """A model or a server cannot start as it was asked to."""
+
+
+class InvalidRequestError(TokenmillError, ValueError):
+    """A request cannot be served. `field` is the parameter at fault, if one is."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+
+class UnknownModelError(InvalidRequestError):
+    """A request names a model that is not served."""
+
+
+class GenerationError(TokenmillError):
+    """A valid request failed while it ran."""
+
+
+class EngineStoppedError(GenerationError):
+    """The engine was closed, or has died."""

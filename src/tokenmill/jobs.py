@@ -1,0 +1,92 @@
+"""The interface below text handling: token ids go in, and token ids with logprobs come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from tokenmill.errors import GenerationError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """A request's sampling parameters with every default filled in."""
+
+    seed: int  # unsigned, 64 bits
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Its ids are in the vocabulary, and the prompt and `max_tokens` together fit the context."""
+
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    # One entry per choice: the ids it already has. They count toward the limits, so a job that is
+    # handed its own earlier output continues exactly as it would have.
+    generated_ids: Sequence[Sequence[int]] = ((),)
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
+
+
+class Score(NamedTuple):
+    logprob: float
+    rank: int
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """A job's first update."""
+
+    num_cached_tokens: int
+    prompt_scores: Sequence[Score]  # for every prompt token but the first, if asked for
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    choice: int
+    token_ids: Sequence[int]
+    scores: Sequence[Score]  # empty unless asked for
+    ended_by: Literal["stop_id", "length"] | None
+
+
+# An error is a job's last update.
+Update = Prefilled | Generated | GenerationError
+
+
+class JobHandle(Protocol):
+    def cancel(self, choice: int | None = None) -> None:
+        """Stops one choice, or all. Updates that were on their way may still arrive."""
+
+
+class TokenSource(Protocol):
+    """Runs jobs: the engine, or whatever stands in its place. Safe to call from any thread."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    def submit(self, job: Job, deliver: Callable[[Update], None]) -> JobHandle:
+        """`deliver` is called on another thread, in order, and must not block."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,172 @@
+"""What a caller asks for, in the one form that every dialect and the Python API translate to."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+_INT64_MAX = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class _Range:
+    lowest: float
+    highest: float = math.inf
+    is_whole: bool = False
+    excludes_lowest: bool = False
+
+    def check(self, name: str, value: Any) -> None:
+        is_number = isinstance(value, numbers.Integral if self.is_whole else numbers.Real)
+        if (
+            is_number
+            and not isinstance(value, bool)
+            and self.lowest <= value <= self.highest
+            and not (self.excludes_lowest and value == self.lowest)
+        ):
+            return
+        kind = "a whole number" if self.is_whole else "a number"
+        start = "above" if self.excludes_lowest else "from"
+        raise InvalidRequestError(
+            f"{name} must be {kind} {start} {self.lowest} up to {self.highest}, "
+            f"not {reprlib.repr(value)}.",
+            name,
+        )
+
+
+_RANGES = {
+    "n": _Range(1, MAX_CHOICES, is_whole=True),
+    "temperature": _Range(0, 2),
+    "top_p": _Range(0, 1, excludes_lowest=True),
+    "top_k": _Range(-1, _INT64_MAX, is_whole=True),
+    "min_p": _Range(0, 1),
+    "seed": _Range(-_INT64_MAX - 1, _INT64_MAX, is_whole=True),
+    "frequency_penalty": _Range(-2, 2),
+    "presence_penalty": _Range(-2, 2),
+    "repetition_penalty": _Range(0, 1_000_000, excludes_lowest=True),
+    "max_tokens": _Range(0, _INT64_MAX, is_whole=True),
+    "min_tokens": _Range(0, _INT64_MAX, is_whole=True),
+    "logprobs": _Range(0, MAX_LOGPROBS, is_whole=True),
+    "prompt_logprobs": _Range(0, MAX_LOGPROBS, is_whole=True),
+    "truncate_prompt_tokens": _Range(-1, _INT64_MAX, is_whole=True),
+}
+_NEVER_NONE = ("n", "frequency_penalty", "presence_penalty", "min_tokens")
+_TOKEN_ID = _Range(0, 2**31 - 1, is_whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. The names are vLLM's; docs/reference.md describes each.
+
+    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the
+    checkpoint's generation config decides. A `max_tokens` of None fills the context.
+    """
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
+                allowed.check(name, value)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) cannot exceed max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError(
+                "truncate_prompt_tokens must be positive, or -1 for as many as fit.",
+                "truncate_prompt_tokens",
+            )
+        for token_id in self.stop_token_ids or ():
+            _TOKEN_ID.check("stop_token_ids", token_id)
+        for token_id, bias in (self.logit_bias or {}).items():
+            _TOKEN_ID.check("logit_bias", token_id)
+            _Range(-1e30, 1e30).check("logit_bias", bias)
+        stops = self.stop_strings
+        if len(stops) > MAX_STOP_STRINGS or not all(
+            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops
+        ):
+            raise InvalidRequestError(
+                f"stop takes up to {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_LENGTH} "
+                "characters.",
+                "stop",
+            )
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+@dataclass(frozen=True)
+class Text:
+    """A prompt that is used as it stands."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str | Sequence[str]  # one text, or the texts of a list of parts
+    # Other keys that a template may read, such as `name` and `tool_call_id`.
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.content] if isinstance(self.content, str) else list(self.content) or [""]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt that goes through the chat template."""
+
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = Text | TokenIds | Chat
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    params: SamplingParams
+    echo: bool = False  # report the prompt's text and tokens before the reply

@@ -1,0 +1,1 @@
+"""Between requests and token ids: tokenizer, chat templates, detokenizer, stop strings."""

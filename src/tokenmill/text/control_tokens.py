@@ -1,0 +1,75 @@
+"""Keeps a control token that a message spells from acting as that token."""
+
+import functools
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from tokenmill.text.tokenizer import Tokenizer, encode_with
+
+
+class ControlTokenGuard:
+    """Hides such spellings from the template, and encodes them as ordinary text afterwards.
+
+    The rendered prompt then has two kinds of spelling: the template's own, and hidden ones. To
+    encode it in one piece, and so with the same word boundaries as any prompt, the template's are
+    renamed to aliases that a second tokenizer knows. That one reads the real spellings as text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._id_of = {token.content: id for id, token in tokenizer.special_tokens.items()}
+        longest_first = sorted(self._id_of, key=len, reverse=True)
+        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
+        # Digits, which no template's filter changes. Nobody can guess them, and none is ever shown.
+        self._mark = str(10**38 + secrets.randbits(126))
+        self._hidden = re.compile(rf"{self._mark}(\d{{10}})")
+
+    def hide(self, value: Any) -> Any:
+        """Copies JSON-like data, with the spellings in its strings hidden."""
+        if isinstance(value, str):
+            return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", value)
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hide(item) for item in value]
+        return value
+
+    def hide_parts(self, parts: Sequence[str]) -> list[str]:
+        """Templates join parts, some after trimming, so those that spell a token together merge."""
+        hidden: list[str] = self.hide(list(parts))
+        joinings = ("".join(hidden), "".join(part.strip() for part in hidden))
+        return [self.hide("".join(parts))] if any(map(self._spelling.search, joinings)) else hidden
+
+    def reveal(self, text: str) -> str:
+        tokens = self._tokenizer.special_tokens
+        return self._hidden.sub(lambda m: str(tokens[int(m[1])].content), text)
+
+    def encode(self, rendered: str, add_special_tokens: bool) -> list[int]:
+        if self._mark not in rendered:
+            return self._tokenizer.encode(rendered, add_special_tokens)
+        backend, real_ids = self._aliasing_tokenizer
+        text = self.reveal(self._spelling.sub(lambda m: self._alias(self._id_of[m[0]]), rendered))
+        return [real_ids.get(id, id) for id in encode_with(backend, text, add_special_tokens)]
+
+    def _alias(self, token_id: int) -> str:
+        return f"<{token_id}:{self._mark}>"
+
+    @functools.cached_property
+    def _aliasing_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """Built on first need, since it doubles the tokenizer's memory."""
+        backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
+        backend.encode_special_tokens = True
+        specials = self._tokenizer.special_tokens
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._alias(id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for id, token in specials.items()
+            ]
+        )
+        return backend, {encode_with(backend, self._alias(id), False)[0]: id for id in specials}

@@ -1,0 +1,74 @@
+"""Running requests, as one stream of events, for threads and for asyncio."""
+
+import asyncio
+import functools
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+
+from tokenmill.errors import GenerationError
+from tokenmill.events import Event, Finished
+from tokenmill.jobs import JobHandle, TokenSource, Update
+from tokenmill.text.replies import PreparedRequest, ReplyDecoder
+from tokenmill.text.tokenizer import Tokenizer
+
+_Letter = tuple[int, Update]  # the request's index, and its job's update
+
+
+class Generation:
+    """Iterating submits the jobs; closing the iterator, for any reason, cancels what is left.
+
+    Text is decoded by the consumer, so it overlaps with the engine's next step.
+    """
+
+    def __init__(
+        self, source: TokenSource, tokenizer: Tokenizer | None, requests: Sequence[PreparedRequest]
+    ) -> None:
+        self._source = source
+        self._requests = requests
+        self._decoders = [ReplyDecoder(i, request, tokenizer) for i, request in enumerate(requests)]
+        self._handles: list[JobHandle] = []
+        self._num_open_choices = sum(prepared.request.params.n for prepared in requests)
+
+    def events(self) -> Generator[Event, None, None]:
+        mailbox: queue.SimpleQueue[_Letter] = queue.SimpleQueue()
+        try:
+            self._submit(mailbox.put)
+            while self._num_open_choices:
+                yield from self._decode(*mailbox.get())
+        finally:
+            self._cancel()
+
+    async def async_events(self) -> AsyncGenerator[Event, None]:
+        mailbox: asyncio.Queue[_Letter] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        try:
+            self._submit(lambda letter: loop.call_soon_threadsafe(mailbox.put_nowait, letter))
+            while self._num_open_choices:
+                for event in self._decode(*await mailbox.get()):
+                    yield event
+        finally:
+            self._cancel()
+
+    def _submit(self, post: Callable[[_Letter], object]) -> None:
+        def deliver(index: int, update: Update) -> None:
+            post((index, update))
+
+        for index, prepared in enumerate(self._requests):
+            self._handles.append(
+                self._source.submit(prepared.job, functools.partial(deliver, index))
+            )
+
+    def _decode(self, index: int, update: Update) -> Iterator[Event]:
+        if isinstance(update, GenerationError):
+            raise update
+        for event in self._decoders[index].decode(update):
+            if isinstance(event, Finished):
+                self._num_open_choices -= 1
+                if isinstance(event.stop_reason, str):  # the engine knows nothing of stop strings
+                    self._handles[index].cancel(event.choice)
+            yield event
+
+    def _cancel(self) -> None:
+        if self._num_open_choices:
+            for handle in self._handles:
+                handle.cancel()

@@ -1,0 +1,68 @@
+"""A model as every front door sees it: requests go in, and events come out."""
+
+import time
+from collections.abc import Sequence
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.jobs import Job, TokenSource
+from tokenmill.request import Request
+from tokenmill.text.defaults import GenerationDefaults
+from tokenmill.text.generation import Generation
+from tokenmill.text.prompts import PromptEncoder
+from tokenmill.text.replies import PreparedRequest
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Model:
+    def __init__(
+        self,
+        source: TokenSource,
+        tokenizer: Tokenizer | None,
+        prompts: PromptEncoder,
+        defaults: GenerationDefaults,
+        *,
+        name: str,
+        origin: str,
+        commit: str | None,
+    ) -> None:
+        self.source = source
+        self.prompts = prompts
+        self.name = name
+        self.origin = origin  # the hub id or folder
+        self.commit = commit
+        self.loaded_at = int(time.time())
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        """Tokenizes, and raises every InvalidRequestError. Keep it off the event loop."""
+        params, vocab_size = request.params, self.source.vocab_size
+        if params.stop_strings and self._tokenizer is None:
+            raise InvalidRequestError("stop needs a tokenizer. Use stop_token_ids.", "stop")
+        self.prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias")
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._defaults.end_ids
+        if params.min_tokens and len(stop_ids) == vocab_size:
+            raise InvalidRequestError("With min_tokens, not every id can stop.", "stop_token_ids")
+
+        prompt_ids = self.prompts.encode_to_fit(request)
+        room = self.source.max_model_len - len(prompt_ids)
+        job = Job(
+            prompt_ids=prompt_ids,
+            sampling=self._defaults.resolve(params, vocab_size),
+            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            min_tokens=params.min_tokens,
+            stop_ids=stop_ids,
+            generated_ids=((),) * params.n,
+            num_logprobs=params.logprobs and min(params.logprobs, vocab_size),
+            num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
+        )
+        return PreparedRequest(request, job)
+
+    def generate(self, requests: Sequence[PreparedRequest]) -> Generation:
+        return Generation(self.source, self._tokenizer, requests)
+
+    def close(self) -> None:
+        self.source.close()
