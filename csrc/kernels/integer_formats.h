@@ -214,9 +214,15 @@ struct IntegerFormat {
       }
       for (int group = 0; group < kBlockGroups; ++group) {
         GroupColumns weights;
-        for (int c = 0; c < kGroup; ++c) weights[c] = block[group * kGroup + c][v];
+        I32 is_finite = splat(-1);
+        for (int c = 0; c < kGroup; ++c) {
+          weights[c] = block[group * kGroup + c][v];
+          is_finite &= abs(weights[c]) < kInfinity;
+        }
         GroupCodes codes;
-        store(output + scale_offset(group, v), Codes::quantize(weights, codes));
+        // A damaged weight makes the scale NaN, so that it is not rounded into a plausible one.
+        store(output + scale_offset(group, v),
+              Codes::quantize(weights, codes) | __builtin_convertvector(~is_finite, U16));
         U32 quads[kGroupQuads] = {};
         TOKENMILL_UNROLL
         for (int c = 0; c < kGroup; ++c)

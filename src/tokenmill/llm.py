@@ -5,7 +5,7 @@ import itertools
 import numbers
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -105,10 +105,11 @@ class LLM:
 
 
 def _list_prompts(prompts: Any) -> list[Text | TokenIds]:
-    is_single = isinstance(prompts, str | Mapping) or (
-        len(prompts) > 0 and isinstance(prompts[0], numbers.Integral)
-    )
-    return [_to_prompt(prompt) for prompt in ([prompts] if is_single else prompts)]
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return [_to_prompt(prompts)]
+    items = list(prompts)
+    is_one_prompt = bool(items) and isinstance(items[0], numbers.Integral)
+    return [_to_prompt(prompt) for prompt in ([items] if is_one_prompt else items)]
 
 
 def _to_prompt(prompt: Any) -> Text | TokenIds:

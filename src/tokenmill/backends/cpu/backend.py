@@ -60,8 +60,8 @@ class CpuBackend:
         self._program.allocate_cache(num_pages)
         self.num_pages = num_pages
 
-    def launch(self, step: Step) -> "_DeferredStep":
-        return _DeferredStep(self._program, step)
+    def launch(self, step: Step) -> "DeferredStep":
+        return DeferredStep(self._program, step)
 
     def measure_read_bandwidth(self) -> float:
         """Bytes per second, on as many threads as the model uses."""
@@ -86,7 +86,7 @@ class CpuBackend:
 
 
 @dataclass(frozen=True, slots=True)
-class _DeferredStep:
+class DeferredStep:
     """A step takes every core, so nothing is gained by starting before the masks are known.
 
     Waiting for them lets the forward pass and the sampler run in one native call.

@@ -1,0 +1,71 @@
+# Every target sets up what it needs. Building takes Python 3.11+ and GCC 11+ or Clang 16+.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+
+.PHONY: serve test lint format test-sanitized test-other-processors test-packaging clean
+
+serve: .venv/installed
+	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
+
+test: .venv-dev/installed
+	$(DEV) pytest $(ARGS)
+
+lint: .venv-dev/installed
+	$(DEV) ruff check .
+	$(DEV) ruff format --check .
+	$(DEV) mypy
+	$(DEV) lint-imports
+	$(DEV) clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv-dev/tools
+	$(DEV) ruff check --fix-only .
+	$(DEV) ruff format .
+	$(DEV) clang-format -i $(CXX_FILES)
+
+# Builds the native tests in build/$(1), with the CMake options $(2).
+define build_native_tests
+	$(DEV) cmake -S . -B build/$(1) -G Ninja -DTOKENMILL_TESTING=ON $(2)
+	$(DEV) cmake --build build/$(1) --target kernel_tests
+endef
+
+test-sanitized: .venv-dev/tools
+	$(call build_native_tests,sanitized,-DTOKENMILL_SANITIZE=ON -DCMAKE_CXX_FLAGS="-O1 -g1")
+	build/sanitized/tests/native/kernel_tests
+
+# For x86-64 Linux, with qemu-user and g++-aarch64-linux-gnu. Cortex-A72 has no dot product, and
+# Nehalem no AVX.
+test-other-processors: .venv-dev/installed
+	$(call build_native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 build/arm/tests/native/kernel_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 build/arm/tests/native/kernel_tests
+	$(DEV) pytest tests/backends/test_older_processors.py
+
+test-packaging: .venv-dev/tools
+	$(DEV) tests/packaging.sh
+
+clean:
+	rm -rf .venv .venv-dev .venv-peers build
+
+# What `make serve` runs from: the product alone.
+.venv/installed: $(NATIVE_SOURCES)
+	$(PYTHON) -m venv .venv
+	@echo "Installing Tokenmill and compiling its kernels. This takes a minute or two, once."
+	.venv/bin/pip install --quiet --editable .
+	touch $@
+
+.venv-dev/tools: pyproject.toml
+	$(PYTHON) -m venv .venv-dev
+	.venv-dev/bin/pip install --quiet 'pip>=25.1'
+	.venv-dev/bin/pip install --quiet --group build --group test --group lint
+	touch $@
+
+.venv-dev/installed: .venv-dev/tools $(NATIVE_SOURCES)
+	$(DEV) pip install --quiet --no-build-isolation --editable . \
+		-Cbuild-dir=build/dev -Ccmake.define.TOKENMILL_TESTING=ON
+	touch $@

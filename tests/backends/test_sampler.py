@@ -1,0 +1,167 @@
+"""The native sampler against a slow twin, on logits that the test dictates."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.scoring import KERNEL_SETS
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.backend import DeferredStep
+from tokenmill.backends.step import PICK, Pick, Step
+
+NONE = np.empty(0, np.float32)
+FLOAT32 = _native.Format.float32
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def sample(
+    logits, picks, history=(), bias=None, allowed=None, kernels=KERNEL_SETS[0], changes=None
+):
+    """Runs a model one unit wide whose hidden state is 1, so that its head is its logits."""
+    program = _native.Program(kernels, 2, FLOAT32)
+
+    def column(values):
+        matrix = np.array(values, np.float32)[:, None]
+        return program.pack([matrix], FLOAT32, NONE, NONE, FLOAT32, False)
+
+    ones = program.embed_tokens(column([1] * len(logits)))
+    qkv = program.matmul(ones, column([1] * 3), _native.Activation.none, None)
+    program.sample(program.picked_rows(program.attention(qkv, None, 1, 1, 1, 1.0)), column(logits))
+    program.allocate_cache(1)
+
+    bias = bias or {}
+    shared = {"history_end": len(history), "bias_end": len(bias), "is_masked": allowed is not None}
+    fields = {
+        "token_ids": ints(0),
+        "row_starts": ints(0, 1),
+        "first_positions": ints(0),
+        "page_starts": ints(0, 1),
+        "page_ids": ints(0),
+        "page_copies": ints(),
+        "picks": np.array([pick._replace(**shared) for pick in picks], PICK),
+        "history_ids": ints(*history),
+        "bias_ids": ints(*bias),
+        "bias_values": np.array(list(bias.values()), np.float32),
+    }
+    masks = None
+    if allowed is not None:
+        bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)
+        masks = np.tile(np.packbits(bits, bitorder="little").view(np.uint32), (len(picks), 1))
+    return DeferredStep(program, Step(**fields | (changes or {}))).result(masks)
+
+
+def slow_probabilities(logits, pick, history=(), bias=None):
+    logits = np.array(logits, np.float64)
+    for token_id, value in (bias or {}).items():
+        logits[token_id] += value
+    for token_id in set(history):
+        is_positive = logits[token_id] > 0
+        logits[token_id] *= pick.repetition_penalty ** (-1 if is_positive else 1)
+    for token_id, count in Counter(history[pick.output_start :]).items():
+        logits[token_id] -= pick.frequency_penalty * count + pick.presence_penalty
+    order = np.argsort(-logits, kind="stable")
+    weights = np.exp((logits[order] - logits.max()) / pick.temperature)
+    weights[weights < pick.min_p] = 0
+    weights[pick.top_k or len(weights) :] = 0
+    weights[np.cumsum(weights) - weights >= pick.top_p * weights.sum()] = 0
+    return (weights / weights.sum())[np.argsort(order)]
+
+
+def draws(pick, count, counter="position"):
+    return [pick._replace(**{counter: value}) for value in range(count)]
+
+
+def assert_follows(token_ids, probabilities):
+    counts = np.bincount(token_ids, minlength=len(probabilities))
+    assert not counts[probabilities == 0].any()
+    expected = probabilities * len(token_ids)
+    assert (np.abs(counts - expected) <= 5 * np.sqrt(expected) + 3).all()
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 2**64 - 1),
+    size=st.integers(12, 200),
+    pick=st.builds(
+        lambda **fields: Pick(**fields),  # or hypothesis would fill in the other fields too
+        temperature=st.sampled_from([0.3, 1.0, 2.0]),
+        top_p=st.sampled_from([1.0, 0.937, 0.513, 1e-9]),
+        top_k=st.sampled_from([0, 1, 7, 500]),
+        min_p=st.sampled_from([0.0, 0.03, 0.4]),
+        repetition_penalty=st.sampled_from([1.0, 2.0, 0.5]),
+        frequency_penalty=st.sampled_from([0.0, 0.75, -0.25]),
+        presence_penalty=st.sampled_from([0.0, 1.5]),
+        output_start=st.just(4),
+    ),
+    history=st.lists(st.integers(0, 11), min_size=4, max_size=12),
+    bias=st.dictionaries(st.integers(0, 11), st.sampled_from([-100.0, -1.0, 3.0]), max_size=3),
+    kernels=st.sampled_from(KERNEL_SETS),
+)
+def test_draws_follow_the_slow_twin(seed, size, pick, history, bias, kernels):
+    # In quarters, so that there are many ties.
+    logits = np.round(np.random.default_rng(seed).normal(0, 2, size) * 4) / 4
+    logits[:12] += 2
+    output = sample(logits, draws(pick._replace(seed=seed), 4000), history, bias, kernels=kernels)
+    assert_follows(output.token_ids, slow_probabilities(logits, pick, history, bias))
+
+
+@pytest.mark.parametrize("counter", ["seed", "choice", "position"])
+def test_each_counter_gives_fresh_noise(counter):
+    token_ids = sample([0] * 8, draws(Pick(temperature=1), 8001, counter)).token_ids
+    assert_follows(token_ids[:-1] * 8 + token_ids[1:], np.full(64, 1 / 64))
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_logprobs_are_raw_and_ties_go_to_the_lower_id(kernels):
+    logits = np.zeros(150)
+    logits[[140, 70, 3]] = 4, 4, 2
+    pick = Pick(wants_logprobs=True, num_top=4)
+    picks = [pick, pick._replace(is_given=True, given_id=140, num_top=0)]
+    output = sample(logits, picks, bias={9: 50, 100: 50}, kernels=kernels)
+    logprobs = logits - np.log(np.exp(logits).sum())
+    assert output.token_ids.tolist() == [9, 140]
+    assert output.ranks.tolist() == [12, 2]
+    assert output.top_ids[0].tolist() == [70, 140, 3, 0]
+    np.testing.assert_allclose(output.logprobs, logprobs[[9, 140]], atol=1e-6)
+    np.testing.assert_allclose(output.top_logprobs[0], logprobs[[70, 140, 3, 0]], atol=1e-6)
+
+
+def test_a_mask_outranks_the_bias():
+    output = sample([0] * 70, draws(Pick(temperature=1), 200), bias={5: 100}, allowed=[31, 32, 69])
+    assert set(output.token_ids) == {31, 32, 69}
+
+
+def test_nothing_to_pick_is_reported():
+    assert np.isnan(sample([0, np.nan, 1], [Pick(), Pick(temperature=1)]).logprobs).all()
+    assert np.isnan(sample([0, 1], [Pick()], allowed=[]).logprobs).all()
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e-40, 1e6])
+def test_extreme_penalties_still_pick(penalty):
+    pick = Pick(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
+    output = sample([5, 0, -5, 1], [pick], history=[0, 1, 2])
+    assert (output.token_ids[0], output.logprobs[0]) == (0 if penalty < 1 else 3, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"token_ids": ints(2)},
+        {"page_ids": ints(1)},
+        {"page_copies": ints(0, -1)},
+        {"first_positions": ints(16)},
+        {"row_starts": ints(0, 2)},
+        {"picks": np.array([Pick(row=1)], PICK)},
+        {"picks": np.array([Pick(history_end=1)], PICK)},
+        {"picks": np.array([Pick(is_masked=True)], PICK)},
+    ],
+)
+def test_a_step_that_points_out_of_bounds_is_refused(change):
+    with pytest.raises(ValueError, match=r"outside|partition"):
+        sample([0, 1], [Pick()], changes=change)

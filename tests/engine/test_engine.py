@@ -1,0 +1,60 @@
+import queue
+import threading
+
+import pytest
+
+from tests.support.scripted_backend import ScriptedBackend
+from tokenmill.config import ModelConfig
+from tokenmill.engine.capacity import Capacity, plan_capacity
+from tokenmill.engine.engine import Engine
+from tokenmill.errors import EngineStoppedError, LoadError
+from tokenmill.jobs import Job, Sampling
+
+JOB = Job(prompt_ids=[1, 2], sampling=Sampling(seed=0), max_tokens=10_000)
+
+
+def start(backend):
+    return Engine(backend, ModelConfig(model="", max_num_seqs=1), 1000, 20_000)
+
+
+def last_of(updates):
+    while not isinstance(update := updates.get(timeout=60), Exception):
+        pass
+    return update
+
+
+def test_a_dead_loop_answers_running_and_waiting_jobs():
+    backend, may_fail = ScriptedBackend(5000), threading.Event()
+    backend.result = lambda: may_fail.wait(60) / 0
+    engine, inboxes = start(backend), [queue.SimpleQueue() for _ in range(3)]
+    for inbox in inboxes:
+        engine.submit(JOB, inbox.put)
+    may_fail.set()
+    assert all("ZeroDivisionError" in str(last_of(inbox)) for inbox in inboxes)
+    assert not engine.is_healthy
+    with pytest.raises(EngineStoppedError):
+        engine.submit(JOB, print)
+
+
+def test_closing_answers_unfinished_jobs():
+    engine, inbox = start(ScriptedBackend(5000)), queue.SimpleQueue()
+    engine.submit(JOB, inbox.put)
+    engine.close()
+    assert str(last_of(inbox)) == "The engine was closed."
+
+
+def capacity(free_bytes=2**40, **settings):
+    config = ModelConfig(model="", **settings)
+    return plan_capacity(config, config.max_model_len or 1000, 16, 2**20, free_bytes)
+
+
+def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for():
+    assert capacity() == Capacity(4096, 1000)
+    assert capacity(free_bytes=20 * 2**20) == Capacity(10, 160)
+    assert capacity(kv_cache_memory="24MiB") == Capacity(24, 384)
+    with pytest.raises(LoadError, match=r"holds 384 tokens.*500 needs 32\.0 MiB.*--max-model-len"):
+        capacity(kv_cache_memory="24MiB", max_model_len=500)
+    with pytest.raises(LoadError, match="holds 0 tokens"):
+        capacity(kv_cache_memory=100)
+    with pytest.raises(LoadError, match=r"only 1\.0 GiB of memory is free"):
+        capacity(free_bytes=2**30, kv_cache_memory="2GiB")

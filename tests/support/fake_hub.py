@@ -1,0 +1,75 @@
+"""As much of the Hugging Face hub as downloading needs, on loopback, with faults on request."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REPO = "owner/tiny"
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}  # commit -> {file name: bytes}
+        self.branches = {}
+        self.faults = {}  # end of a path -> statuses, "cut" or "hang", for its next GETs
+        self.downloads = []  # (file name, first byte)
+        self.is_closing = threading.Event()
+
+    def publish(self, folder, branch="main", **extra_files):
+        files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra_files
+        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        self.commits[commit], self.branches[branch] = files, commit
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer(None)
+
+    def do_GET(self):
+        queued = next((f for end, f in self.server.faults.items() if self.path.endswith(end)), [])
+        self.answer(queued.pop(0) if queued else None)
+
+    def answer(self, fault):
+        hub = self.server
+        if fault == "hang":
+            return hub.is_closing.wait(60)
+        if isinstance(fault, int):
+            return self.send(fault, {"X-Error-Code": "GatedRepo"} if fault == 403 else {})
+        if f"/{REPO}/" not in self.path:
+            return self.send(404, {"X-Error-Code": "RepoNotFound"})
+        is_listing = self.path.startswith("/api/")
+        revision = self.path.split("/")[-1 if is_listing else -2]
+        commit = hub.branches.get(revision, revision)
+        if commit not in hub.commits:
+            return self.send(404, {"X-Error-Code": "RevisionNotFound"})
+        if is_listing:
+            siblings = [{"rfilename": name} for name in hub.commits[commit]]
+            return self.send(200, {}, json.dumps({"sha": commit, "siblings": siblings}).encode())
+        return self.send_file(commit, self.path.split("/")[-1], is_cut=fault == "cut")
+
+    def send_file(self, commit, name, is_cut):
+        content = self.server.commits[commit].get(name)
+        if content is None:
+            return self.send(404, {"X-Error-Code": "EntryNotFound"})
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        if self.command == "GET":
+            self.server.downloads.append((name, start))
+        return self.send(206 if start else 200, headers, content[start:], is_cut)
+
+    def send(self, status, headers, content=b"", is_cut=False):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content[: len(content) // 2] if is_cut else content)
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,33 @@
+"""Logprobs of a text's tokens, from us and from the oracle."""
+
+import random
+
+import numpy as np
+
+from tests.support.checkpoints import VOCAB_SIZE
+from tokenmill import SamplingParams
+from tokenmill.backends.cpu import _native
+
+KERNEL_SETS = _native.usable_kernel_sets()
+
+
+def random_ids(length, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(3, VOCAB_SIZE) for _ in range(length)]
+
+
+def our_scores(llm, token_ids):
+    (output,) = llm.generate([token_ids], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    pairs = zip(token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    return np.array([logprobs[token_id].logprob for token_id, logprobs in pairs])
+
+
+def oracle_scores(model, token_ids):
+    import torch
+    import transformers
+
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    ids = torch.tensor(token_ids)
+    with torch.no_grad():
+        logprobs = oracle(ids[None]).logits[0, :-1].log_softmax(-1)
+    return logprobs.gather(1, ids[1:, None])[:, 0].numpy()

@@ -1,0 +1,87 @@
+"""Real servers on loopback: the command in its own process, or the app in a thread."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+
+import httpx2
+import openai
+
+from tokenmill.server.listener import listen, url_of
+from tokenmill.server.runner import Server
+
+COMMAND = [sys.executable, "-m", "tokenmill"]
+DEADLINE_S = 120
+
+
+@dataclass
+class Running:
+    url: str
+    model: str
+    process: subprocess.Popen | None = None
+    greeting: str = ""
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def get(self, path):
+        return httpx2.get(self.url + path, timeout=DEADLINE_S)
+
+    def post(self, path, **body):
+        # The standard encoder, since tests also send NaN.
+        return httpx2.post(self.url + path, content=json.dumps(body), timeout=DEADLINE_S)
+
+    def complete(self, **body):
+        response = self.post("/v1/completions", **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, path, **body):
+        *frames, last, _ = self.post(path, **body, stream=True).text.split("\n\n")
+        assert last == "data: [DONE]"
+        return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+
+
+@contextlib.contextmanager
+def serve(model, *flags):
+    command = [*COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            greeting = "".join(process.stdout.readline() for _ in range(5))
+            if ready := re.match(r"Serving (.+) at (\S+)", greeting):
+                yield Running(ready[2], ready[1], process, greeting)
+        finally:
+            process.terminate()
+            process.wait(DEADLINE_S)
+        log.seek(0)
+        errors = log.read()
+        assert ready and "Traceback" not in errors, errors
+
+
+@contextlib.contextmanager
+def serve_in_thread(model):
+    is_ready = threading.Event()
+    server = Server([model], is_ready.set)
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            assert is_ready.wait(DEADLINE_S)
+            yield Running(url_of(listener), model.name)
+        finally:
+            server.should_exit = True
+            thread.join()
+            model.close()
+
+
+def run_command(*arguments):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)

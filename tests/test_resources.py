@@ -1,0 +1,43 @@
+import pytest
+
+from tokenmill import resources
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(12), raising=False)
+
+    def write(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+
+    return write
+
+
+V1 = {"own": "4:cpu,cpuacct:/\n", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 12),
+        ({"own": "0::/a/b\n", "a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
+        ({"own": "0::/\n", "cpu.max": "20000 100000"}, 1),
+        (V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "400000"}, 4),
+        (V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 12),
+    ],
+)
+def test_cores_respect_affinity_and_quotas(cgroups, files, cores):
+    cgroups(files)
+    assert resources.usable_cores() == cores
+
+
+def test_memory_respects_a_limit(cgroups):
+    cgroups({"own": "0::/a\n", "a/memory.max": "max"})
+    assert resources.available_memory_bytes() > 0
+    cgroups({"memory.max": "4096"})
+    assert resources.available_memory_bytes() == 0
