@@ -7,7 +7,8 @@ NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 
-.PHONY: serve test lint format test-sanitized test-other-processors test-packaging clean
+.PHONY: serve test lint format test-sanitized test-other-processors test-packaging
+.PHONY: bench bench-accuracy bench-costs clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
@@ -49,6 +50,16 @@ test-other-processors: .venv-dev/installed
 test-packaging: .venv-dev/tools
 	$(DEV) tests/packaging.sh
 
+# These rewrite their parts of docs/performance.md. Run nothing else meanwhile.
+bench: .venv-dev/installed .venv-peers/installed
+	$(DEV) python -m benchmarks.speed $(ARGS)
+
+bench-accuracy: .venv-dev/installed .venv-peers/installed
+	$(DEV) python -m benchmarks.accuracy
+
+bench-costs: .venv-dev/installed
+	$(DEV) python -m benchmarks.costs
+
 clean:
 	rm -rf .venv .venv-dev .venv-peers build
 
@@ -68,4 +79,10 @@ clean:
 .venv-dev/installed: .venv-dev/tools $(NATIVE_SOURCES)
 	$(DEV) pip install --quiet --no-build-isolation --editable . \
 		-Cbuild-dir=build/dev -Ccmake.define.TOKENMILL_TESTING=ON
+	touch $@
+
+# llama.cpp is compiled for this processor, which takes some minutes.
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

@@ -55,7 +55,7 @@ struct MatmulTask {
 struct MatmulKernels {
   Index weight_block_bytes;  // kBlock columns of one panel
   Index input_block_bytes;   // kBlock columns of one input row
-  // `factors` multiply the columns, and are null for the float formats.
+  // `factors` multiply the columns, or are null.
   void (*pack_panel)(const PanelSource& source, const float* factors, std::byte* panel);
   void (*prepare_row)(const float* row, const float* factors, Index num_blocks, std::byte* output,
                       Index stride_bytes);

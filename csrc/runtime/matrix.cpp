@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 namespace tokenmill {
 namespace {
@@ -15,13 +14,25 @@ constexpr Index kMaxTilesPerTask = 48;
 constexpr Index kMaxStreamingTiles = 4;
 constexpr Index kMinTasksPerThread = 8;
 
-// Columns' sizes are taken from a sample of the rows, in sums that no thread count changes.
+// Columns' lengths are taken from a sample of the rows, in sums that no thread count changes.
 constexpr Index kMaxSampledRows = 1024;
 constexpr Index kNumSquareSums = 8;
 constexpr float kMaxFactor = 4;
 
 const float* data_or_null(const std::vector<float>& values) {
   return values.empty() ? nullptr : values.data();
+}
+
+// Brings factors to a median of 1, bounds them, and pads them to whole blocks.
+std::vector<float> temper(std::vector<float> factors) {
+  if (factors.empty()) return factors;
+  std::ranges::replace_if(factors, [](float factor) { return !std::isnormal(factor); }, 1.0f);
+  std::vector<float> sorted = factors;
+  std::ranges::sort(sorted);
+  const float median = sorted[sorted.size() / 2];
+  for (float& factor : factors) factor = std::clamp(factor / median, 1 / kMaxFactor, kMaxFactor);
+  factors.resize(size_t(round_up(std::ssize(factors), kBlock)), 1);
+  return factors;
 }
 
 const std::byte* find_row(std::span<const SourceTensor> parts, Index row) {
@@ -65,8 +76,12 @@ Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Forma
     const Index row = stacked_row(i / panel_width_, i % panel_width_);
     bias_.push_back(row < 0 ? 0 : bias[size_t(row)]);
   }
+  // Before quantizing, columns are multiplied by factors, and inputs are later divided by them.
+  // A group's largest value sets its rounding error, so the factors even out whichever side
+  // dominates the error: the weights in int4, and in int8 the inputs, where their sizes are known.
   std::vector<float> factors;
-  if (format == Format::int8 || format == Format::int4) factors = balance_columns(machine, source);
+  if (format == Format::int4) factors = temper(inverse_column_lengths(machine, source));
+  if (format == Format::int8) factors = temper({input_sizes.begin(), input_sizes.end()});
   for (const float factor : factors) input_factors_.push_back(1 / factor);
   machine.pool.run(num_panels_, [&](Index panel, int) {
     with_panel_source(source, panel, [&](const PanelSource& weights) {
@@ -87,9 +102,9 @@ void Matrix::with_panel_source(const MatrixSource& source, Index panel,
   function(PanelSource{first.format, rows, first.column_stride_bytes, num_inputs_});
 }
 
-// Returns a factor for each column of the weights; inputs are divided by it. Rounding error is
-// about even within a group, so it is least where weights and inputs run equally large.
-std::vector<float> Matrix::balance_columns(Machine& machine, const MatrixSource& source) const {
+// The reciprocal of each column's length, over a sample of the rows.
+std::vector<float> Matrix::inverse_column_lengths(Machine& machine,
+                                                  const MatrixSource& source) const {
   const Index width = num_blocks_ * kBlock;
   const Index panel_step = divide_up(num_panels_ * panel_width_, kMaxSampledRows);
   std::vector<float> squares(size_t(kNumSquareSums * width));
@@ -101,22 +116,13 @@ std::vector<float> Matrix::balance_columns(Machine& machine, const MatrixSource&
       });
     }
   });
-  const float XE = atof(getenv("XE") ?: "0.5"),
-              WE = atof(getenv(source.input_sizes.empty() ? "DE" : "WE") ?: "0.5");
-  std::vector<float> factors;
+  std::vector<float> inverses;
   for (Index column = 0; column < num_inputs_; ++column) {
     float total = 0;
     for (Index sum = 0; sum < kNumSquareSums; ++sum) total += squares[size_t(sum * width + column)];
-    const float input_size = source.input_sizes.empty() ? 1 : source.input_sizes[size_t(column)];
-    const float factor = std::pow(input_size, XE) / std::pow(std::sqrt(total), WE);
-    factors.push_back(std::isnormal(factor) ? factor : 1);
+    inverses.push_back(1 / std::sqrt(total));
   }
-  std::vector<float> sorted = factors;
-  std::ranges::nth_element(sorted, sorted.begin() + num_inputs_ / 2);
-  const float median = sorted[size_t(num_inputs_ / 2)];
-  for (float& factor : factors) factor = std::clamp(factor / median, 1 / kMaxFactor, kMaxFactor);
-  factors.resize(size_t(width), 1);
-  return factors;
+  return inverses;
 }
 
 Index Matrix::stacked_row(Index panel, Index lane) const {

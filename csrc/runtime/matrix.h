@@ -50,7 +50,7 @@ class Matrix {
   Index stacked_row(Index panel, Index lane) const;
   template <class Function>
   void with_panel_source(const MatrixSource& source, Index panel, const Function& function) const;
-  std::vector<float> balance_columns(Machine& machine, const MatrixSource& source) const;
+  std::vector<float> inverse_column_lengths(Machine& machine, const MatrixSource& source) const;
 
   const MatmulKernels& kernels_;
   Index panel_width_;
@@ -58,7 +58,7 @@ class Matrix {
   Index num_inputs_, num_outputs_, num_blocks_, num_panels_, panel_bytes_;
   std::byte* panels_;
   std::vector<float> bias_;
-  std::vector<float> input_factors_;  // undo the balancing of quantized columns
+  std::vector<float> input_factors_;  // empty, or one per column
 };
 
 }  // namespace tokenmill

@@ -76,11 +76,27 @@ def test_real_models(model, length):
         assert max(errors.mean(), errors[-290:].mean()) < limit
 
 
-def test_quantized_real_weights_beat_q8_0_and_q4_0():
+def round_to_gguf(values, bits):
+    """Q8_0 or Q4_0: groups of 32, evenly spaced levels, scaled by the largest value."""
+    groups = values.reshape(-1, 32)
+    peaks = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    scales = (peaks / (127 if bits == 8 else -8)).half().float()
+    codes = (groups / scales).nan_to_num().round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    return (codes * scales).reshape(values.shape)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_real_weights_beat_q8_0_and_q4_0(bits):
+    def as_llama_cpp(oracle):
+        for name, module in oracle.named_modules():
+            if name.endswith(("_proj", "lm_head")):
+                module.weight.copy_(round_to_gguf(module.weight, 8 if name == "lm_head" else bits))
+                module.register_forward_pre_hook(lambda _, inputs: round_to_gguf(inputs[0], 8))
+
     token_ids = real_text_ids(SMOLLM, 800)
     expected = oracle_scores(SMOLLM, token_ids)
-    assert error(expected, SMOLLM, token_ids, quantization="int8").mean() < 0.055
-    assert error(expected, SMOLLM, token_ids, quantization="int4").mean() < 0.375
+    theirs = np.abs(oracle_scores(SMOLLM, token_ids, as_llama_cpp) - expected).mean()
+    assert error(expected, SMOLLM, token_ids, quantization=f"int{bits}").mean() < 0.9 * theirs
 
 
 def test_greedy_text_with_a_repetition_penalty():

@@ -15,11 +15,13 @@ constexpr float kScale = 0.3f;
 // Attends over `qkv` in chunks, through scattered pages that were full of NaN.
 Floats attend(Machine& machine, Format format, Index head_size, const Floats& qkv, Index chunk) {
   KvCache cache(format);
-  const AttentionLayer layer{kHeads, kKvHeads, head_size, kScale, 0, cache.add_layer(kKvHeads, head_size)};
+  const AttentionLayer layer{kHeads, kKvHeads, head_size,
+                             kScale, 0,        cache.add_layer(kKvHeads, head_size)};
   cache.allocate(kPages);
   std::vector<int32_t> pages(kPages);
   std::iota(pages.rbegin(), pages.rend(), 0);
-  std::fill_n(cache.head(0, 0, head_size, nullptr).first_slot, kPages * cache.page_bytes(), std::byte{0xff});
+  std::fill_n(cache.head(0, 0, head_size, nullptr).first_slot, kPages * cache.page_bytes(),
+              std::byte{0xff});
 
   PaddedRows input(qkv, (kHeads + 2 * kKvHeads) * head_size);
   PaddedRows output(Floats(size_t(kLength * kHeads * head_size)), kHeads * head_size);
@@ -31,7 +33,8 @@ Floats attend(Machine& machine, Format format, Index head_size, const Floats& qk
     Step step;
     step.row_starts = row_starts;
     step.first_positions = {&first, 1};
-    runner.run(layer, step, places, input.rows(first, row_starts[1]), {}, output.rows(first, row_starts[1]));
+    runner.run(layer, step, places, input.rows(first, row_starts[1]), {},
+               output.rows(first, row_starts[1]));
   }
   return output.data;
 }

@@ -24,7 +24,8 @@ inline Floats random_floats(Index count, unsigned seed) {
   std::normal_distribution<float> normal;
   Floats values;
   while (std::ssize(values) < count) {
-    const float value = std::bit_cast<float>(std::bit_cast<uint32_t>(normal(generator)) >> 16 << 16);
+    const float value =
+        std::bit_cast<float>(std::bit_cast<uint32_t>(normal(generator)) >> 16 << 16);
     if (std::abs(value) > 1e-3f) values.push_back(value);
   }
   return values;

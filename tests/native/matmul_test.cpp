@@ -39,7 +39,8 @@ void check_product(Machine& machine, const Case& c, Activation activation, bool 
   constexpr Index kRows = 31, kInputs = 150, kOutputs = 70;
   const Index num_stacked = is_gated ? 2 * kOutputs : kOutputs;
   const std::string name = "format " + std::to_string(int(c.format));
-  const Floats weights = random_floats(num_stacked * kInputs, 1), bias = random_floats(num_stacked, 2);
+  const Floats weights = random_floats(num_stacked * kInputs, 1),
+               bias = random_floats(num_stacked, 2);
   PaddedRows input(random_floats(kRows * kInputs, 3), kInputs);
   PaddedRows residual(random_floats(kRows * kOutputs, 4), kOutputs);
   PaddedRows output(Floats(kRows * kOutputs), kOutputs);
@@ -56,7 +57,8 @@ void check_product(Machine& machine, const Case& c, Activation activation, bool 
     };
     for (Index n = 0; n < kOutputs; ++n) {
       const double gated = is_gated ? biased(kOutputs + n) : 1;
-      const double expected = slow_activation(activation, biased(n)) * gated + residual.all()[row][n];
+      const double expected =
+          slow_activation(activation, biased(n)) * gated + residual.all()[row][n];
       errors += std::pow(output.all()[row][n] - expected, 2);
       squares += expected * expected;
     }
@@ -135,7 +137,8 @@ void test_16_bit_sources_are_read_exactly(const std::string& kernel_set) {
   constexpr Index kColumns = 124, kRows = 512;
   const auto* data = reinterpret_cast<const std::byte*>(bits.data());
   for (const Format format : {Format::f16, Format::bf16}) {
-    for (const auto& [row_stride, column_stride] : {std::pair<Index, Index>{kColumns, 1}, {1, kRows}}) {
+    for (const auto& [row_stride, column_stride] :
+         {std::pair<Index, Index>{kColumns, 1}, {1, kRows}}) {
       const SourceTensor tensor{format, data, kRows, kColumns, 2 * row_stride, 2 * column_stride};
       Arena arena;
       const Matrix matrix(machine, arena, {{&tensor, 1}, {}, {}, false}, format);

@@ -22,7 +22,8 @@ struct Picked {
 // Uses every operation and every option of the sampler, picking after each token.
 Picked run_model(const std::string& kernel_set, Format format, int num_threads, int32_t chunk) {
   Program program(kernel_set, num_threads, Format::f16);
-  const auto matrix = [&](Index num_rows, Index num_columns, bool is_gated = false) -> const Matrix& {
+  const auto matrix = [&](Index num_rows, Index num_columns,
+                          bool is_gated = false) -> const Matrix& {
     Floats weights = random_floats(num_rows * num_columns, unsigned(num_rows));
     for (float& weight : weights) weight /= 8;
     const SourceTensor tensor = as_tensor(weights, num_columns);
@@ -46,18 +47,41 @@ Picked run_model(const std::string& kernel_set, Format format, int num_threads, 
     const int32_t row_starts[] = {0, chunk};
     std::vector<Pick> picks;
     for (int32_t row = 0, position = first + 1; row < chunk; ++row, ++position) {
-      picks.push_back({.seed = 9, .choice = 0, .position = position, .row = row,
-                       .is_given = position % 7 == 0, .given_id = kVocab - 1, .wants_logprobs = 1,
-                       .num_top = kTop, .temperature = float(position % 3), .top_p = 0.9f,
-                       .min_p = 0.01f, .top_k = 40, .repetition_penalty = 1.2f,
-                       .frequency_penalty = 0.1f, .presence_penalty = 0.1f, .history_start = 0,
-                       .output_start = 1, .history_end = position, .bias_start = 0, .bias_end = 1,
+      picks.push_back({.seed = 9,
+                       .choice = 0,
+                       .position = position,
+                       .row = row,
+                       .is_given = position % 7 == 0,
+                       .given_id = kVocab - 1,
+                       .wants_logprobs = 1,
+                       .num_top = kTop,
+                       .temperature = float(position % 3),
+                       .top_p = 0.9f,
+                       .min_p = 0.01f,
+                       .top_k = 40,
+                       .repetition_penalty = 1.2f,
+                       .frequency_penalty = 0.1f,
+                       .presence_penalty = 0.1f,
+                       .history_start = 0,
+                       .output_start = 1,
+                       .history_end = position,
+                       .bias_start = 0,
+                       .bias_end = 1,
                        .is_masked = 1});
     }
     const std::vector<uint32_t> masks(size_t(chunk * divide_up(kVocab, 32)), 0xfffffffe);
     const auto at = size_t(first);
-    program.run({{&token_ids[at], size_t(chunk)}, row_starts, {&first, 1}, page_starts, page_ids,
-                 copies, picks, token_ids, {&bias_id, 1}, {&bias, 1}, masks},
+    program.run({{&token_ids[at], size_t(chunk)},
+                 row_starts,
+                 {&first, 1},
+                 page_starts,
+                 page_ids,
+                 copies,
+                 picks,
+                 token_ids,
+                 {&bias_id, 1},
+                 {&bias, 1},
+                 masks},
                 {&picked.token_ids[at], &picked.logprobs[at], &picked.ranks[at],
                  &picked.top_ids[at * kTop], &picked.top_logprobs[at * kTop], kTop});
   }
@@ -77,24 +101,29 @@ void test_a_whole_step_is_the_same_however_it_is_split(const std::string& kernel
 void test_row_kernels_match_their_slow_twins(const std::string& kernel_set) {
   const KernelSet& kernels = find_kernel_set(kernel_set);
   constexpr Index kCount = 100, kBlocks = 2;
-  const PaddedRows input(random_floats(kCount, 1), kCount), weight(random_floats(kCount, 2), kCount);
+  const PaddedRows input(random_floats(kCount, 1), kCount),
+      weight(random_floats(kCount, 2), kCount);
   const Floats& values = input.data;
   Floats output(values.size()), sums(kBlocks);
 
   for (const bool subtracts_mean : {false, true}) {
     const float* bias = subtracts_mean ? weight.data.data() : nullptr;
-    kernels.normalize({weight.data.data(), bias, kCount, 0.1f, subtracts_mean}, values.data(), output.data());
-    const double mean = subtracts_mean * std::accumulate(values.begin(), values.end(), 0.0) / kCount;
+    kernels.normalize({weight.data.data(), bias, kCount, 0.1f, subtracts_mean}, values.data(),
+                      output.data());
+    const double mean =
+        subtracts_mean * std::accumulate(values.begin(), values.end(), 0.0) / kCount;
     double variance = 0.1;
     for (size_t i = 0; i < kCount; ++i) variance += std::pow(values[i] - mean, 2) / kCount;
     for (size_t i = 0; i < values.size(); ++i) {
-      const double expected = ((values[i] - mean) / std::sqrt(variance) + subtracts_mean) * weight.data[i];
+      const double expected =
+          ((values[i] - mean) / std::sqrt(variance) + subtracts_mean) * weight.data[i];
       check(std::abs(output[i] - expected) < 1e-5, "the norm is off");
     }
   }
 
   const Peak peak = kernels.find_peak(values.data(), kBlocks);
-  check(peak.index == std::ranges::max_element(values) - values.begin() && !peak.saw_nan, "the peak is off");
+  check(peak.index == std::ranges::max_element(values) - values.begin() && !peak.saw_nan,
+        "the peak is off");
   kernels.exponentiate(values.data(), kBlocks, 4, 8, -1, output.data(), sums.data());
   for (size_t i = 0; i < values.size(); ++i) {
     const double expected = values[i] < -1 ? 0 : std::exp(double((values[i] - 4) * 8));

@@ -22,12 +22,13 @@ def our_scores(llm, token_ids):
     return np.array([logprobs[token_id].logprob for token_id, logprobs in pairs])
 
 
-def oracle_scores(model, token_ids):
+def oracle_scores(model, token_ids, alter=lambda oracle: None):
     import torch
     import transformers
 
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     ids = torch.tensor(token_ids)
     with torch.no_grad():
+        alter(oracle)
         logprobs = oracle(ids[None]).logits[0, :-1].log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[:, 0].numpy()

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.bench import bench
 from tokenmill.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(bench)
 
 
 def _print_version(is_asked: bool) -> None:

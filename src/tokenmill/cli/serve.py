@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenmill.loader import Loaded
 
 
-@model_command
+@model_command()
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",

@@ -14,36 +14,47 @@ import typer
 from tokenmill.config import ModelConfig, flag
 from tokenmill.errors import TokenmillError
 
-
-def model_command(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` takes the flags as `**settings`. Our own errors end it without a traceback."""
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        # numpy multiplies nothing for us, and its threads would spin while the model loads.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("tokenmill").setLevel(logging.INFO)
-        try:
-            command(**arguments)
-        except TokenmillError as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise typer.Exit(1) from None
-
-    *own, _ = inspect.signature(command).parameters.values()
-    added = [_to_parameter(field) for field in dataclasses.fields(ModelConfig) if field.metadata]
-    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return run
+_Command = Callable[..., None]
 
 
-def _to_parameter(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+def model_command(**defaults: Any) -> Callable[[_Command], _Command]:
+    """The command takes the flags as `**settings`. `defaults` replace those of `ModelConfig`."""
+
+    def decorate(command: _Command) -> _Command:
+        run = functools.wraps(command)(lambda **arguments: _run(command, arguments))
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [
+            _to_parameter(field, defaults.get(field.name, field.default))
+            for field in dataclasses.fields(ModelConfig)
+            if field.metadata
+        ]
+        run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return run
+
+    return decorate
+
+
+def _run(command: _Command, arguments: dict[str, Any]) -> None:
+    """Our own errors end a command without a traceback."""
+    # numpy multiplies nothing for us, and its threads would spin while the model loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    try:
+        command(**arguments)
+    except TokenmillError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def _to_parameter(field: "dataclasses.Field[Any]", default: Any) -> inspect.Parameter:
     # A flag is text, where Python may also give a number.
     kind = str | None if field.type == str | int | None else field.type
     option = typer.Option(flag(field.name), help=field.metadata["help"], rich_help_panel="Model")
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=field.default,
+        default=default,
         annotation=Annotated[kind, option],
     )

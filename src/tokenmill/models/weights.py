@@ -39,6 +39,9 @@ class Matrix:
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second
     is_transposed: bool = False
+    # For the head, its weights tell how large each input column runs, which guides quantization.
+    # Inside the layers they are a poor guide.
+    input_norm: Norm | None = None
 
     @property
     def size(self) -> int:
@@ -97,15 +100,17 @@ def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
         positions = Matrix(
             (names.position_embeddings,), (spec.max_positions,), spec.hidden_size, "positions"
         )
-    head = replace(embeddings, modules=(names.head,))
+    final_norm = Norm(names.final_norm, spec.hidden_size, spec.norm, spec.norm_epsilon)
+    head = replace(embeddings, modules=(names.head,), input_norm=final_norm)
     ignored_suffixes = names.ignored_suffixes
     if spec.is_head_tied and _has_no_own_values(head, embeddings, tensors):
-        head, ignored_suffixes = embeddings, (*ignored_suffixes, f"{names.head}.weight")
+        head = embeddings = replace(head, modules=embeddings.modules)
+        ignored_suffixes += (f"{names.head}.weight",)
     weights = DecoderWeights(
         embeddings=embeddings,
         position_embeddings=positions,
         layers=tuple(_plan_layer(spec, layer) for layer in range(spec.num_layers)),
-        final_norm=Norm(names.final_norm, spec.hidden_size, spec.norm, spec.norm_epsilon),
+        final_norm=final_norm,
         head=head,
     )
     shapes = {name: shape for weight in weights.all() for name, shape in weight.shapes()}

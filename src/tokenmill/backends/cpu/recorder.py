@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu._native import Value
-from tokenmill.checkpoints.tensors import Tensor, Tensors, dtype_name_of, to_float32
+from tokenmill.checkpoints.tensors import Tensors, dtype_name_of, to_float32
 from tokenmill.models.spec import Activation
 from tokenmill.models.weights import Matrix, Norm
 
@@ -20,8 +20,6 @@ class Recorder:
         self._program = program
         self._tensors = tensors
         self._format_of = format_of
-        # A norm's weights tell how large each column of its result runs, which guides quantization.
-        self._column_sizes: dict[Value, Tensor] = {}
         self.packed: dict[Matrix, _native.Matrix] = {}
 
     def embed_tokens(self, table: Matrix) -> Value:
@@ -35,11 +33,9 @@ class Recorder:
 
     def norm(self, rows: Value, norm: Norm) -> Value:
         weight, bias = norm.read(self._tensors)
-        normed = self._program.norm(
+        return self._program.norm(
             rows, weight.tolist(), bias.tolist(), norm.epsilon, norm.kind == "layer"
         )
-        self._column_sizes[normed] = np.abs(weight)
-        return normed
 
     def matmul(
         self,
@@ -48,7 +44,7 @@ class Recorder:
         activation: Activation = "none",
         residual: Value | None = None,
     ) -> Value:
-        packed = self._pack(matrix, self._column_sizes.get(rows, _NO_SIZES))
+        packed = self._pack(matrix)
         return self._program.matmul(rows, packed, _native.Activation[activation], residual)
 
     def attention(
@@ -68,7 +64,7 @@ class Recorder:
     def sample(self, rows: Value, head: Matrix) -> None:
         self._program.sample(rows, self._pack(head))
 
-    def _pack(self, matrix: Matrix, input_sizes: Tensor = _NO_SIZES) -> _native.Matrix:
+    def _pack(self, matrix: Matrix) -> _native.Matrix:
         if matrix not in self.packed:
             parts, bias = matrix.read(self._tensors)
             if len({part.dtype for part in parts}) > 1:
@@ -77,7 +73,7 @@ class Recorder:
                 [part.view(f"u{part.itemsize}") for part in parts],
                 _native.Format[dtype_name_of(parts[0])],
                 bias,
-                input_sizes,
+                np.abs(norm.read(self._tensors)[0]) if (norm := matrix.input_norm) else _NO_SIZES,
                 _native.Format[self._format_of(matrix)],
                 matrix.is_gated,
             )

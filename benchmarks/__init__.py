@@ -1,0 +1,1 @@
+"""Measurements for docs/performance.md. Run them through the Makefile, on an idle machine."""

@@ -1,0 +1,145 @@
+"""Runs in the peers' own environment: reads a job as JSON, and prints its result as JSON.
+
+The peers run in this process, without HTTP, and llama.cpp without sampling. Both favour them.
+"""
+
+import json
+import random
+import statistics
+import sys
+import time
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+Seconds = tuple[float, float]  # until the first token, and until the last
+
+
+def fresh_ids(count: int) -> list[int]:
+    return random.choices(range(400, 3000), k=count)
+
+
+class LlamaCpp:
+    package = "llama-cpp-python"
+    _BATCH_TOKENS = 2048
+
+    def __init__(self, path: str, num_threads: int) -> None:
+        import llama_cpp
+
+        self._api = llama_cpp
+        self._num_threads = num_threads
+        self._model = llama_cpp.Llama(path, n_ctx=256, verbose=False)
+
+    def time(self, num_requests: int, num_prompt_tokens: int, num_output_tokens: int) -> Seconds:
+        context = self._open_context(num_requests, num_prompt_tokens + num_output_tokens)
+        prompts = [
+            (request, position, token_id, position == num_prompt_tokens - 1)
+            for request in range(num_requests)
+            for position, token_id in enumerate(fresh_ids(num_prompt_tokens))
+        ]
+        start = time.perf_counter()
+        for first in range(0, len(prompts), self._BATCH_TOKENS):
+            self._decode(context, prompts[first : first + self._BATCH_TOKENS])
+        first_s = time.perf_counter() - start
+        for position in range(num_prompt_tokens, num_prompt_tokens + num_output_tokens - 1):
+            step = enumerate(fresh_ids(num_requests))
+            self._decode(context, [(request, position, id, True) for request, id in step])
+        last_s = time.perf_counter() - start
+        self._api.llama_free(context)
+        return first_s, last_s
+
+    def score(self, token_ids: list[int]) -> list[float]:
+        context = self._open_context(1, len(token_ids))
+        self._decode(context, [(0, position, id, True) for position, id in enumerate(token_ids)])
+        shape = (len(token_ids), self._model.n_vocab())
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits(context), shape)
+        scores = [
+            float(row[next_id] - row.max() - np.log(np.exp(row - row.max()).sum()))
+            for row, next_id in zip(logits, token_ids[1:], strict=False)
+        ]
+        self._api.llama_free(context)
+        return scores
+
+    def _open_context(self, num_sequences: int, num_tokens: int) -> Any:
+        params = self._api.llama_context_default_params()
+        params.n_seq_max = num_sequences
+        params.n_ctx = num_sequences * -(-num_tokens // 256) * 256
+        params.n_batch = self._BATCH_TOKENS
+        params.n_threads = params.n_threads_batch = self._num_threads
+        params.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return self._api.llama_init_from_model(self._model.model, params)
+
+    def _decode(self, context: Any, rows: list[tuple[int, int, int, bool]]) -> None:
+        batch = self._api.llama_batch_init(len(rows), 0, 1)
+        batch.n_tokens = len(rows)
+        for i, (sequence, position, token_id, wants_logits) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token_id, position, wants_logits
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        if status := self._api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        self._api.llama_batch_free(batch)
+
+
+class OpenVino:
+    package = "openvino-genai"
+
+    def __init__(self, path: str, num_threads: int) -> None:
+        import openvino
+        import openvino_genai
+
+        self._tensor, self._api = openvino.Tensor, openvino_genai
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.cache_size = 2  # GB
+        scheduler.max_num_batched_tokens = 512
+        scheduler.enable_prefix_caching = False
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(
+            path, scheduler, "CPU", {"INFERENCE_NUM_THREADS": num_threads}
+        )
+
+    def time(self, num_requests: int, num_prompt_tokens: int, num_output_tokens: int) -> Seconds:
+        config = self._api.GenerationConfig()
+        config.max_new_tokens, config.ignore_eos, config.do_sample = num_output_tokens, True, False
+        start, first_s = time.perf_counter(), 0.0
+        handles = [
+            self._pipeline.add_request(
+                i, self._tensor(np.array([fresh_ids(num_prompt_tokens)])), config
+            )
+            for i in range(num_requests)
+        ]
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+            if not first_s and handles[0].can_read():
+                first_s = time.perf_counter() - start
+        last_s = time.perf_counter() - start
+        if any(len(h.read_all()[0].generated_ids) != num_output_tokens for h in handles):
+            raise RuntimeError("OpenVINO made another number of tokens than was asked for")
+        return first_s, last_s
+
+
+def measure(peer: LlamaCpp | OpenVino, workload: dict[str, Any]) -> dict[str, float]:
+    """The rates that tokenmill.bench.workloads defines."""
+    sizes = [workload[f"num_{name}"] for name in ("requests", "prompt_tokens", "output_tokens")]
+    num_requests, num_prompt_tokens, num_output_tokens = sizes
+    runs = [peer.time(*sizes) for _ in range(workload["num_repeats"])]
+    first_s = statistics.median(first for first, _ in runs)
+    rates = {"prefill": num_prompt_tokens / first_s}
+    if workload["rate"] == "decode":
+        rates["decode"] = (num_output_tokens - 1) / statistics.median(b - a for a, b in runs)
+    rates["output"] = num_requests * num_output_tokens / statistics.median(b for _, b in runs)
+    return rates
+
+
+def main(job: dict[str, Any]) -> dict[str, Any]:
+    if "texts" in job:
+        scorer = LlamaCpp(job["path"], job["num_threads"])
+        return {"scores": [score for ids in job["texts"] for score in scorer.score(ids)]}
+    kind = LlamaCpp if job["peer"] == "llama.cpp" else OpenVino
+    peer = kind(job["path"], job["num_threads"])
+    peer.time(1, 64, 8)  # warms up
+    rates = {workload["name"]: measure(peer, workload) for workload in job["workloads"]}
+    return {"version": f"{peer.package} {version(peer.package)}", "rates": rates}
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(json.load(sys.stdin))))
