@@ -61,6 +61,8 @@ def test_the_generation_config_supplies_defaults_and_stop_ids(tiny, tmp_path):
         assert generate(llm, top_k=-1, temperature=1) == generate(plain)
     copy_with(tiny("llama"), tmp_path, "generation_config.json", eos_token_id=[2, greedy[1]])
     assert generate(LLM(tmp_path), temperature=0) == greedy[:2]
+    copy_with(tiny("llama"), tmp_path, "generation_config.json", max_new_tokens=3)
+    assert generate(LLM(tmp_path), temperature=0, max_tokens=None) == greedy[:3]
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -33,7 +33,8 @@ TOKENMILL_INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], Scalar sca
   for (int r = 0; r < kRows; ++r) {
     const F32 factor = splat(scalar(r));
     TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(vectors[v], factor, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v)
+      sums[r][v] = pinned(multiply_add(vectors[v], factor, sums[r][v]));
   }
 }
 
@@ -45,7 +46,7 @@ TOKENMILL_INLINE void multiply_pairs(Tile tile, TileSums& output) {
   const std::byte* weights = tile.panel;
   for (Index block = 0; block < tile.num_blocks; ++block) {
     const std::byte* input = tile.input + block * kRows * Format::kInputBlockBytes;
-    _Pragma("GCC unroll 2") for (Index pair = 0; pair < kBlock / 2; ++pair) {
+    for (Index pair = 0; pair < kBlock / 2; ++pair) {
       tile.prefetcher.advance(kPairBytes);
       Format::add_pair(sums, weights, input + pair * (Format::kInputBlockBytes / (kBlock / 2)));
       weights += kPairBytes;
@@ -148,7 +149,7 @@ struct Bf16Format : FloatInputs {
       const I32 pair = splat(load<int32_t>(input + r * kInputBlockBytes));
       TOKENMILL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        sums[r][v] = dot_bf16(sums[r][v], load<U32>(weights + v * kVectorBytes), pair);
+        sums[r][v] = pinned(dot_bf16(sums[r][v], load<U32>(weights + v * kVectorBytes), pair));
       }
     }
   }
@@ -159,7 +160,7 @@ struct Bf16Format : FloatInputs {
     const auto pairs = [&](int v) { return load<U32>(weights + v * kVectorBytes); };
     add_outer_product(sums, column(input, 0), [&](int v) { return even_bf16(pairs(v)); });
     // Reload rather than keep the pairs: AVX2 has no registers to spare for them.
-    asm("" : "+r"(weights));
+    asm volatile("" : "+r"(weights));
     add_outer_product(sums, column(input, 1), [&](int v) { return odd_bf16(pairs(v)); });
   }
 #endif

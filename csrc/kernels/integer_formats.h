@@ -311,7 +311,7 @@ struct IntegerFormat {
         const I32 inputs = splat(load<int32_t>(field(r, size_t(4 * quad))));
         TOKENMILL_UNROLL
         for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = dot_bytes(sums[r][v], weights[v], inputs);
+          sums[r][v] = pinned(dot_bytes(sums[r][v], weights[v], inputs));
       }
     }
     TOKENMILL_UNROLL

@@ -7,8 +7,9 @@
 namespace tokenmill {
 namespace {
 
-// How far ahead of itself a tile fetches when it is the only one to read its panel.
-inline constexpr Index kStreamingDistanceBytes = 4096;
+// How far ahead of itself a tile fetches when it is the only one to read its panel. Processors
+// with wider vectors have more bandwidth per core, and so need more in flight.
+inline constexpr Index kStreamingDistanceBytes = 64 * kPanelWidth;
 
 void add_column_squares(const PanelSource& source, float* sums) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {

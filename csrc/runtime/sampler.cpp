@@ -172,11 +172,16 @@ void Sampler::keep_likeliest(const float* logits, float peak, float scale, Measu
   const Candidate* last = candidates;
   while ((reached += size_of(*last)) < wanted && last + 1 < last_bin_end) ++last;
 
+  // Recomputing is quicker than zeroing one by one, but brings back every tie with the last token.
   kernels_.exponentiate(logits, num_blocks_, peak, scale, last->logit, weights, block_sums);
-  for (const Candidate* tie = last + 1; tie < last_bin_end && tie->logit == last->logit; ++tie) {
-    weights[tie->id] = 0;
-    const float* block = weights + tie->id / kBlock * kBlock;
-    block_sums[tie->id / kBlock] = std::accumulate(block, block + kBlock, 0.0f);
+  for (Index block = last->id / kBlock; block < num_blocks_; ++block) {
+    const Index first = block * kBlock;
+    if (block_sums[block] == 0 || !std::count(logits + first, logits + first + kBlock, last->logit))
+      continue;
+    for (Index id = std::max(first, last->id + Index{1}); id < first + kBlock; ++id) {
+      if (logits[id] == last->logit) weights[id] = 0;
+    }
+    block_sums[block] = std::accumulate(weights + first, weights + first + kBlock, 0.0f);
   }
 }
 

@@ -48,7 +48,7 @@ class ModelConfig:
     max_model_len: int | None = _setting(
         None, "Most tokens in a prompt and its reply. Default: the model's context."
     )
-    max_num_seqs: int = _setting(128, "Most sequences that run at once; the rest wait.")
+    max_num_seqs: int = _setting(256, "Most sequences that run at once; the rest wait.")
     max_num_batched_tokens: int = _setting(256, "Most tokens computed in one step.")
     kv_cache_memory: str | int | None = _setting(
         None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."

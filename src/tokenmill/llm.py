@@ -70,6 +70,10 @@ class LLM:
         listed = _list_prompts(prompts)
         params = sampling_params or SamplingParams()
         params_list = [params] * len(listed) if isinstance(params, SamplingParams) else params
+        if not all(isinstance(own, SamplingParams) for own in params_list):
+            raise InvalidRequestError(
+                "sampling_params must be a SamplingParams, or a list of them.", "sampling_params"
+            )
         if len(params_list) != len(listed):
             raise InvalidRequestError(
                 f"There are {len(listed)} prompts and {len(params_list)} sampling_params. "

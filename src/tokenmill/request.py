@@ -13,6 +13,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_IDS = 2**18  # in `logit_bias` or `stop_token_ids`
 
 _INT64_MAX = 2**63 - 1
 
@@ -67,7 +68,8 @@ class SamplingParams:
     """How to generate. The names are vLLM's; docs/reference.md describes each.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the
-    checkpoint's generation config decides. A `max_tokens` of None fills the context.
+    checkpoint's generation config decides. A `max_tokens` of None fills the context, unless
+    that config sets `max_new_tokens`.
     """
 
     n: int = 1
@@ -106,6 +108,9 @@ class SamplingParams:
                 "truncate_prompt_tokens must be positive, or -1 for as many as fit.",
                 "truncate_prompt_tokens",
             )
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name) or ()) > MAX_LISTED_IDS:
+                raise InvalidRequestError(f"{name} takes up to {MAX_LISTED_IDS} ids.", name)
         for token_id in self.stop_token_ids or ():
             _TOKEN_ID.check("stop_token_ids", token_id)
         for token_id, bias in (self.logit_bias or {}).items():

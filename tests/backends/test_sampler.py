@@ -165,3 +165,8 @@ def test_extreme_penalties_still_pick(penalty):
 def test_a_step_that_points_out_of_bounds_is_refused(change):
     with pytest.raises(ValueError, match=r"outside|partition"):
         sample([0, 1], [Pick()], changes=change)
+
+
+def test_top_p_does_not_bring_back_a_tie_that_top_k_dropped():
+    output = sample([1] * 200, draws(Pick(temperature=1, top_k=4, top_p=0.6), 200))
+    assert set(output.token_ids) == {0, 1, 2}

@@ -117,8 +117,9 @@ def test_too_little_memory(folder, tiny):
 
 
 def test_paths_that_are_no_checkpoint(folder):
-    with pytest.raises(LoadError, match="no folder"):
-        LLM(folder / "absent")
+    for absent in (folder / "absent", "~nobody-at-all/model", "/" + "x" * 5000):
+        with pytest.raises(LoadError, match="no folder"):
+            LLM(absent)
     with pytest.raises(LoadError, match="is a file"):
         LLM(folder / "config.json")
     with pytest.raises(LoadError, match="--revision is for hub models"):

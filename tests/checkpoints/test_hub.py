@@ -104,3 +104,19 @@ def test_failures_name_the_cure(hub, fetch, tiny, settings, faults, message):
     hub.faults = {"": faults}
     with pytest.raises(LoadError, match=message):
         fetch(**settings)
+
+
+@pytest.mark.parametrize("is_intact", [True, False])
+def test_a_later_run_resumes_and_checks_the_whole(hub, fetch, tiny, tmp_path, is_intact):
+    hub.publish(tiny("llama"))
+    hub.faults = {"model.safetensors": ["cut", 404]}
+    with pytest.raises(LoadError):
+        fetch()
+    (partial,) = tmp_path.rglob("*.partial")
+    num_bytes = partial.stat().st_size
+    if not is_intact:
+        partial.write_bytes(bytes(num_bytes))
+        with pytest.raises(LoadError, match="arrived damaged"):
+            fetch()
+    fetch()
+    assert num_bytes > 0 and hub.downloads[-1] == ("model.safetensors", num_bytes * is_intact)

@@ -70,6 +70,9 @@ def test_a_bad_field_gets_400_that_names_it(server, route, field, value):
 
 
 def test_messages_say_where_and_why(server):
+    assert (
+        server.post(COMPLETIONS, prompt=["a", None]).json()["error"]["message"][:9] == "prompt[1]"
+    )
     response = server.post(CHAT, messages=[{"role": "user", "content": [IMAGE]}])
     assert response.json()["error"]["message"].startswith(
         "messages[0].content[0].type: this model reads only text"

@@ -88,3 +88,22 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_health(gated):
         next(stream)
     assert server.get("/health").status_code == 503
     assert server.post("/v1/completions", prompt=[5], stream=True).status_code == 503
+
+
+def test_many_prompts_leave_room_for_another_client(gated):
+    server, engine, gate = gated
+    with open_request(server, prompt=[[5]] * 8, n=100):
+        gate.entered.get(timeout=DEADLINE_S)
+        assert server.get("/health").status_code == 200  # so the loop has submitted all it will
+        assert engine._commands.empty() and not engine._core.scheduler.waiting
+
+
+def test_shutting_down_answers_a_reply_that_outlasts_the_grace(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.server.runner._SHUTDOWN_GRACE_S", 0.5)
+    loaded = load(ModelConfig(model=str(tiny("llama")), speculation="off"))
+    launch = loaded.backend.launch
+    loaded.backend.launch = lambda step: time.sleep(0.02) or launch(step)
+    with serve_in_thread(loaded.model) as server:
+        reply = open_request(server, stream=True).makefile("rb")
+        assert b"200" in reply.readline()
+    assert b"The engine was closed." in reply.read()

@@ -6,9 +6,11 @@ import transformers
 from tests.support.checkpoints import SHARED, SMOLLM
 from tokenmill import InvalidRequestError, LoadError, SamplingParams
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.jobs import Job, Prefilled, Sampling
 from tokenmill.request import Chat, Message, Request, Text
 from tokenmill.text.chat_template import ChatTemplate, find_template_source
 from tokenmill.text.prompts import PromptEncoder
+from tokenmill.text.replies import PreparedRequest, ReplyDecoder
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -149,11 +151,49 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_system_message(tokenize
     chat = Chat([TURNS[0], *turns, TURNS[3]])
     expected = encoder(ours).encode(Chat([TURNS[0], *turns[-4:], TURNS[3]]))
     request, limit = Request(chat, SamplingParams(max_tokens=10)), len(expected) + 12
-    assert encoder(ours, max_model_len=limit, truncate=True).encode_to_fit(request) == expected
+    assert (
+        encoder(ours, max_model_len=limit, truncate=True).encode_to_fit(request).token_ids
+        == expected
+    )
     for settings in ({"max_model_len": limit}, {"max_model_len": 12, "truncate": True}):
         with pytest.raises(InvalidRequestError, match="maximum context length"):
             encoder(ours, **settings).encode_to_fit(request)
 
-    text = Request(Text("the dog " * 50), SamplingParams(max_tokens=5))
-    whole = encoder(ours).encode_to_fit(text)
-    assert encoder(ours, max_model_len=30, truncate=True).encode_to_fit(text) == whole[-25:]
+
+@pytest.mark.parametrize("num_repeats", [50, 500_000])
+def test_a_cut_text_keeps_its_end_and_its_bos(tokenizer_pair, num_repeats):
+    ours, _ = tokenizer_pair
+    bos, ending = ours.encode("", True), ours.encode("the dog " * 50, False)
+    prompt, prompts = Text("the dog " * num_repeats), encoder(ours, max_model_len=30)
+
+    def cut(limit, prompts=prompts):
+        params = SamplingParams(max_tokens=5, truncate_prompt_tokens=limit)
+        return prompts.encode_to_fit(Request(prompt, params)).token_ids
+
+    for limit, length in [(7, 7), (30, 29), (-1, 25)]:
+        assert cut(limit) == bos + ending[len(bos) - length :]
+    assert cut(None, encoder(ours, max_model_len=30, truncate=True)) == cut(-1)
+    with pytest.raises(
+        InvalidRequestError, match=r"has over \d{5} " if num_repeats > 50 else "has 10"
+    ):
+        cut(None)
+
+
+def test_a_prompt_that_fits_is_never_cut_to_make_room(tokenizer_pair):
+    ours, _ = tokenizer_pair
+    request = Request(
+        Text("the dog " * 10), SamplingParams(max_tokens=None, truncate_prompt_tokens=-1)
+    )
+    assert not encoder(ours, max_model_len=30, truncate=True).encode_to_fit(request).is_cut
+    with pytest.raises(InvalidRequestError, match="empty"):
+        encoder(ours).encode_to_fit(Request(Text(""), SamplingParams()))
+
+
+def test_echo_is_the_prompt_as_sent(tokenizer_pair):
+    ours, _ = tokenizer_pair
+    request = Request(Text("the dog"), SamplingParams(), echo=True)
+    job = Job(prompt_ids=ours.encode("the dog", True), sampling=Sampling(seed=0), max_tokens=1)
+    decoder = ReplyDecoder(0, PreparedRequest(request, job, "the dog"), ours)
+    (started,) = decoder.decode(Prefilled(0, []))
+    assert started.prompt_text == "the dog"
+    assert [token.text_offset for token in started.prompt_tokens][-2:] == [0, 3]

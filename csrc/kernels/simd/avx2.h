@@ -49,9 +49,7 @@ inline constexpr bool kHalfWidthSums = true;
 
 TOKENMILL_INLINE I32 dot_bytes(I32 sums, U32 weights, I32 inputs) {
   const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
-  __m256i result = _mm256_add_epi16(__m256i(sums), products);
-  asm("" : "+x"(result));  // or the compiler regroups the additions and runs out of registers
-  return I32(result);
+  return I32(_mm256_add_epi16(__m256i(sums), products));
 }
 TOKENMILL_INLINE I32 finish_dot(I32 sums) {
   return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));

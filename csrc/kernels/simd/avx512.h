@@ -50,9 +50,7 @@ inline constexpr bool kHalfWidthSums = true;
 
 TOKENMILL_INLINE I32 dot_bytes(I32 sums, U32 weights, I32 inputs) {
   const __m512i products = _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs));
-  __m512i result = _mm512_add_epi16(__m512i(sums), products);
-  asm("" : "+v"(result));  // or the compiler regroups the additions and runs out of registers
-  return I32(result);
+  return I32(_mm512_add_epi16(__m512i(sums), products));
 }
 TOKENMILL_INLINE I32 finish_dot(I32 sums) {
   return I32(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));

@@ -46,6 +46,18 @@ TOKENMILL_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
 }
 
+// Makes the compiler compute `v` here and in a register. Left alone, it regroups a tile's updates,
+// runs out of registers, and puts a trip through memory into every sum.
+template <class Vector>
+TOKENMILL_INLINE Vector pinned(Vector v) {
+#if defined(TOKENMILL_SIMD_AVX2) || defined(TOKENMILL_SIMD_AVX512)
+  asm volatile("" : "+v"(v));
+#elif defined(TOKENMILL_SIMD_NEON)
+  asm volatile("" : "+w"(v));
+#endif
+  return v;
+}
+
 // The vector whose lane i is lane_value(i).
 template <class Vector, class Function>
 TOKENMILL_INLINE Vector from_lanes(Function lane_value) {

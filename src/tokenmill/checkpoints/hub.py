@@ -7,13 +7,22 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import httpx2
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache, utils
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+    utils,
+)
 
 from tokenmill.checkpoints.checkpoint import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, Checkpoint
+from tokenmill.checkpoints.resume import download_blob
 from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
 
@@ -54,11 +63,11 @@ class HubModel:
             # Another program may have cached the weights without the files beside them.
             looks_whole = (cached.folder / "tokenizer.json").exists()
             patience_s = _CACHED_PATIENCE_S if looks_whole else _REQUEST_TIMEOUT_S
-            if listing := self._list_files_within(patience_s):
-                with contextlib.suppress(OSError, httpx2.HTTPError):
-                    return self._download(listing, vet)
-            logger.info("The hub is out of reach; using the cached copy of %s.", self._repo_id)
-            return cached
+            try:
+                return self._download(self._list_files_within(patience_s), vet)
+            except (OSError, httpx2.HTTPError) as error:
+                logger.info("Using the cached copy of %s: %s.", self._repo_id, _cause(error))
+                return cached
         except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
             raise LoadError(self._explain(error)) from error
 
@@ -89,18 +98,20 @@ class HubModel:
                 return _Listing(info["sha"], frozenset(f["rfilename"] for f in info["siblings"]))
         raise errors.FileMetadataError(f"{constants.ENDPOINT} does not answer as a hub does")
 
-    def _list_files_within(self, patience_s: float) -> _Listing | None:
-        answers: list[_Listing] = []
+    def _list_files_within(self, patience_s: float) -> _Listing:
+        answer: Future[_Listing] = Future()
 
         def ask() -> None:
-            with contextlib.suppress(OSError, httpx2.HTTPError):
-                answers.append(self._list_files())
+            try:
+                answer.set_result(self._list_files())
+            except Exception as error:
+                answer.set_exception(error)
 
         # A thread, because no timeout of the client covers a name look-up that hangs.
-        asker = threading.Thread(target=ask, name="tokenmill-hub", daemon=True)
-        asker.start()
-        asker.join(patience_s)
-        return answers[0] if answers else None
+        threading.Thread(target=ask, name="tokenmill-hub", daemon=True).start()
+        if not wait([answer], patience_s).done:
+            raise TimeoutError("the hub did not answer in time")
+        return answer.result()
 
     def _download(self, listing: _Listing, vet: Callable[[Checkpoint], object]) -> Checkpoint:
         """Every file comes from one commit, even if the branch moves. Cached files cost nothing."""
@@ -122,7 +133,7 @@ class HubModel:
             if WEIGHTS_FILE not in listing.files:
                 self._download_file(WEIGHTS_INDEX_FILE, commit)
             for name in checkpoint.weight_files():
-                self._download_file(name, commit)
+                self._download_weights(name, checkpoint)
         # Last, so that an interrupted update leaves the branch on its whole, older copy.
         ref = checkpoint.folder.parents[1] / "refs" / self._revision
         if self._revision != commit and not (ref.exists() and ref.read_text() == commit):
@@ -131,8 +142,15 @@ class HubModel:
                 ref.write_text(commit)
         return checkpoint
 
+    def _download_weights(self, name: str, checkpoint: Checkpoint) -> None:
+        if (checkpoint.folder / name).exists():
+            return
+        commit, blobs = checkpoint.folder.name, checkpoint.folder.parents[1] / "blobs"
+        url = hf_hub_url(self._repo_id, name, revision=commit)
+        _with_retries(lambda: download_blob(url, blobs, _REQUEST_TIMEOUT_S))
+        self._download_file(name, commit)
+
     def _download_file(self, name: str, commit: str) -> Path:
-        # The library shows the progress bar, and resumes a transfer that breaks off.
         path = _with_retries(
             lambda: hf_hub_download(self._repo_id, name, revision=commit, cache_dir=self._cache_dir)
         )
@@ -162,14 +180,15 @@ class HubModel:
                 )
             case OSError(filename=str()):
                 return f"Cannot store {name}: {error}. Choose another --download-dir."
-        cause = (
-            str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            or type(error).__name__
-        )
         return (
-            f"Cannot download {name} to {self._cache_dir}: {cause}. Check the connection and the "
-            "free disk space, and run the command again: finished files are kept."
+            f"Cannot download {name} to {self._cache_dir}: {_cause(error)}. Check the connection "
+            "and the free disk space, and run the command again: the download resumes."
         )
+
+
+def _cause(error: Exception) -> str:
+    first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+    return first_line.rstrip(".") or type(error).__name__
 
 
 def _with_retries(call: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """Turns what the user typed into a checkpoint."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from tokenmill.errors import LoadError
 
 def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
     """`vet` sees a hub model before its weights are downloaded, and may refuse it by raising."""
-    path = Path(config.model).expanduser()
-    if config.model and path.is_dir():
+    # Unlike pathlib's, these functions take any text without raising.
+    path = os.path.expanduser(config.model)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
         if config.revision is not None:
             raise LoadError(f"--revision is for hub models, and {path} is a folder. Leave it out.")
-        return Checkpoint(path)
-    if path.is_file():
+        return Checkpoint(Path(path))
+    if os.path.isfile(path):  # noqa: PTH113
         raise LoadError(
             f"{path} is a file. Name the folder that holds config.json and the weights."
         )

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import EngineStoppedError, GenerationError, UnknownModelError
 from tokenmill.events import Event
-from tokenmill.request import Request
+from tokenmill.request import MAX_CHOICES, Request
 from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
 
@@ -40,8 +40,9 @@ async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) 
     """Checks and tokenizes off the event loop. After this, only a fault of ours can fail."""
     if not model.source.is_healthy:
         raise EngineStoppedError("The engine has stopped. See the server's log, and restart it.")
+    # One HTTP request, however many prompts it holds, leaves seats in the batch for others.
     return await run_in_threadpool(
-        lambda: model.generate([model.prepare(request) for request in make_requests()])
+        lambda: model.generate(list(map(model.prepare, make_requests())), max_running=MAX_CHOICES)
     )
 
 

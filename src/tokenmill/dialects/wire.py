@@ -1,19 +1,24 @@
 """Reading JSON bodies into pydantic models."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
 from fastapi import Request as HttpRequest
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.exceptions import HTTPException
 
 from tokenmill.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+
+T = TypeVar("T")
+# These stop at the first wrong item. A complaint for each would hold up the event loop.
+WireList = Annotated[list[T], Field(fail_fast=True)]
+WireDict = Annotated[dict[str, T], Field(fail_fast=True)]
 
 
 class WireModel(BaseModel):
@@ -65,10 +70,10 @@ class _JsonRequest(HttpRequest):
 
 
 def explain(error: RequestValidationError) -> InvalidRequestError:
-    """Of a union's complaints, the one that got deepest is about the form that was meant."""
+    """Of a union's complaints, the one that got furthest is about the form that was meant."""
     problems = error.errors()
     same_field = [p for p in problems if p["loc"][:2] == problems[0]["loc"][:2]]
-    problem = max(same_field, key=lambda p: len(p["loc"]))
+    problem = max(same_field, key=_progress)
     # Leave out pydantic's labels for the branches of a union, such as `list[int]`.
     path = [part for part in problem["loc"][1:] if isinstance(part, int) or _is_key(part)]
     if not path:
@@ -76,6 +81,10 @@ def explain(error: RequestValidationError) -> InvalidRequestError:
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     message = problem["msg"].removeprefix("Value error, ")
     return InvalidRequestError(f"{where[1:201]}: {message}.", str(path[0]))
+
+
+def _progress(problem: Any) -> tuple[int, list[int]]:
+    return len(problem["loc"]), [part for part in problem["loc"] if isinstance(part, int)]
 
 
 def _is_key(part: str) -> bool:

@@ -1,13 +1,16 @@
 """The engine's state for one job, and for each of its choices."""
 
+import functools
 import math
 from array import array
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Literal, TypeAlias
 
 from tokenmill.engine.drafts import Drafter
 from tokenmill.engine.pages import chain_hash
 from tokenmill.jobs import Job, Score, Update
+
+_Bias: TypeAlias = "tuple[array[int], array[float]]"  # ids and values
 
 
 class Task:
@@ -26,9 +29,15 @@ class Task:
             choice: Sequence(self, choice, make_drafter())
             for choice in range(len(job.generated_ids))
         }
-        bias = job.sampling.logit_bias
-        self.bias = _to_arrays(dict(bias))
-        self.bias_without_stops = _to_arrays({**bias, **dict.fromkeys(job.stop_ids, -math.inf)})
+
+    @functools.cached_property
+    def bias(self) -> _Bias:
+        return _to_arrays(self.job.sampling.logit_bias)
+
+    @functools.cached_property
+    def bias_without_stops(self) -> _Bias:
+        no_stops = dict.fromkeys(self.job.stop_ids, -math.inf)
+        return _to_arrays({**self.job.sampling.logit_bias, **no_stops})
 
     @property
     def rows_to_score(self) -> range:
@@ -74,5 +83,5 @@ class Sequence:
         return hashes[index]
 
 
-def _to_arrays(bias: dict[int, float]) -> "tuple[array[int], array[float]]":
+def _to_arrays(bias: Mapping[int, float]) -> _Bias:
     return array("i", bias), array("f", bias.values())

@@ -1,5 +1,6 @@
 """Runs the application under uvicorn."""
 
+import asyncio
 import socket
 from collections.abc import Callable, Sequence
 
@@ -22,11 +23,18 @@ class Server(uvicorn.Server):
                 access_log=False,
                 ws="none",
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+                timeout_graceful_shutdown=2 * _SHUTDOWN_GRACE_S,
             )
         )
+        self._models = models
         self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Replies that outlast the grace period get an error, rather than a cut connection.
+        for model in self._models:
+            asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, model.close)
+        await super().shutdown(sockets)

@@ -114,7 +114,8 @@ def find_template_source(checkpoint: Checkpoint, override: str | None) -> str | 
         return _read_template(path)
     source = checkpoint.read_json("tokenizer_config.json").get("chat_template")
     if isinstance(source, list):
-        source = next((t.get("template") for t in source if t.get("name") == "default"), None)
+        named = {str(t.get("name")): t.get("template") for t in source if isinstance(t, dict)}
+        source = named.get("default")
     return source if isinstance(source, str) else None
 
 

@@ -3,11 +3,14 @@
 import functools
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
 
+from tokenmill.errors import InvalidRequestError
+from tokenmill.request import Chat, Message
 from tokenmill.text.tokenizer import Tokenizer, encode_with
 
 
@@ -28,32 +31,49 @@ class ControlTokenGuard:
         self._mark = str(10**38 + secrets.randbits(126))
         self._hidden = re.compile(rf"{self._mark}(\d{{10}})")
 
-    def hide(self, value: Any) -> Any:
-        """Copies JSON-like data, with the spellings in its strings hidden."""
-        if isinstance(value, str):
-            return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        return value
-
-    def hide_parts(self, parts: Sequence[str]) -> list[str]:
-        """Templates join parts, some after trimming, so those that spell a token together merge."""
-        hidden: list[str] = self.hide(list(parts))
-        joinings = ("".join(hidden), "".join(part.strip() for part in hidden))
-        return [self.hide("".join(parts))] if any(map(self._spelling.search, joinings)) else hidden
-
-    def reveal(self, text: str) -> str:
-        tokens = self._tokenizer.special_tokens
-        return self._hidden.sub(lambda m: str(tokens[int(m[1])].content), text)
+    def render(self, chat: Chat, render: Callable[[Chat], str]) -> str:
+        """Text for `encode`. Every role is guarded, as a model can repeat what a user spelled."""
+        messages = [
+            Message(message.role, self._hide_content(message.content), self._hide(message.extras))
+            for message in chat.messages
+        ]
+        try:
+            return render(
+                replace(chat, messages=messages, template_kwargs=self._hide(chat.template_kwargs))
+            )
+        except InvalidRequestError as error:  # which may quote a message
+            raise InvalidRequestError(self._reveal(str(error)), error.field) from None
 
     def encode(self, rendered: str, add_special_tokens: bool) -> list[int]:
         if self._mark not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens)
         backend, real_ids = self._aliasing_tokenizer
-        text = self.reveal(self._spelling.sub(lambda m: self._alias(self._id_of[m[0]]), rendered))
+        text = self._reveal(self._spelling.sub(lambda m: self._alias(self._id_of[m[0]]), rendered))
         return [real_ids.get(id, id) for id in encode_with(backend, text, add_special_tokens)]
+
+    def _hide(self, value: Any) -> Any:
+        """Copies JSON-like data, with the spellings in its strings hidden."""
+        if isinstance(value, str):
+            return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", value)
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(item) for item in value]
+        return value
+
+    def _hide_content(self, content: str | Sequence[str]) -> Any:
+        """Templates join parts, some after trimming, so those that spell a token together merge."""
+        hidden = self._hide(content)
+        if isinstance(content, str):
+            return hidden
+        joinings = ("".join(hidden), "".join(part.strip() for part in hidden))
+        return (
+            [self._hide("".join(content))] if any(map(self._spelling.search, joinings)) else hidden
+        )
+
+    def _reveal(self, text: str) -> str:
+        tokens = self._tokenizer.special_tokens
+        return self._hidden.sub(lambda m: str(tokens[int(m[1])].content), text)
 
     def _alias(self, token_id: int) -> str:
         return f"<{token_id}:{self._mark}>"

@@ -20,15 +20,18 @@ _UNSEEDED = -1  # as in vLLM
 class GenerationDefaults:
     values: dict[str, Any]
     end_ids: frozenset[int]
+    max_tokens: int | None
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> Self:
         config = checkpoint.read_json("generation_config.json")
         values = {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
         try:
-            SamplingParams(**values)
+            max_tokens = SamplingParams(
+                **values, max_tokens=config.get("max_new_tokens")
+            ).max_tokens
         except InvalidRequestError as error:
-            raise LoadError(f"In generation_config.json, {error}") from error
+            raise LoadError(f"In generation_config.json, {error} Correct that file.") from error
         if config.get("do_sample") is False:
             values["temperature"] = 0.0
 
@@ -37,7 +40,7 @@ class GenerationDefaults:
         if tokenizer and "eos_token" in tokenizer.named_tokens:
             end_ids.append(tokenizer.backend.token_to_id(tokenizer.named_tokens["eos_token"]))
         usable = frozenset(id for id in end_ids if isinstance(id, int) and 0 <= id < vocab_size)
-        return cls(_NEUTRAL | values, usable)
+        return cls(_NEUTRAL | values, usable, max_tokens)
 
     def resolve(self, params: SamplingParams, vocab_size: int) -> Sampling:
         given = {name: value for name in _NEUTRAL if (value := getattr(params, name)) is not None}

@@ -21,19 +21,23 @@ class Generation:
     """
 
     def __init__(
-        self, source: TokenSource, tokenizer: Tokenizer | None, requests: Sequence[PreparedRequest]
+        self,
+        source: TokenSource,
+        tokenizer: Tokenizer | None,
+        requests: Sequence[PreparedRequest],
+        max_running: int,
     ) -> None:
         self._source = source
         self._requests = requests
+        self._max_running = max_running
         self._decoders = [ReplyDecoder(i, request, tokenizer) for i, request in enumerate(requests)]
         self._handles: list[JobHandle] = []
-        self._num_open_choices = sum(prepared.request.params.n for prepared in requests)
+        self._num_running = 0  # choices that were submitted and have not finished
 
     def events(self) -> Generator[Event, None, None]:
         mailbox: queue.SimpleQueue[_Letter] = queue.SimpleQueue()
         try:
-            self._submit(mailbox.put)
-            while self._num_open_choices:
+            while self._top_up(mailbox.put):
                 yield from self._decode(*mailbox.get())
         finally:
             self._cancel()
@@ -42,33 +46,39 @@ class Generation:
         mailbox: asyncio.Queue[_Letter] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         try:
-            self._submit(lambda letter: loop.call_soon_threadsafe(mailbox.put_nowait, letter))
-            while self._num_open_choices:
+            while self._top_up(
+                lambda letter: loop.call_soon_threadsafe(mailbox.put_nowait, letter)
+            ):
                 for event in self._decode(*await mailbox.get()):
                     yield event
         finally:
             self._cancel()
 
-    def _submit(self, post: Callable[[_Letter], object]) -> None:
+    def _top_up(self, post: Callable[[_Letter], object]) -> bool:
+        """Submits what there is room for, and returns whether anything is running."""
+
         def deliver(index: int, update: Update) -> None:
             post((index, update))
 
-        for index, prepared in enumerate(self._requests):
-            self._handles.append(
-                self._source.submit(prepared.job, functools.partial(deliver, index))
-            )
+        for index in range(len(self._handles), len(self._requests)):
+            job, num_choices = self._requests[index].job, self._requests[index].request.params.n
+            if self._num_running and self._num_running + num_choices > self._max_running:
+                break
+            self._handles.append(self._source.submit(job, functools.partial(deliver, index)))
+            self._num_running += num_choices
+        return self._num_running > 0
 
     def _decode(self, index: int, update: Update) -> Iterator[Event]:
         if isinstance(update, GenerationError):
             raise update
         for event in self._decoders[index].decode(update):
             if isinstance(event, Finished):
-                self._num_open_choices -= 1
+                self._num_running -= 1
                 if isinstance(event.stop_reason, str):  # the engine knows nothing of stop strings
                     self._handles[index].cancel(event.choice)
             yield event
 
     def _cancel(self) -> None:
-        if self._num_open_choices:
+        if self._num_running:
             for handle in self._handles:
                 handle.cancel()

@@ -1,11 +1,12 @@
 """A model as every front door sees it: requests go in, and events come out."""
 
+import sys
 import time
 from collections.abc import Sequence
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.jobs import Job, TokenSource
-from tokenmill.request import Request
+from tokenmill.request import Request, Text
 from tokenmill.text.defaults import GenerationDefaults
 from tokenmill.text.generation import Generation
 from tokenmill.text.prompts import PromptEncoder
@@ -47,22 +48,29 @@ class Model:
         if params.min_tokens and len(stop_ids) == vocab_size:
             raise InvalidRequestError("With min_tokens, not every id can stop.", "stop_token_ids")
 
-        prompt_ids = self.prompts.encode_to_fit(request)
+        prompt_ids, is_cut = self.prompts.encode_to_fit(request)
+        max_tokens = self._defaults.max_tokens if params.max_tokens is None else params.max_tokens
         room = self.source.max_model_len - len(prompt_ids)
         job = Job(
             prompt_ids=prompt_ids,
             sampling=self._defaults.resolve(params, vocab_size),
-            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            max_tokens=room if max_tokens is None else min(max_tokens, room),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
             generated_ids=((),) * params.n,
             num_logprobs=params.logprobs and min(params.logprobs, vocab_size),
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
         )
-        return PreparedRequest(request, job)
+        prompt = request.prompt
+        return PreparedRequest(
+            request, job, prompt.text if isinstance(prompt, Text) and not is_cut else None
+        )
 
-    def generate(self, requests: Sequence[PreparedRequest]) -> Generation:
-        return Generation(self.source, self._tokenizer, requests)
+    def generate(
+        self, requests: Sequence[PreparedRequest], max_running: int | None = None
+    ) -> Generation:
+        """Further requests wait while `max_running` choices are with the engine."""
+        return Generation(self.source, self._tokenizer, requests, max_running or sys.maxsize)
 
     def close(self) -> None:
         self.source.close()

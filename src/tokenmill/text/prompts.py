@@ -5,14 +5,23 @@ import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.request import Chat, Message, Prompt, Request, Text, TokenIds
+from tokenmill.request import Chat, Prompt, Request, Text, TokenIds
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.control_tokens import ControlTokenGuard
 from tokenmill.text.tokenizer import Tokenizer
 
 _INSTRUCTION_ROLES = ("system", "developer")
+# Tokenizing takes some 200 bytes of memory per character, so long texts are measured in pieces.
+_PIECE_CHARACTERS = 2**18
+_MAX_CHARACTERS_PER_TOKEN = 16
+
+
+class Encoded(NamedTuple):
+    token_ids: list[int]
+    is_cut: bool = False  # the prompt's start is missing
 
 
 class PromptEncoder:
@@ -43,52 +52,50 @@ class PromptEncoder:
             )
         return self._tokenizer
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """All of it, whatever its length."""
-        if isinstance(prompt, TokenIds):
-            self.check_ids(prompt.ids, "prompt")
-            return [int(token_id) for token_id in prompt.ids]
-        try:
-            if isinstance(prompt, Text):
-                return self.tokenizer.encode(prompt.text, prompt.add_special_tokens)
-            return self._encode_chat(prompt)
-        except InvalidRequestError as error:
-            error.field = error.field or _field_of(prompt)
-            raise
-
-    def encode_to_fit(self, request: Request) -> list[int]:
-        """Cuts the prompt only if the request or the operator has asked for that."""
-        prompt, params = request.prompt, request.params
-        longest = self._max_model_len - (params.max_tokens != 0)
-        # Where cutting is allowed, it makes room for the reply too, up to half of the context.
-        reply_room = self._max_model_len if params.max_tokens is None else params.max_tokens
-        roomy = min(longest, self._max_model_len - min(reply_room, self._max_model_len // 2))
-
-        token_ids = self.encode(prompt)
-        if params.truncate_prompt_tokens is not None:
-            limit = roomy if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
-            token_ids = token_ids[-limit:]
-        elif self._truncate and len(token_ids) > longest:
-            if isinstance(prompt, Chat):
-                token_ids = self._drop_oldest_turns(prompt, roomy)
-            else:
-                token_ids = token_ids[-roomy:]
-
-        if not token_ids:
+    def encode(self, prompt: Text | Chat) -> list[int]:
+        """All of it, even if it does not fit the context."""
+        text = self._to_text(prompt)
+        limit = max(4 * _PIECE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self._max_model_len)
+        if len(text) > limit:
             raise InvalidRequestError(
-                "The prompt is empty. Send at least one token.", _field_of(prompt)
+                f"The text has {len(text)} characters, and at most {limit} are tokenized at once. "
+                "Split it.",
+                _field_of(prompt),
             )
+        return self._tokenize(prompt, text)
+
+    def encode_to_fit(self, request: Request) -> Encoded:
+        """Cuts the prompt only if the request or the operator has asked for that."""
+        prompt, params, context = request.prompt, request.params, self._max_model_len
+        longest = context - (params.max_tokens != 0)
+        # Where a prompt must be cut anyway, that makes room for the reply: up to half the context.
+        reply_room = min(context if params.max_tokens is None else params.max_tokens, context // 2)
+        roomy = min(longest, context - reply_room)
+
+        encoded = self._encode_ending(prompt)
+        is_too_long = len(encoded.token_ids) > longest
+        if params.truncate_prompt_tokens not in (None, -1):
+            encoded = self._keep_last(
+                prompt, encoded, min(params.truncate_prompt_tokens or 0, longest)
+            )
+        elif is_too_long and self._truncate and isinstance(prompt, Chat):
+            encoded = self._drop_oldest_turns(prompt, roomy)
+        elif is_too_long and (self._truncate or params.truncate_prompt_tokens):
+            encoded = self._keep_last(prompt, encoded, roomy)
+
+        token_ids, field = encoded.token_ids, _field_of(prompt)
+        if not token_ids or (isinstance(prompt, Text) and not prompt.text):
+            raise InvalidRequestError("The prompt is empty. Send at least one token.", field)
         if len(token_ids) > longest:
             raise InvalidRequestError(
-                f"The prompt has {len(token_ids)} tokens, and this model's maximum context "
-                f"length is {self._max_model_len} tokens, the reply included. Shorten it, or "
-                "set truncate_prompt_tokens.",
-                _field_of(prompt),
+                f"The prompt has {'over ' * encoded.is_cut}{len(token_ids)} tokens, and this "
+                f"model's maximum context length is {context} tokens, the reply included. "
+                "Shorten it, or set truncate_prompt_tokens.",
+                field,
                 code="context_length_exceeded",
             )
-        # A tokenizer can know more tokens than its model does.
-        self.check_ids([max(token_ids)], _field_of(prompt))
-        return token_ids
+        self.check_ids([max(token_ids)], field)  # a tokenizer can know more tokens than its model
+        return encoded
 
     def check_ids(self, token_ids: Sequence[int], field: str) -> None:
         for token_id in token_ids:
@@ -100,44 +107,57 @@ class PromptEncoder:
                     field,
                 )
 
-    def _encode_chat(self, chat: Chat) -> list[int]:
+    def _encode_ending(self, prompt: Prompt) -> Encoded:
+        """The whole prompt; or, of one that is far too long, an ending that is still too long."""
+        if isinstance(prompt, TokenIds):
+            self.check_ids(prompt.ids, "prompt")
+            return Encoded([int(token_id) for token_id in prompt.ids])
+        text = self._to_text(prompt)
+        start, num_tokens = len(text), 0
+        while start > _PIECE_CHARACTERS and num_tokens <= 2 * self._max_model_len + 64:
+            start -= _PIECE_CHARACTERS
+            num_tokens += len(self._tokenize(prompt, text[start : start + _PIECE_CHARACTERS]))
+        is_cut = num_tokens > 2 * self._max_model_len + 64
+        return Encoded(self._tokenize(prompt, text[start:] if is_cut else text), is_cut)
+
+    def _to_text(self, prompt: Text | Chat) -> str:
+        if isinstance(prompt, Text):
+            return prompt.text
         if self._template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
-                "--chat-template."
+                "--chat-template.",
+                "messages",
             )
-        if not chat.messages:
-            raise InvalidRequestError("messages is empty. Send at least one.")
-        if self._guard is None:
-            return self.tokenizer.encode(self._template.render(chat), chat.add_special_tokens)
-        guard = self._guard
-        messages = [
-            Message(
-                message.role,
-                guard.hide(message.content)
-                if isinstance(message.content, str)
-                else guard.hide_parts(message.content),
-                guard.hide(message.extras),
-            )
-            for message in chat.messages
-        ]
-        hidden = replace(chat, messages=messages, template_kwargs=guard.hide(chat.template_kwargs))
-        try:
-            rendered = self._template.render(hidden)
-        except InvalidRequestError as error:  # which may quote a message
-            raise InvalidRequestError(guard.reveal(str(error)), error.field) from None
-        return guard.encode(rendered, chat.add_special_tokens)
+        if not prompt.messages:
+            raise InvalidRequestError("messages is empty. Send at least one.", "messages")
+        render = self._template.render
+        return self._guard.render(prompt, render) if self._guard else render(prompt)
 
-    def _drop_oldest_turns(self, chat: Chat, limit: int) -> list[int]:
+    def _tokenize(self, prompt: Text | Chat, text: str) -> list[int]:
+        encoder = self._guard if self._guard and isinstance(prompt, Chat) else self.tokenizer
+        return encoder.encode(text, prompt.add_special_tokens)
+
+    def _keep_last(self, prompt: Prompt, encoded: Encoded, limit: int) -> Encoded:
+        """A BOS that the tokenizer added stays in front."""
+        token_ids = encoded.token_ids
+        if len(token_ids) <= limit:
+            return encoded
+        added = self._tokenize(prompt, "") if isinstance(prompt, Text) and limit > 1 else []
+        kept = token_ids[:1] if token_ids[:1] == added[:1] else []
+        return Encoded(kept + token_ids[len(token_ids) - limit + len(kept) :], is_cut=True)
+
+    def _drop_oldest_turns(self, chat: Chat, limit: int) -> Encoded:
         """A turn starts at a user's message. Instructions and the last turn always stay."""
 
         def encode_from(start: int) -> list[int]:
             instructions = [m for m in chat.messages[:start] if m.role in _INSTRUCTION_ROLES]
-            return self.encode(replace(chat, messages=[*instructions, *chat.messages[start:]]))
+            shorter = replace(chat, messages=[*instructions, *chat.messages[start:]])
+            return self._encode_ending(shorter).token_ids
 
         starts = [i for i, message in enumerate(chat.messages) if message.role == "user"] or [0]
         first_to_fit = bisect.bisect_left(starts, True, key=lambda i: len(encode_from(i)) <= limit)
-        return encode_from(starts[min(first_to_fit, len(starts) - 1)])
+        return Encoded(encode_from(starts[min(first_to_fit, len(starts) - 1)]), is_cut=True)
 
 
 def _field_of(prompt: Prompt) -> str:

@@ -1,7 +1,7 @@
 """Turns one job's updates into a request's events."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from tokenmill.events import Candidate, Delta, Event, Finished, Started, Token
@@ -18,6 +18,7 @@ class PreparedRequest:
 
     request: Request
     job: Job
+    prompt_text: str | None  # as it was sent, if it was text and none of it was cut
 
 
 @dataclass
@@ -32,6 +33,7 @@ class ReplyDecoder:
         self._index = index
         self._request = prepared.request
         self._job = prepared.job
+        self._prompt_text = prepared.prompt_text
         self._tokenizer = tokenizer
         self._params = params = prepared.request.params
         self._open = {
@@ -62,6 +64,10 @@ class ReplyDecoder:
             tokens.append(_describe(token_id, score, detokenizer))
             pieces.append(detokenizer.add(token_id))
         text = "".join(pieces) + detokenizer.flush()
+        if self._prompt_text is not None:
+            # Decoding also shows what the tokenizer put in front, such as a BOS and a space.
+            shift, text = max(text.rfind(self._prompt_text), 0), self._prompt_text
+            tokens = [replace(t, text_offset=max(t.text_offset - shift, 0)) for t in tokens]
         return Started(self._index, prompt_ids, update.num_cached_tokens, text, tokens)
 
     def _continue(self, update: Generated, choice: _OpenChoice) -> Iterator[Event]:

@@ -95,7 +95,8 @@ def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bo
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(
-            "The text holds half of a surrogate pair, so it is not Unicode. Send whole characters."
+            "The text holds half of a surrogate pair, so it is not Unicode. Send whole characters.",
+            "prompt",
         ) from error
     # Only the batch calls release the GIL.
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu._native import Value
 from tokenmill.checkpoints.tensors import Tensors, dtype_name_of, to_float32
 from tokenmill.models.spec import Activation
 from tokenmill.models.weights import Matrix, Norm
+
+Value = _native.Value
 
 _NO_SIZES = np.empty(0, np.float32)
 

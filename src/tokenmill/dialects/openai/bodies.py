@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from tokenmill.dialects.wire import WireModel
+from tokenmill.dialects.wire import WireDict, WireList, WireModel
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import SamplingParams
 
@@ -13,7 +13,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "cache_salt": (),
     "chat_template": (),
     "documents": ([],),
@@ -28,6 +27,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "infilling": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prediction": (),
     "priority": (0,),
@@ -41,8 +41,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix_first": (False,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "truncation_side": ("left",),
     "typical_p": (1,),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
     "web_search_options": (),
 }
 _PASSED_ON = SamplingParams.__dataclass_fields__.keys() - {"logit_bias", "logprobs", "max_tokens"}
@@ -70,6 +72,7 @@ class GenerationBody(ModelBody):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = 1
+    best_of: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -78,12 +81,12 @@ class GenerationBody(ModelBody):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: WireDict[float] = Field(default_factory=dict)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int = 0
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | WireList[str] | None = None
+    stop_token_ids: WireList[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -98,7 +101,11 @@ class GenerationBody(ModelBody):
     ) -> SamplingParams:
         """`logprobs` is a count, or a switch that `top_logprobs` gives the count for."""
         self.refuse_unsupported()
-        if self.top_logprobs and logprobs is False:
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequestError(
+                "best_of other than n is not supported. Leave it out.", "best_of"
+            )
+        if self.top_logprobs and logprobs is not True and logprobs != self.top_logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if not all(key.isdecimal() and len(key) <= 10 for key in self.logit_bias):
             raise InvalidRequestError("The keys of logit_bias must be token ids.", "logit_bias")

@@ -14,7 +14,7 @@ from tokenmill.dialects.openai.rendering import (
     prompt_logprobs_field,
     respond,
 )
-from tokenmill.dialects.wire import JsonRoute
+from tokenmill.dialects.wire import JsonRoute, WireList
 from tokenmill.events import Candidate, Delta, Event, Finished, Reply, Started, Token
 from tokenmill.request import Request
 
@@ -22,7 +22,7 @@ router = APIRouter(route_class=JsonRoute)
 
 
 class ChatBody(GenerationBody, ChatOptions):
-    messages: list[WireMessage]
+    messages: WireList[WireMessage]
     logprobs: bool = False
 
     def to_requests(self) -> list[Request]:

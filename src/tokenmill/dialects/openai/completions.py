@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import Field
 
 from tokenmill.dialects.http import Json, find_model, prepare
 from tokenmill.dialects.openai.bodies import GenerationBody
@@ -16,23 +14,19 @@ from tokenmill.dialects.openai.rendering import (
     prompt_logprobs_field,
     respond,
 )
-from tokenmill.dialects.wire import JsonRoute
+from tokenmill.dialects.wire import JsonRoute, WireList
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Delta, Event, Finished, Reply, Started, Token
-from tokenmill.request import Request, Text, TokenIds
+from tokenmill.request import MAX_LISTED_IDS, Request, Text, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 
 MAX_CHOICES_IN_ALL = 4096
 _DEFAULT_MAX_TOKENS = 16
 
-T = TypeVar("T")
-# Or each wrong branch of the union would collect a complaint for every token.
-_List = Annotated[list[T], Field(fail_fast=True)]
-
 
 class CompletionBody(GenerationBody):
-    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    prompt: str | WireList[int] | WireList[str] | WireList[WireList[int]]
     logprobs: int | bool = False
     add_special_tokens: bool = True
 
@@ -52,6 +46,15 @@ class CompletionBody(GenerationBody):
         if len(prompts) * self.n > MAX_CHOICES_IN_ALL:
             raise InvalidRequestError(
                 f"The number of prompts times n is over {MAX_CHOICES_IN_ALL}. Split the request.",
+                "prompt",
+            )
+        if (
+            len(prompts) * (len(self.logit_bias) + len(self.stop_token_ids or ()))
+            > 4 * MAX_LISTED_IDS
+        ):
+            raise InvalidRequestError(
+                "There are too many prompts for so long a logit_bias or stop_token_ids. Split the "
+                "request.",
                 "prompt",
             )
         return [

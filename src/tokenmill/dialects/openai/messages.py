@@ -6,7 +6,7 @@ from typing import Any, Literal
 import pydantic_core
 from pydantic import Field, field_validator
 
-from tokenmill.dialects.wire import WireModel
+from tokenmill.dialects.wire import WireList, WireModel
 from tokenmill.request import Chat, Message
 
 
@@ -41,8 +41,8 @@ class ToolCall(WireModel):
 
 class WireMessage(WireModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] = ""
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    content: str | WireList[TextPart] = ""
+    tool_calls: WireList[ToolCall] = Field(default_factory=list)
 
     def to_message(self) -> Message:
         content = self.content if isinstance(self.content, str) else [p.text for p in self.content]

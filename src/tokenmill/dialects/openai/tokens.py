@@ -6,7 +6,7 @@ from fastapi import Request as HttpRequest
 from tokenmill.dialects.http import find_model, json_response
 from tokenmill.dialects.openai.bodies import ModelBody
 from tokenmill.dialects.openai.messages import ChatOptions, WireMessage
-from tokenmill.dialects.wire import JsonRoute
+from tokenmill.dialects.wire import JsonRoute, WireList
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Chat, Text
 
@@ -15,7 +15,7 @@ router = APIRouter(route_class=JsonRoute)
 
 class TokenizeBody(ModelBody, ChatOptions):
     prompt: str | None = None
-    messages: list[WireMessage] | None = None
+    messages: WireList[WireMessage] | None = None
     return_token_strs: bool = False
 
     def to_prompt(self) -> Text | Chat:
@@ -28,7 +28,7 @@ class TokenizeBody(ModelBody, ChatOptions):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: list[int]
+    tokens: WireList[int]
 
 
 @router.post("/tokenize")
