@@ -159,7 +159,7 @@ def speculation(quantization: str) -> list[str]:
 
     source = (ROOT / "src/tokenmill/text/stop_strings.py").read_text()
     task = f"Rename `_held` to `_pending` in this file, and write it out.\n```python\n{source}```"
-    rewrite = chat(task, f"```python\n{source[:80]}")
+    rewrite = chat(task, f"```python\n{source[: source.index('class')]}class")
     with (
         LLM(MODEL, quantization=quantization, speculation="off") as off,
         LLM(MODEL, quantization=quantization) as lookup,

@@ -23,6 +23,7 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
     .normalize = normalize,
     .find_peak = find_peak,
     .exponentiate = exponentiate,
+    .keep_likelier = keep_likelier,
     .read_memory = read_memory,
 };
 

@@ -115,6 +115,9 @@ struct KernelSet {
   // weights = exp((values - shift) * scale), or 0 where values < floor; sums each block.
   void (*exponentiate)(const float* values, Index num_blocks, float shift, float scale, float floor,
                        float* weights, float* block_sums);
+  // Zeroes the weights of token `id` and of all that are less likely; sums each block.
+  void (*keep_likelier)(const float* logits, Index num_blocks, int32_t id, float* weights,
+                        float* block_sums);
   // Reads memory as decoding does and computes nothing, to measure bandwidth.
   int32_t (*read_memory)(const std::byte* data, Index num_bytes);
 };

@@ -68,5 +68,22 @@ void exponentiate(const float* values, Index num_blocks, float shift, float scal
   }
 }
 
+void keep_likelier(const float* logits, Index num_blocks, int32_t id, float* weights,
+                   float* block_sums) {
+  const float logit = logits[id];
+  for (Index block = 0; block < num_blocks; ++block) {
+    if (block_sums[block] == 0) continue;
+    F32 sum{};
+    for (Index at = block * kBlock; at < (block + 1) * kBlock; at += kLanes) {
+      const F32 others = load<F32>(logits + at);
+      const I32 wins_tie = (others == logit) & (lane_ids() < int32_t(id - at));
+      const U32 kept = bits_as<U32>((others > logit) | wins_tie) & load<U32>(weights + at);
+      store(weights + at, kept);
+      sum += bits_as<F32>(kept);
+    }
+    block_sums[block] = sum_of_lanes(sum);
+  }
+}
+
 }  // namespace
 }  // namespace tokenmill

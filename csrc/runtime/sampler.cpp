@@ -1,7 +1,6 @@
 #include "runtime/sampler.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -15,10 +14,6 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLargest = std::numeric_limits<float>::max();
 
-// Tokens are binned by their distance below the peak, so that only one bin needs sorting.
-constexpr Index kNumBins = 1024;
-constexpr float kBinsPerNat = 32;
-
 // The output function of SplitMix64.
 uint64_t mix(uint64_t x) {
   x += 0x9e3779b97f4a7c15u;
@@ -28,9 +23,9 @@ uint64_t mix(uint64_t x) {
 }
 
 // In [0, 1). A function of the request alone, so it needs no state and no batch can change it.
-double uniform_noise(const Pick& pick) {
+double uniform_noise(const Pick& pick, uint64_t attempt) {
   const uint64_t counter = uint64_t(uint32_t(pick.choice)) << 32 | uint32_t(pick.position);
-  return double(mix(mix(pick.seed) ^ mix(~counter)) >> 11) * 0x1p-53;
+  return double(mix(mix(mix(pick.seed) ^ mix(~counter)) + attempt) >> 11) * 0x1p-53;
 }
 
 // Walks `weights` until their sum passes `target`, which is left holding the rest. Rounding can
@@ -59,7 +54,7 @@ Sampler::Sampler(const KernelSet& kernels, Index vocab_size)
       weights_(adjusted_.size()),
       block_sums_(size_t(num_blocks_)),
       counts_(size_t(vocab_size)),
-      candidates_(size_t(vocab_size + 1)) {}
+      candidates_(size_t(vocab_size)) {}
 
 void Sampler::run(const Step& step, Index pick_index, float* logits, const StepOutput& output) {
   const Pick& pick = step.picks[size_t(pick_index)];
@@ -119,70 +114,47 @@ void Sampler::penalize(const Step& step, const Pick& pick) {
   }
 }
 
-// Temperature, min_p, top_k and top_p, in that order; then one draw along the token ids.
+// Temperature, min_p, top_k and top_p, in that order.
+//
+// top_p needs no sorting. A drawn token is inside the nucleus just if the tokens likelier than it
+// weigh less than top_p. If they do not, the whole nucleus is among them, and so is the next draw.
 int32_t Sampler::draw(const Pick& pick, const float* logits, float peak) {
-  const float scale = 1.0f / pick.temperature;
-  const float floor = pick.min_p > 0 ? peak + pick.temperature * std::log(pick.min_p) : -kInfinity;
-  kernels_.exponentiate(logits, num_blocks_, peak, scale, floor, weights_.data(),
-                        block_sums_.data());
-  if (pick.top_k > 0 && pick.top_k < vocab_size_) {
-    keep_likeliest(logits, peak, scale, Measure::count, pick.top_k);
-  }
-  if (pick.top_p < 1)
-    keep_likeliest(logits, peak, scale, Measure::mass, pick.top_p * total_weight());
-  double target = uniform_noise(pick) * total_weight();
-  const Index first = locate(block_sums_.data(), num_blocks_, target) * kBlock;
-  return int32_t(first + locate(weights_.data() + first, kBlock, target));
-}
-
-// Zeroes the weights of all but the fewest likeliest tokens whose measure reaches `wanted`.
-void Sampler::keep_likeliest(const float* logits, float peak, float scale, Measure measure,
-                             double wanted) {
   float* weights = weights_.data();
   float* block_sums = block_sums_.data();
-  // Tokens lighter than this together weigh less than what top_p drops, so it drops them all.
-  const float negligible =
-      measure == Measure::mass ? float((total_weight() - wanted) / double(2 * vocab_size_)) : 0.0f;
-  Candidate* candidates = candidates_.data();
-  Candidate* end = candidates;
-  for (Index block = 0; block < num_blocks_; ++block) {
-    if (block_sums[block] <= negligible) continue;
-    for (Index id = block * kBlock; id < (block + 1) * kBlock; ++id) {
-      *end = {logits[id], int32_t(id)};
-      end += weights[id] > negligible;
-    }
+  const float floor = pick.min_p > 0 ? peak + pick.temperature * std::log(pick.min_p) : -kInfinity;
+  kernels_.exponentiate(logits, num_blocks_, peak, 1 / pick.temperature, floor, weights,
+                        block_sums);
+  if (pick.top_k > 0 && pick.top_k < vocab_size_) {
+    const int32_t first_dropped = gather_likeliest(logits, pick.top_k + 1).front().id;
+    kernels_.keep_likelier(logits, num_blocks_, first_dropped, weights, block_sums);
   }
-
-  const auto size_of = [&](Candidate c) { return measure == Measure::mass ? weights[c.id] : 1.0f; };
-  const auto bin_of = [&](Candidate c) {
-    return size_t(int32_t(std::min((peak - c.logit) * scale * kBinsPerNat, float{kNumBins - 1})));
-  };
-  std::array<double, kNumBins> bins{};
-  for (const Candidate* c = candidates; c < end; ++c) bins[bin_of(*c)] += size_of(*c);
-  size_t last_bin = 0;
-  double reached = 0;
-  while (last_bin < kNumBins - 1 && reached + bins[last_bin] < wanted) reached += bins[last_bin++];
-
-  Candidate* last_bin_end = candidates;
-  for (const Candidate* c = candidates; c < end; ++c) {
-    if (bin_of(*c) == last_bin) *last_bin_end++ = *c;
+  double total = total_weight();
+  const double nucleus = pick.top_p * total;
+  for (uint64_t attempt = 0;; ++attempt) {
+    double target = uniform_noise(pick, attempt) * total;
+    const Index first = locate(block_sums, num_blocks_, target) * kBlock;
+    const auto id = int32_t(first + locate(weights + first, kBlock, target));
+    if (pick.top_p >= 1) return id;
+    kernels_.keep_likelier(logits, num_blocks_, id, weights, block_sums);
+    total = total_weight();
+    if (total < nucleus || total == 0) return id;
   }
-  if (last_bin_end == candidates) return;  // fewer tokens are left than were wanted
-  std::sort(candidates, last_bin_end);
-  const Candidate* last = candidates;
-  while ((reached += size_of(*last)) < wanted && last + 1 < last_bin_end) ++last;
+}
 
-  // Recomputing is quicker than zeroing one by one, but brings back every tie with the last token.
-  kernels_.exponentiate(logits, num_blocks_, peak, scale, last->logit, weights, block_sums);
-  for (Index block = last->id / kBlock; block < num_blocks_; ++block) {
-    const Index first = block * kBlock;
-    if (block_sums[block] == 0 || !std::count(logits + first, logits + first + kBlock, last->logit))
-      continue;
-    for (Index id = std::max(first, last->id + Index{1}); id < first + kBlock; ++id) {
-      if (logits[id] == last->logit) weights[id] = 0;
-    }
-    block_sums[block] = std::accumulate(weights + first, weights + first + kBlock, 0.0f);
+// Returns a heap with the least likely of them in front.
+std::span<Sampler::Candidate> Sampler::gather_likeliest(const float* logits, int32_t count) {
+  const std::span heap(candidates_.data(), size_t(count));
+  for (int32_t id = 0; id < count; ++id) heap[size_t(id)] = {logits[id], id};
+  std::make_heap(heap.begin(), heap.end());
+  const float* const end = logits + vocab_size_;
+  const auto beats_front = [&](float logit) { return logit > heap.front().logit; };
+  for (const float* next = logits + count; (next = std::find_if(next, end, beats_front)) != end;
+       ++next) {
+    std::pop_heap(heap.begin(), heap.end());
+    heap.back() = {*next, int32_t(next - logits)};
+    std::push_heap(heap.begin(), heap.end());
   }
+  return heap;
 }
 
 double Sampler::total_weight() const {
@@ -210,21 +182,11 @@ void Sampler::report(const Pick& pick, Index pick_index, const float* logits,
                     [=](float other) { return other > logit; }));
   if (pick.num_top == 0) return;
 
-  // A heap of the best so far, the worst of them on top.
-  Candidate* top = candidates_.data();
-  Candidate* top_end = top + pick.num_top;
-  for (int32_t id = 0; id < pick.num_top; ++id) top[id] = {logits[id], id};
-  std::make_heap(top, top_end);
-  for (int32_t id = pick.num_top; id < vocab_size_; ++id) {
-    if (logits[id] <= top->logit) continue;
-    std::pop_heap(top, top_end);
-    top_end[-1] = {logits[id], id};
-    std::push_heap(top, top_end);
-  }
-  std::sort_heap(top, top_end);
+  const std::span<Candidate> top = gather_likeliest(logits, pick.num_top);
+  std::sort_heap(top.begin(), top.end());
   for (Index i = 0; i < pick.num_top; ++i) {
-    output.top_ids[pick_index * output.max_top + i] = top[i].id;
-    output.top_logprobs[pick_index * output.max_top + i] = logprob_of(top[i].logit);
+    output.top_ids[pick_index * output.max_top + i] = top[size_t(i)].id;
+    output.top_logprobs[pick_index * output.max_top + i] = logprob_of(top[size_t(i)].logit);
   }
 }
 

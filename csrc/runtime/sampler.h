@@ -24,12 +24,11 @@ class Sampler {
       return logit != other.logit ? logit > other.logit : id < other.id;
     }
   };
-  enum class Measure { count, mass };
 
   const float* adjust(const Step& step, Index pick_index, const float* logits);
   void penalize(const Step& step, const Pick& pick);
   int32_t draw(const Pick& pick, const float* logits, float peak);
-  void keep_likeliest(const float* logits, float peak, float scale, Measure measure, double wanted);
+  std::span<Candidate> gather_likeliest(const float* logits, int32_t count);
   double total_weight() const;
   void report(const Pick& pick, Index pick_index, const float* logits, const StepOutput& output);
 

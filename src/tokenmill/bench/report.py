@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 from rich import box
@@ -52,8 +53,11 @@ def write_plot(report: Report, path: Path) -> None:
     """Latency against throughput, for the workloads with short prompts."""
     from matplotlib.figure import Figure  # an extra
 
-    results = [r for r in report.results if r.workload.num_prompt_tokens <= 64]
-    results.sort(key=lambda result: result.tokens_per_s)
+    short = [r for r in report.results if r.workload.num_prompt_tokens <= 64]
+    # By rising load: alone, then arrivals, then all at once.
+    results = sorted(
+        short, key=lambda r: (r.workload.num_requests > 1, r.workload.arrivals_per_s or math.inf)
+    )
     rates = [result.tokens_per_s for result in results]
     panels = {
         "Time to first token, ms": [result.first_token_ms for result in results],
@@ -63,12 +67,16 @@ def write_plot(report: Report, path: Path) -> None:
     figure.suptitle(report.model, parse_math=False)
     for axes, (title, latencies) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for percentile in PERCENTILES:
-            values = [ms.get(percentile, float("nan")) for ms in latencies]
+            values = [ms.get(percentile, math.nan) for ms in latencies]
             axes.plot(rates, values, marker="o", label=f"p{percentile}")
         for result, value in zip(results, values, strict=True):
             position = (result.tokens_per_s, value)
             axes.annotate(
-                result.workload.name, position, (4, 5), textcoords="offset points", size=8
+                result.workload.name.removeprefix("poisson "),
+                position,
+                (4, 5),
+                textcoords="offset points",
+                size=8,
             )
         axes.set(xlabel="Output tokens per second", title=title, yscale="log")
         axes.margins(0.15)

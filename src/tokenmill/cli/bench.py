@@ -71,10 +71,11 @@ def bench(
         model=config.served_model_name,
         api_key=api_key,
     )
+    console = Console(stderr=True)
     with (
         contextlib.nullcontext(target) if is_url else serve_locally(config) as server,
         # Redrawn only between replies, so that it takes no time from the server.
-        Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress,
+        Progress(console=console, auto_refresh=False, disable=not console.is_terminal) as progress,
     ):
         report = asyncio.run(run_bench(server, plan, progress))
     print_table(report)
