@@ -49,7 +49,7 @@ function(add_kernel_set name simd)
   target_compile_definitions(kernels_${name} PRIVATE
     TOKENMILL_KERNEL_SET=kernels_${name} TOKENMILL_SIMD_${simd})
   # Loops are vectorized and unrolled by hand; -O3 would only lengthen the build.
-  target_compile_options(kernels_${name} PRIVATE -O2 ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -O2 ${ARGN} $<$<BOOL:${TOKENMILL_SANITIZE}>:-O0>)
   target_sources(tokenmill_runtime PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

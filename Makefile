@@ -35,7 +35,7 @@ define build_native_tests
 endef
 
 test-sanitized: .venv-dev/tools
-	$(call build_native_tests,sanitized,-DTOKENMILL_SANITIZE=ON -DCMAKE_CXX_FLAGS="-O1 -g1")
+	$(call build_native_tests,sanitized,-DTOKENMILL_SANITIZE=ON -DCMAKE_CXX_FLAGS=-g1)
 	build/sanitized/tests/native/kernel_tests
 
 # For x86-64 Linux, with qemu-user and g++-aarch64-linux-gnu. Cortex-A72 has no dot product, and

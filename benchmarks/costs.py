@@ -111,7 +111,7 @@ def python_share(quantization: str) -> list[str]:
         thread.start()
         command = ["curl", "-sfN", f"{url_of(listener)}/v1/completions", "-d", json.dumps(body)]
         shares, slowdowns = [], []
-        for _ in range(15):
+        for _ in range(9):
             with native_calls() as spans:
                 subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             streamed_s = spans[-1][1] - spans[0][0]
@@ -133,10 +133,10 @@ def run_job(submit: Callable[[Job, Callable[[Any], None]], object], job: Job) ->
 
 
 def sampling_cost(llm: LLM, num_streams: int) -> str:
-    greedy = replace(_GREEDY, max_tokens=8, n=num_streams)
+    greedy = replace(_GREEDY, max_tokens=6, n=num_streams)
     filtered = replace(greedy, **_FILTERED)
     ratio = time_ratio(
-        lambda: llm.generate([500], greedy), lambda: llm.generate([500], filtered), 21
+        lambda: llm.generate([500], greedy), lambda: llm.generate([500], filtered), 11
     )
     return f"{ratio - 1:+.1%}"
 
@@ -176,9 +176,9 @@ def speculation(quantization: str) -> list[str]:
             )
 
         free = [
-            ratio(chat(f"Write about {topic}."), 96, 1, temperature=0.8, seed=seed)
+            ratio(chat(f"Write about {topic}."), 64, 1, temperature=0.8, seed=seed)
             for topic in _FREE_TOPICS
-            for seed in range(3)
+            for seed in range(2)
         ]
         return [f"{1 / ratio(rewrite, 300, 1):.1f}x", f"{statistics.median(free) - 1:+.1%}"]
 

@@ -42,7 +42,7 @@ class Section:
 
 _ALONE = {"solo": (SOLO, "decode"), "prefill": (PREFILL, "prefill")}
 SECTIONS = {
-    "speed": Section(MODEL, 3, _ALONE | {"crowd": (CROWD, "output")}),
+    "speed": Section(MODEL, 2, _ALONE | {"crowd": (CROWD, "output")}),
     "long": Section(MODEL, 1, {"prefill": (LONG, "prefill"), "decode": (LONG, "decode")}),
     "larger": Section(LARGER_MODEL, 1, _ALONE),
 }

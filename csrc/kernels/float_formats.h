@@ -28,7 +28,7 @@ TOKENMILL_INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], Scalar sca
                                         Vector vector) {
   F32 vectors[kVectors];
   TOKENMILL_UNROLL
-  for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
+  for (int v = 0; v < kVectors; ++v) vectors[v] = pinned(vector(v));
   TOKENMILL_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const F32 factor = splat(scalar(r));

@@ -46,8 +46,8 @@ TOKENMILL_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-// Makes the compiler compute `v` here and in a register. Left alone, it regroups a tile's updates,
-// runs out of registers, and puts a trip through memory into every sum.
+// Makes the compiler compute `v` here and in a register. Left alone, it regroups a tile's updates
+// until sums spill to memory, and loads the same weights again for every row.
 template <class Vector>
 TOKENMILL_INLINE Vector pinned(Vector v) {
 #if defined(TOKENMILL_SIMD_AVX2) || defined(TOKENMILL_SIMD_AVX512)
