@@ -1,6 +1,7 @@
 """What surrounds the kernels: start-up, memory, Python and HTTP, sampling, drafts, queues."""
 
 import contextlib
+import itertools
 import json
 import random
 import statistics
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import httpx2
@@ -86,15 +87,20 @@ def start_up(quantization: str) -> list[str]:
     ]
 
 
+class Span(NamedTuple):
+    start_s: float
+    duration_s: float
+    num_rows: int
+
+
 @contextlib.contextmanager
-def native_calls() -> Iterator[list[tuple[float, float]]]:
-    """Collects when each native step starts and ends."""
+def native_calls() -> Iterator[list[Span]]:
     spans, run = [], _native.Program.run
 
-    def timed(*arguments: Any) -> None:
-        start = time.perf_counter()
-        run(*arguments)
-        spans.append((start, time.perf_counter()))
+    def timed(program: _native.Program, token_ids: Any, *others: Any) -> None:
+        start_s = time.perf_counter()
+        run(program, token_ids, *others)
+        spans.append(Span(start_s, time.perf_counter() - start_s, len(token_ids)))
 
     with mock.patch.object(_native.Program, "run", timed):
         yield spans
@@ -114,13 +120,13 @@ def python_share(quantization: str) -> list[str]:
         for _ in range(9):
             with native_calls() as spans:
                 subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-            streamed_s = spans[-1][1] - spans[0][0]
-            shares.append(1 - sum(end - start for start, end in spans) / streamed_s)
+            streamed_s = spans[-1].start_s + spans[-1].duration_s - spans[0].start_s
+            shares.append(1 - sum(span.duration_s for span in spans) / streamed_s)
             # The same steps with nobody reading them, so that no other thread takes a core.
             job = Job(prompt_ids=[500], sampling=Sampling(seed=0), max_tokens=32)
             with native_calls() as spans:
                 run_job(model.source.submit, job)
-            slowdowns.append(streamed_s / sum(end - start for start, end in spans) - 1)
+            slowdowns.append(streamed_s / sum(span.duration_s for span in spans) - 1)
         server.should_exit = True
         thread.join()
     return [f"{statistics.median(shares):.1%}", f"{statistics.median(slowdowns):+.1%}"]
@@ -153,34 +159,36 @@ def sampling(quantization: str) -> list[str]:
             return [real, sampling_cost(llm, 1), sampling_cost(llm, 16)]
 
 
-def speculation(quantization: str) -> list[str]:
-    def chat(question: str, answer: str = "") -> str:
-        return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}"
+def chat(question: str, answer: str = "") -> str:
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}"
 
+
+def rewriting_speedup(quantization: str) -> str:
     source = (ROOT / "src/tokenmill/text/stop_strings.py").read_text()
     task = f"Rename `_held` to `_pending` in this file, and write it out.\n```python\n{source}```"
-    rewrite = chat(task, f"```python\n{source[: source.index('class')]}class")
-    with (
-        LLM(MODEL, quantization=quantization, speculation="off") as off,
-        LLM(MODEL, quantization=quantization) as lookup,
-    ):
-
-        def ratio(prompt: str, num_tokens: int, num_rounds: int, **options: Any) -> float:
-            params = replace(_GREEDY, max_tokens=num_tokens, **options)
-            for llm in (off, lookup):  # caches the prompt, so that decoding is what is timed
-                llm.generate(prompt, replace(params, max_tokens=1))
-            return time_ratio(
-                lambda: off.generate(prompt, params),
-                lambda: lookup.generate(prompt, params),
-                num_rounds,
+    prompt = chat(task, f"```python\n{source[: source.index('class')]}class")
+    durations_s = {}
+    for speculation in ("off", "lookup"):
+        with LLM(MODEL, quantization=quantization, speculation=speculation) as llm:
+            llm.generate(prompt, replace(_GREEDY, max_tokens=1))  # so that only decoding is timed
+            durations_s[speculation] = seconds(
+                llm.generate, prompt, replace(_GREEDY, max_tokens=300)
             )
+    return f"{durations_s['off'] / durations_s['lookup']:.1f}x"
 
-        free = [
-            ratio(chat(f"Write about {topic}."), 64, 1, temperature=0.8, seed=seed)
-            for topic in _FREE_TOPICS
-            for seed in range(2)
-        ]
-        return [f"{1 / ratio(rewrite, 300, 1):.1f}x", f"{statistics.median(free) - 1:+.1%}"]
+
+def free_text_cost(quantization: str) -> str:
+    """Against the same reply's own steps without drafts: two runs differ by more than this."""
+    taken_s = plain_s = 0.0
+    with LLM(MODEL, quantization=quantization) as llm:
+        for seed, topic in enumerate(_FREE_TOPICS):
+            params = replace(_GREEDY, temperature=0.8, seed=seed, max_tokens=200)
+            with native_calls() as spans:
+                llm.generate(chat(f"Write about {topic}."), params)
+            steps = [(a.num_rows, b.start_s - a.start_s) for a, b in itertools.pairwise(spans[1:])]
+            taken_s += sum(s for _, s in steps) + spans[-1].duration_s
+            plain_s += (200 - 1) * statistics.mean(s for num_rows, s in steps if num_rows == 1)
+    return f"{taken_s / plain_s - 1:+.1%}"
 
 
 def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
@@ -206,7 +214,7 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
     with native_calls() as spans:
         durations_s = [seconds(core.step) for _ in range(300)]
     return 1e6 * statistics.median(
-        s - (b - a) for s, (a, b) in zip(durations_s, spans, strict=True)
+        s - span.duration_s for s, span in zip(durations_s, spans, strict=True)
     )
 
 
@@ -223,7 +231,8 @@ def main() -> None:
         "Speculation, free text: time",
     ]
     columns = [
-        [*start_up(q), *python_share(q), *sampling(q), *speculation(q)] for q in PEER_FORMATS
+        [*start_up(q), *python_share(q), *sampling(q), rewriting_speedup(q), free_text_cost(q)]
+        for q in PEER_FORMATS
     ]
     loads = [
         [f"{waiting:,}", f"{pages:,}", f"{scheduling_us(waiting, pages):.0f}"]

@@ -1,6 +1,7 @@
 """One run of several workloads against one server."""
 
 import contextlib
+import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from rich.progress import Progress
 from tokenmill.bench.client import Client
 from tokenmill.bench.local import Description, LocalServer
 from tokenmill.bench.workloads import CROWD, FIXED, SOLO, Result, Workload, measure, poisson
+
+logger = logging.getLogger(__name__)
 
 # Without given rates, arrivals come at these shares of what the crowd workload sustains.
 _POISSON_LOADS = (0.3, 0.6, 0.9)
@@ -66,6 +69,8 @@ class _Run:
         if context and workload.num_prompt_tokens + workload.num_output_tokens > context:
             self.report.skipped.append(workload.name)
             return None
+        if self.progress.disable:  # a log gets a line instead of a bar
+            logger.info("Measuring %s.", workload.name)
         task = self.progress.add_task(workload.name, total=num_repeats * workload.num_requests)
         result = await measure(
             self.client,
