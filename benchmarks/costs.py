@@ -35,7 +35,7 @@ from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.sequence import Task
 from tokenmill.jobs import Job, Sampling
-from tokenmill.loader import load
+from tokenmill.loader import load_engine
 from tokenmill.server.listener import listen, url_of
 from tokenmill.server.runner import Server
 
@@ -79,7 +79,7 @@ def start_up(quantization: str) -> list[str]:
                 durations_s.append(time.perf_counter() - start)
                 resident_bytes = psutil.Process(process.pid).memory_info().rss
                 process.terminate()
-    loaded = load(ModelConfig.from_keywords(MODEL, {"quantization": quantization}))
+    loaded = load_engine(ModelConfig.from_keywords(MODEL, {"quantization": quantization}))
     loaded.model.close()
     return [
         f"{statistics.median(durations_s):.1f} s (worst {max(durations_s):.1f})",
@@ -109,7 +109,7 @@ def native_calls() -> Iterator[list[Span]]:
 def python_share(quantization: str) -> list[str]:
     """The share of a streamed reply outside native calls, and what streaming costs in all."""
     settings = {"quantization": quantization, "speculation": "off"}
-    model = load(ModelConfig.from_keywords(MODEL, settings)).model
+    model = load_engine(ModelConfig.from_keywords(MODEL, settings)).model
     body = {"prompt": [500], "max_tokens": 32, "temperature": 0, "ignore_eos": True, "stream": True}
     with listen("127.0.0.1", 0) as listener, contextlib.closing(model):
         server = Server([model], on_ready=lambda: None)
@@ -196,7 +196,7 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
     config = {"model_type": "gpt2", "vocab_size": 999, "n_layer": 1, "n_head": 1, "n_embd": 8}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        loaded = load(ModelConfig(model=folder, load_format="dummy", threads=1))
+        loaded = load_engine(ModelConfig(model=folder, load_format="dummy", threads=1))
     loaded.model.close()
     loaded.backend.allocate_pages(num_cached_pages)
     core = EngineCore(loaded.backend, max_num_seqs=16, max_step_tokens=256)

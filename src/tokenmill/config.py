@@ -1,4 +1,4 @@
-"""The settings of one served model. Each is a flag of the CLI and a keyword of `LLM`."""
+"""The settings of a model and of a server. Each is a flag of the CLI and a keyword in Python."""
 
 import difflib
 import os
@@ -38,6 +38,16 @@ class ModelConfig:
     truncate: bool = _setting(
         False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
     )
+    tool_call_parser: str | None = _setting(
+        None, "Format of tool calls. Default: recognised from the chat template."
+    )
+    enable_auto_tool_choice: bool = _setting(False, "Accepted as in vLLM; tools are always on.")
+    tokenizer: str | None = _setting(
+        None, "Hub id or folder of the tokenizer and chat template. Default: the model's."
+    )
+    trust_remote_code: bool = _setting(
+        False, "Let transformers run a checkpoint's own code, for a family that we lack."
+    )
     device: Literal["auto", "cpu"] = _setting("auto", "Where the model runs.")
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = _setting(
         "auto", "Precision of the weights. 'auto' keeps the checkpoint's."
@@ -73,11 +83,7 @@ class ModelConfig:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-                choices = ", ".join(get_args(setting.type))
-                raise LoadError(f"{flag(setting.name)} must be one of {choices}, not {value!r}.")
+        _check_choices(self)
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and value > 0):
@@ -104,6 +110,37 @@ class ModelConfig:
         number, prefix, is_binary = size.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
         return int(float(number) * (1024 if is_binary else 1000) ** power)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    """Each is a flag of `tokenmill serve` and a keyword of `create_app`."""
+
+    return_tokens_as_token_ids: bool = _setting(
+        False, "Write the tokens in logprobs as token_id:123, unless a request says otherwise."
+    )
+    generate_dialect: Literal["tgi", "ipex"] = _setting(
+        "tgi", "Whose reply a /generate body gets if it could be TGI's or IPEX-LLM's."
+    )
+    vllm_stream_separator: Literal["nul", "newline"] = _setting(
+        "nul", "What ends each piece of a stream from vLLM's old /generate."
+    )
+
+    @classmethod
+    def take_from(cls, settings: dict[str, Any]) -> Self:
+        """Leaves the model's settings behind."""
+        return cls(**{s.name: settings.pop(s.name) for s in fields(cls) if s.name in settings})
+
+    def __post_init__(self) -> None:
+        _check_choices(self)
+
+
+def _check_choices(config: ModelConfig | ServerConfig) -> None:
+    for setting in fields(config):
+        value = getattr(config, setting.name)
+        if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+            choices = ", ".join(get_args(setting.type))
+            raise LoadError(f"{flag(setting.name)} must be one of {choices}, not {value!r}.")
 
 
 def flag(setting_name: str) -> str:

@@ -28,3 +28,11 @@ class GenerationError(TokenmillError):
 
 class EngineStoppedError(GenerationError):
     """The engine was closed, or has died."""
+
+
+class UpstreamError(GenerationError):
+    """The server that we front is down, or broke off."""
+
+
+class UpstreamTimeoutError(UpstreamError):
+    """The server that we front did not answer in time."""

@@ -6,9 +6,12 @@ Each request yields one `Started`; then each of its choices yields `Delta`s and 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+from tokenmill.request import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,19 +48,36 @@ class Started:
     request: int
     prompt_ids: Sequence[int]
     num_cached_tokens: int
+    seed: int  # the request's, or the one that was drawn for it
     # Only with `echo` or `prompt_logprobs`.
     prompt_text: str = ""
     prompt_tokens: Sequence[Token] = ()
 
 
 @dataclass(frozen=True, slots=True)
+class CallPiece:
+    """Part of a tool call. Calls come one after another, with indexes from 0."""
+
+    index: int
+    arguments: str = ""  # the next piece of their JSON
+    # Only in a call's first piece.
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
-    """New tokens, and the text that has become final, which can lag behind them."""
+    """New tokens, and what of the reply has become final, which can lag behind them.
+
+    Within one delta, the reasoning comes first, then the text, then the calls.
+    """
 
     request: int
     choice: int
     text: str
     tokens: Sequence[Token]
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +86,9 @@ class Finished:
     choice: int
     reason: FinishReason
     stop_reason: str | int | None  # the stop string or id; None for end of text and for length
+    num_reasoning_tokens: int = 0
+    # Generated, but in no delta: those of discarded samples, and of a server that sends only text.
+    num_unlisted_tokens: int = 0
 
 
 Event = Started | Delta | Finished
@@ -75,7 +98,8 @@ Event = Started | Delta | Finished
 class Usage:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
-    num_completion_tokens: int = 0
+    num_completion_tokens: int = 0  # reasoning included
+    num_reasoning_tokens: int = 0
 
     def count(self, event: Event) -> None:
         if isinstance(event, Started):
@@ -83,6 +107,9 @@ class Usage:
             self.num_cached_tokens += event.num_cached_tokens
         elif isinstance(event, Delta):
             self.num_completion_tokens += len(event.tokens)
+        else:
+            self.num_completion_tokens += event.num_unlisted_tokens
+            self.num_reasoning_tokens += event.num_reasoning_tokens
 
 
 @dataclass(frozen=True)
@@ -90,6 +117,8 @@ class Choice:
     text: str
     tokens: list[Token]
     finished: Finished
+    reasoning: str
+    calls: list[ToolCall]  # the last is incomplete if the choice finished with "length"
 
 
 @dataclass(frozen=True)
@@ -109,9 +138,22 @@ def fold(events: Iterable[Event]) -> list[Reply]:
             deltas.setdefault((event.request, event.choice), []).append(event)
         else:
             own = deltas.pop((event.request, event.choice), [])
-            text = "".join(delta.text for delta in own)
-            tokens = [token for delta in own for token in delta.tokens]
-            replies[event.request].choices.append(Choice(text, tokens, event))
+            replies[event.request].choices.append(_fold_choice(own, event))
     for reply in replies.values():
         reply.choices.sort(key=lambda choice: choice.finished.choice)
     return [replies[index] for index in sorted(replies)]
+
+
+def _fold_choice(deltas: Sequence[Delta], finished: Finished) -> Choice:
+    pieces = (piece for delta in deltas for piece in delta.calls)
+    calls = [list(own) for _, own in groupby(pieces, key=lambda piece: piece.index)]
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        finished=finished,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=[
+            ToolCall(own[0].id or "", own[0].name or "", "".join(p.arguments for p in own))
+            for own in calls
+        ],
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tokenmill.errors import GenerationError
+from tokenmill.request import StructuredOutputsParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +17,42 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
     min_p: float = 0.0
+    typical_p: float = 1.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # The last id of each is never picked right after the others.
+    banned_sequences: Sequence[Sequence[int]] = ()
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    """A grammar for a whole reply, with any free text around the constrained spans.
+
+    It outranks bias, banned sequences and `min_tokens`. A stop id or an end id ends the reply only
+    where the grammar may end; where it must, one of `end_ids` is picked and ends the reply.
+    """
+
+    grammar: str  # in llguidance's Lark syntax
+    end_ids: frozenset[int]
+    field: str  # the parameter to blame if the grammar is faulty
+    # The same in the caller's terms, where there are any, for a server that cannot take Lark.
+    origin: StructuredOutputsParams | None = None
+    is_optional: bool = False  # it only guards tool calls that the model may choose to make
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeamSearch:
+    """The best beams become the job's choices, best first, and arrive whole at the end."""
+
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +69,8 @@ class Job:
     generated_ids: Sequence[Sequence[int]] = ((),)
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
+    beams: BeamSearch | None = None
 
 
 class Score(NamedTuple):
@@ -65,8 +96,29 @@ class Generated:
     ended_by: Literal["stop_id", "length"] | None
 
 
+@dataclass(frozen=True, slots=True)
+class GeneratedText:
+    """From a source that gives no ids. The text has special tokens spelled out, where it can."""
+
+    choice: int
+    text: str
+    num_tokens: int  # since the last update
+    ended_by: Literal["stop_id", "length"] | None
+
+
 # An error is a job's last update.
-Update = Prefilled | Generated | GenerationError
+Update = Prefilled | Generated | GeneratedText | GenerationError
+
+
+class Vocabulary(Protocol):
+    """What a grammar needs to know of a tokenizer."""
+
+    @property
+    def special_tokens(self) -> Mapping[int, object]: ...
+
+    def token_bytes(self, token_id: int) -> bytes: ...
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
 
 class JobHandle(Protocol):
@@ -85,6 +137,9 @@ class TokenSource(Protocol):
 
     @property
     def is_healthy(self) -> bool: ...
+
+    def check(self, job: Job) -> None:
+        """Raises InvalidRequestError if it cannot run the job. May take long: it compiles."""
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> JobHandle:
         """`deliver` is called on another thread, in order, and must not block."""

@@ -16,11 +16,8 @@ from tokenmill.models.options import Options
 from tokenmill.models.spec import DecoderSpec
 from tokenmill.models.weights import plan_weights
 from tokenmill.resources import available_memory_bytes, format_bytes
-from tokenmill.text.chat_template import ChatTemplate, find_template_source
-from tokenmill.text.defaults import GenerationDefaults
+from tokenmill.text.assembly import TextHandling
 from tokenmill.text.model import Model
-from tokenmill.text.prompts import PromptEncoder
-from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
@@ -31,11 +28,19 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     model: Model
+    summary: str  # what runs the model, in a sentence or two
+
+
+@dataclass(frozen=True)
+class LoadedEngine(Loaded):
     backend: "CpuBackend"
-    has_chat_template: bool
 
 
 def load(config: ModelConfig) -> Loaded:
+    return load_engine(config)
+
+
+def load_engine(config: ModelConfig) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
     checkpoint = locate(config, vet=lambda found: describe(found.read_config()))
     if checkpoint.commit:
@@ -44,13 +49,7 @@ def load(config: ModelConfig) -> Loaded:
     context = wanted_context(config, spec.max_positions)
     tensors = _open_tensors(config, checkpoint, spec)
     weights = plan_weights(spec, tensors)
-
-    tokenizer = Tokenizer.load(checkpoint)
-    if tokenizer is None:
-        logger.warning("%s has no tokenizer.json: prompts must be token ids.", config.model)
-    source = find_template_source(checkpoint, config.chat_template)
-    template = ChatTemplate(source, tokenizer.named_tokens) if source and tokenizer else None
-    defaults = GenerationDefaults.load(checkpoint, tokenizer, spec.vocab_size)
+    text = TextHandling.load(config, checkpoint, spec.vocab_size)
 
     from tokenmill.backends.cpu.backend import CpuBackend  # only this device needs the extension
 
@@ -74,24 +73,9 @@ def load(config: ModelConfig) -> Loaded:
         capacity.max_model_len,
     )
 
-    prompts = PromptEncoder(
-        tokenizer,
-        template,
-        vocab_size=spec.vocab_size,
-        max_model_len=capacity.max_model_len,
-        allow_control_tokens=config.allow_control_tokens,
-        truncate=config.truncate,
-    )
-    model = Model(
-        Engine(backend, config, spec.vocab_size, capacity.max_model_len),
-        tokenizer,
-        prompts,
-        defaults,
-        name=config.served_model_name or config.model,
-        origin=config.model,
-        commit=checkpoint.commit,
-    )
-    return Loaded(model, backend, has_chat_template=template is not None)
+    engine = Engine(backend, config, spec.vocab_size, capacity.max_model_len, text.tokenizer)
+    summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
+    return LoadedEngine(text.join(engine), summary, backend)
 
 
 def _open_tensors(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec) -> Tensors:

@@ -5,7 +5,7 @@ import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tokenmill.errors import InvalidRequestError
 
@@ -45,10 +45,13 @@ class _Range:
 
 _RANGES = {
     "n": _Range(1, MAX_CHOICES, is_whole=True),
+    "best_of": _Range(1, MAX_CHOICES, is_whole=True),
+    "length_penalty": _Range(-100, 100),
     "temperature": _Range(0, 2),
     "top_p": _Range(0, 1, excludes_lowest=True),
     "top_k": _Range(-1, _INT64_MAX, is_whole=True),
     "min_p": _Range(0, 1),
+    "typical_p": _Range(0, 1, excludes_lowest=True),
     "seed": _Range(-_INT64_MAX - 1, _INT64_MAX, is_whole=True),
     "frequency_penalty": _Range(-2, 2),
     "presence_penalty": _Range(-2, 2),
@@ -59,8 +62,27 @@ _RANGES = {
     "prompt_logprobs": _Range(0, MAX_LOGPROBS, is_whole=True),
     "truncate_prompt_tokens": _Range(-1, _INT64_MAX, is_whole=True),
 }
-_NEVER_NONE = ("n", "frequency_penalty", "presence_penalty", "min_tokens")
+_NEVER_NONE = (
+    "n",
+    "length_penalty",
+    "typical_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "min_tokens",
+)
 _TOKEN_ID = _Range(0, 2**31 - 1, is_whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that a reply must have. Exactly one of the first five is given."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON schema, as data or as text
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    whitespace_pattern: str | None = None  # between the tokens of JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,15 +95,22 @@ class SamplingParams:
     """
 
     n: int = 1
+    best_of: int | None = None  # samples to draw, or beams to keep; the best `n` are returned
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float = 1.0
     seed: int | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -145,11 +174,47 @@ class TokenIds:
 
 
 @dataclass(frozen=True)
+class Infill:
+    """A text with a gap, which the reply fills."""
+
+    prefix: str
+    suffix: str
+    suffix_first: bool = False
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema; None takes no arguments
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     content: str | Sequence[str]  # one text, or the texts of a list of parts
-    # Other keys that a template may read, such as `name` and `tool_call_id`.
+    # Other keys that a template may read, such as `name`.
     extras: Mapping[str, Any] = field(default_factory=dict)
+    # Of the role "assistant".
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    # Of the role "tool": the call that this answers.
+    tool_call_id: str | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -165,9 +230,15 @@ class Chat:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    # None leaves these to the template.
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
 
 
-Prompt = Text | TokenIds | Chat
+Prompt = Text | TokenIds | Chat | Infill
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from tokenmill import InvalidRequestError, LoadError, SamplingParams
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.jobs import Job, Prefilled, Sampling
 from tokenmill.request import Chat, Message, Request, Text
-from tokenmill.text.chat_template import ChatTemplate, find_template_source
+from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.replies import PreparedRequest, ReplyDecoder
+from tokenmill.text.template_source import find_template_source
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n"

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
-from tokenmill.loader import Loaded, load
+from tokenmill.loader import LoadedEngine, load_engine
 from tokenmill.server.listener import listen, url_of
 from tokenmill.server.runner import Server
 
@@ -61,7 +61,7 @@ def serve_locally(config: ModelConfig) -> Iterator[LocalServer]:
 def _serve(config: ModelConfig, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when this ends
     try:
-        loaded = load(config)
+        loaded = load_engine(config)
     except LoadError as error:
         connection.send(error)
         return
@@ -76,7 +76,7 @@ def _serve(config: ModelConfig, connection: Connection) -> None:
                 connection.send(loaded.backend.measure_read_bandwidth())
 
 
-def _describe(loaded: Loaded, url: str) -> Description:
+def _describe(loaded: LoadedEngine, url: str) -> Description:
     backend = loaded.backend
     return Description(
         url,

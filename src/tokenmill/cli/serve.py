@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.settings import model_command
-from tokenmill.config import ModelConfig
+from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.server.listener import listen, url_of
 
 if TYPE_CHECKING:
     from tokenmill.loader import Loaded
 
 
-@model_command()
+@model_command(ServerConfig)
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
@@ -23,6 +23,7 @@ def serve(
     **settings: Any,
 ) -> None:
     """Serve a model through the OpenAI API."""
+    server_config = ServerConfig.take_from(settings)
     config = ModelConfig.from_keywords(model, settings)
     with listen(host, port) as listener:
         gc.disable()  # starting up makes many objects and little garbage
@@ -38,21 +39,21 @@ def serve(
             print(_greeting(loaded, url_of(listener)), flush=True)
 
         try:
-            Server([loaded.model], on_ready).run([listener])
+            Server([loaded.model], on_ready, server_config).run([listener])
         finally:
             loaded.model.close()
 
 
 def _greeting(loaded: "Loaded", url: str) -> str:
-    name, backend = loaded.model.name, loaded.backend
+    name = loaded.model.name
     body: dict[str, object] = {"model": name}
-    if loaded.has_chat_template:
+    if loaded.model.prompts.has_chat_template:
         route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
     else:
         route, body["prompt"] = "completions", "Once upon a time"
     return (
         f"Serving {name} at {url}\n"
-        f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}. Try:\n\n"
+        f"{loaded.summary} Try:\n\n"
         f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

@@ -1,4 +1,4 @@
-"""Gives a command one flag for each field of `ModelConfig`."""
+"""Gives a command one flag for each field of its settings."""
 
 import dataclasses
 import functools
@@ -17,15 +17,19 @@ from tokenmill.errors import TokenmillError
 _Command = Callable[..., None]
 
 
-def model_command(**defaults: Any) -> Callable[[_Command], _Command]:
-    """The command takes the flags as `**settings`. `defaults` replace those of `ModelConfig`."""
+def model_command(*other_settings: Any, **defaults: Any) -> Callable[[_Command], _Command]:
+    """The command takes the flags as `**settings`: those of `ModelConfig` and `other_settings`.
+
+    `defaults` replace the fields' own.
+    """
 
     def decorate(command: _Command) -> _Command:
         run = functools.wraps(command)(lambda **arguments: _run(command, arguments))
         *own, _ = inspect.signature(command).parameters.values()
         added = [
-            _to_parameter(field, defaults.get(field.name, field.default))
-            for field in dataclasses.fields(ModelConfig)
+            _to_parameter(field, defaults.get(field.name, field.default), kind)
+            for kind in (*other_settings, ModelConfig)
+            for field in dataclasses.fields(kind)
             if field.metadata
         ]
         run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
@@ -48,10 +52,11 @@ def _run(command: _Command, arguments: dict[str, Any]) -> None:
         raise typer.Exit(1) from None
 
 
-def _to_parameter(field: "dataclasses.Field[Any]", default: Any) -> inspect.Parameter:
+def _to_parameter(field: "dataclasses.Field[Any]", default: Any, owner: type) -> inspect.Parameter:
     # A flag is text, where Python may also give a number.
     kind = str | None if field.type == str | int | None else field.type
-    option = typer.Option(flag(field.name), help=field.metadata["help"], rich_help_panel="Model")
+    panel = owner.__name__.removesuffix("Config")
+    option = typer.Option(flag(field.name), help=field.metadata["help"], rich_help_panel=panel)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

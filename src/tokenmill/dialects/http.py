@@ -11,6 +11,7 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.config import ServerConfig
 from tokenmill.errors import EngineStoppedError, GenerationError, UnknownModelError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
@@ -22,6 +23,11 @@ Json = dict[str, Any]
 
 def served_models(http: HttpRequest) -> list[Model]:
     return list(http.app.state.models)
+
+
+def server_config(http: HttpRequest) -> ServerConfig:
+    config: ServerConfig = http.app.state.config
+    return config
 
 
 def find_model(http: HttpRequest, name: str | None) -> Model:

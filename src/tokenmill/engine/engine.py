@@ -11,8 +11,8 @@ from tokenmill.config import ModelConfig
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.sequence import Task
-from tokenmill.errors import EngineStoppedError
-from tokenmill.jobs import Job, Update
+from tokenmill.errors import EngineStoppedError, InvalidRequestError
+from tokenmill.jobs import Job, Update, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,12 @@ class Engine:
     """A `TokenSource`. Its thread sleeps while there is nothing to do."""
 
     def __init__(
-        self, backend: Backend, config: ModelConfig, vocab_size: int, max_model_len: int
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        vocab_size: int,
+        max_model_len: int,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
@@ -37,6 +42,10 @@ class Engine:
     @property
     def is_healthy(self) -> bool:
         return self._stop_message is None
+
+    def check(self, job: Job) -> None:
+        if job.constraint or job.beams:
+            raise InvalidRequestError("Constraints and beams are not supported.")
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
         task = Task(job, deliver, self._make_drafter)

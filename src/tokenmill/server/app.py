@@ -8,6 +8,7 @@ from fastapi import Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from tokenmill.config import ServerConfig
 from tokenmill.dialects.http import served_models
 from tokenmill.dialects.openai import chat, completions, models, tokens
 from tokenmill.dialects.openai.errors import error_response
@@ -28,7 +29,7 @@ async def show_version(http: HttpRequest) -> dict[str, str]:
     return {"version": http.app.version}
 
 
-def build_app(served: Sequence[Model]) -> FastAPI:
+def build_app(served: Sequence[Model], config: ServerConfig) -> FastAPI:
     app = FastAPI(
         title="Tokenmill",
         version=version("tokenmill"),
@@ -39,6 +40,7 @@ def build_app(served: Sequence[Model]) -> FastAPI:
         responses={"4XX": {"description": "An error object whose `param` names the field."}},
     )
     app.state.models = served
+    app.state.config = config
     for router in (chat.router, completions.router, models.router, tokens.router, _status):
         app.include_router(router)
     for kind in (TokenmillError, RequestValidationError, HTTPException, Exception):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import uvicorn
 
+from tokenmill.config import ServerConfig
 from tokenmill.server.app import build_app
 from tokenmill.text.model import Model
 
@@ -15,10 +16,15 @@ _KEEP_ALIVE_S = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, models: Sequence[Model], on_ready: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        on_ready: Callable[[], object],
+        config: ServerConfig | None = None,
+    ) -> None:
         super().__init__(
             uvicorn.Config(
-                build_app(models),
+                build_app(models, config or ServerConfig()),
                 log_config=None,
                 access_log=False,
                 ws="none",

@@ -52,6 +52,7 @@ class GenerationDefaults:
             top_p=values["top_p"],
             top_k=min(max(values["top_k"], 0), vocab_size),
             min_p=values["min_p"],
+            typical_p=params.typical_p,
             repetition_penalty=values["repetition_penalty"],
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import Job, TokenSource
-from tokenmill.request import Request, Text
+from tokenmill.jobs import BeamSearch, Job, TokenSource
+from tokenmill.request import Request, SamplingParams, Text
 from tokenmill.text.defaults import GenerationDefaults
 from tokenmill.text.generation import Generation
 from tokenmill.text.prompts import PromptEncoder
@@ -60,7 +60,9 @@ class Model:
             generated_ids=((),) * params.n,
             num_logprobs=params.logprobs and min(params.logprobs, vocab_size),
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
+            beams=_beams_of(params),
         )
+        self.source.check(job)
         prompt = request.prompt
         return PreparedRequest(
             request, job, prompt.text if isinstance(prompt, Text) and not is_cut else None
@@ -74,3 +76,13 @@ class Model:
 
     def close(self) -> None:
         self.source.close()
+
+
+def _beams_of(params: SamplingParams) -> BeamSearch | None:
+    if not params.use_beam_search:
+        return None
+    return BeamSearch(
+        width=params.best_of or params.n,
+        length_penalty=params.length_penalty,
+        early_stopping=params.early_stopping,
+    )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.request import Chat, Prompt, Request, Text, TokenIds
+from tokenmill.request import Chat, Infill, Prompt, Request, Text, TokenIds
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.control_tokens import ControlTokenGuard
 from tokenmill.text.tokenizer import Tokenizer
@@ -43,6 +43,10 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._truncate = truncate
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -112,6 +116,8 @@ class PromptEncoder:
         if isinstance(prompt, TokenIds):
             self.check_ids(prompt.ids, "prompt")
             return Encoded([int(token_id) for token_id in prompt.ids])
+        if isinstance(prompt, Infill):
+            raise InvalidRequestError("This model cannot fill in the middle.", "suffix")
         text = self._to_text(prompt)
         start, num_tokens = len(text), 0
         while start > _PIECE_CHARACTERS and num_tokens <= 2 * self._max_model_len + 64:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from tokenmill.events import Candidate, Delta, Event, Finished, Started, Token
-from tokenmill.jobs import Generated, Job, Prefilled, Score
+from tokenmill.jobs import Generated, GeneratedText, Job, Prefilled, Score
 from tokenmill.request import Request
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.stop_strings import StopScanner
@@ -48,16 +48,18 @@ class ReplyDecoder:
             for choice in range(params.n)
         }
 
-    def decode(self, update: Prefilled | Generated) -> Iterator[Event]:
+    def decode(self, update: Prefilled | Generated | GeneratedText) -> Iterator[Event]:
         if isinstance(update, Prefilled):
             yield self._start(update)
-        elif update.choice in self._open:  # else it ran on past a stop string
+        elif (
+            isinstance(update, Generated) and update.choice in self._open
+        ):  # else it ran on past a stop string
             yield from self._continue(update, self._open[update.choice])
 
     def _start(self, update: Prefilled) -> Started:
-        prompt_ids = self._job.prompt_ids
+        prompt_ids, seed = self._job.prompt_ids, self._job.sampling.seed
         if not self._request.echo and self._params.prompt_logprobs is None:
-            return Started(self._index, prompt_ids, update.num_cached_tokens)
+            return Started(self._index, prompt_ids, update.num_cached_tokens, seed)
         detokenizer = Detokenizer(self._tokenizer, skips_special=False, spaces_special=False)
         tokens, pieces = [], []
         for token_id, score in zip_longest(prompt_ids, [None, *update.prompt_scores]):
@@ -68,7 +70,7 @@ class ReplyDecoder:
             # Decoding also shows what the tokenizer put in front, such as a BOS and a space.
             shift, text = max(text.rfind(self._prompt_text), 0), self._prompt_text
             tokens = [replace(t, text_offset=max(t.text_offset - shift, 0)) for t in tokens]
-        return Started(self._index, prompt_ids, update.num_cached_tokens, text, tokens)
+        return Started(self._index, prompt_ids, update.num_cached_tokens, seed, text, tokens)
 
     def _continue(self, update: Generated, choice: _OpenChoice) -> Iterator[Event]:
         detokenizer, scanner, params = choice.detokenizer, choice.scanner, self._params

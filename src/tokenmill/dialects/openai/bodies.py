@@ -47,7 +47,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_PASSED_ON = SamplingParams.__dataclass_fields__.keys() - {"logit_bias", "logprobs", "max_tokens"}
+_PASSED_ON = (
+    SamplingParams.__dataclass_fields__.keys()
+    - {"logit_bias", "logprobs", "max_tokens"}
+    - _UNSUPPORTED.keys()
+)
 
 
 class StreamOptions(WireModel):

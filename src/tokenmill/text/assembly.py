@@ -1,0 +1,58 @@
+"""Loads a checkpoint's text handling, and joins it to any source of tokens."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.config import ModelConfig
+from tokenmill.jobs import TokenSource
+from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.defaults import GenerationDefaults
+from tokenmill.text.model import Model
+from tokenmill.text.prompts import PromptEncoder
+from tokenmill.text.template_source import find_template_source
+from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TextHandling:
+    """Loaded before the source, so that its faults are reported before any weight is read."""
+
+    config: ModelConfig
+    commit: str | None
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    defaults: GenerationDefaults
+
+    @classmethod
+    def load(cls, config: ModelConfig, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        tokenizer = Tokenizer.load(checkpoint)
+        if tokenizer is None:
+            logger.warning("%s has no tokenizer: prompts must be token ids.", config.model)
+        source = find_template_source(checkpoint, config.chat_template)
+        template = ChatTemplate(source, tokenizer.named_tokens) if source and tokenizer else None
+        defaults = GenerationDefaults.load(checkpoint, tokenizer, vocab_size)
+        return cls(config, checkpoint.commit, tokenizer, template, defaults)
+
+    def join(self, source: TokenSource) -> Model:
+        config = self.config
+        prompts = PromptEncoder(
+            self.tokenizer,
+            self.template,
+            vocab_size=source.vocab_size,
+            max_model_len=source.max_model_len,
+            allow_control_tokens=config.allow_control_tokens,
+            truncate=config.truncate,
+        )
+        return Model(
+            source,
+            self.tokenizer,
+            prompts,
+            self.defaults,
+            name=config.served_model_name or config.model,
+            origin=config.model,
+            commit=self.commit,
+        )
