@@ -9,6 +9,10 @@ class LoadError(TokenmillError):
     """A model or a server cannot start as it was asked to."""
 
 
+class UnsupportedModelError(LoadError):
+    """The engine lacks a model's architecture or one of its options. transformers may have it."""
+
+
 class InvalidRequestError(TokenmillError, ValueError):
     """A request cannot be served. `field` is the parameter at fault, if one is."""
 
