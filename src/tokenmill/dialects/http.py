@@ -2,23 +2,25 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any
 
 import pydantic_core
-from fastapi import Request as HttpRequest
-from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.config import ServerConfig
-from tokenmill.errors import EngineStoppedError, GenerationError, UnknownModelError
+from tokenmill.dialects.failures import Failure, describe
+from tokenmill.dialects.wire import Json as Json
+from tokenmill.errors import EngineStoppedError, GenerationError, TokenmillError, UnknownModelError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
 from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
 
-Json = dict[str, Any]
+SSE = "text/event-stream; charset=utf-8"
 
 
 def served_models(http: HttpRequest) -> list[Model]:
@@ -56,8 +58,17 @@ def json_response(content: Any, status_code: int = 200) -> Response:
     return Response(pydantic_core.to_json(content), status_code, media_type="application/json")
 
 
+def as_response(reply: object) -> Response:
+    return reply if isinstance(reply, Response) else json_response(reply)
+
+
 def sse_frame(content: Json) -> bytes:
     return b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+def typed_sse_frame(content: Json) -> bytes:
+    """With an `event:` line that repeats the content's `type`."""
+    return f"event: {content['type']}\n".encode() + sse_frame(content)
 
 
 class _UntilDisconnect(Response):
@@ -75,7 +86,9 @@ class _UntilDisconnect(Response):
 
 
 class WholeResponse(_UntilDisconnect):
-    def __init__(self, generation: Generation, render: Callable[[list[Event]], Json]) -> None:
+    """`render` runs off the event loop, and returns a response or JSON data."""
+
+    def __init__(self, generation: Generation, render: Callable[[list[Event]], object]) -> None:
         super().__init__()
         self._generation = generation
         self._render = render
@@ -83,8 +96,53 @@ class WholeResponse(_UntilDisconnect):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._generation.async_events()) as stream:
             events = [event async for event in stream]
-        response = await run_in_threadpool(lambda: json_response(self._render(events)))
+        response = await run_in_threadpool(lambda: as_response(self._render(events)))
         await response(scope, receive, send)
+
+
+class EventStream(_UntilDisconnect):
+    """Headers wait for the first event, so a failure to start gets its own status.
+
+    After that, an error ends the stream with `error_frame`.
+    """
+
+    def __init__(
+        self,
+        generation: Generation,
+        render: Callable[[AsyncIterator[Event]], AsyncGenerator[bytes, None]],
+        error_frame: Callable[[Failure], bytes],
+        media_type: str = SSE,
+    ) -> None:
+        super().__init__()
+        self.raw_headers = [
+            (b"content-type", media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+        ]
+        self._generation = generation
+        self._render = render
+        self._error_frame = error_frame
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with (
+            contextlib.aclosing(self._generation.async_events()) as rest,
+            contextlib.aclosing(_chain(await anext(rest), rest)) as events,
+            contextlib.aclosing(self._render(events)) as frames,
+        ):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            last = b""
+            try:
+                async for frame in frames:
+                    await send({"type": "http.response.body", "body": frame, "more_body": True})
+            except TokenmillError as error:
+                last = self._error_frame(describe(error))
+            await send({"type": "http.response.body", "body": last})
+
+
+async def _chain(first: Event, rest: AsyncIterator[Event]) -> AsyncGenerator[Event, None]:
+    yield first
+    async for event in rest:
+        yield event
 
 
 class StreamedResponse(_UntilDisconnect):

@@ -8,14 +8,17 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from tokenmill.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 
+Json = dict[str, Any]
 T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
 # These stop at the first wrong item. A complaint for each would hold up the event loop.
 WireList = Annotated[list[T], Field(fail_fast=True)]
 WireDict = Annotated[dict[str, T], Field(fail_fast=True)]
@@ -24,14 +27,52 @@ WireDict = Annotated[dict[str, T], Field(fail_fast=True)]
 class WireModel(BaseModel):
     """Null counts as absent, unknown fields are tolerated, and no value changes its type."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
+    # Each is built on first use, so start-up does not pay for every dialect.
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None}
+        return _without_nulls(data) if isinstance(data, dict) else data
+
+
+async def read_body(http: HttpRequest) -> bytes:
+    """Whatever its Content-Type, as `curl -d` needs."""
+    content = bytearray()
+    try:
+        async for piece in http.stream():
+            content += piece
+            if len(content) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
+    except ClientDisconnect:
+        raise InvalidRequestError("The body broke off. Send it again.") from None
+    return bytes(content)
+
+
+def parse_object(content: bytes) -> Json:
+    """The fields of a JSON object, less those that are null."""
+    try:
+        # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
+        data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
+    if not isinstance(data, dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    return _without_nulls(data)
+
+
+def validate(kind: type[Body], fields: Json) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False)
+        raise explain(
+            RequestValidationError([p | {"loc": ("body", *p["loc"])} for p in problems])
+        ) from None
+
+
+def _without_nulls(data: Json) -> Json:
+    return {key: value for key, value in data.items() if value is not None}
 
 
 class JsonRoute(APIRoute):

@@ -1,6 +1,7 @@
 """The ASGI application."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Response
@@ -10,9 +11,10 @@ from starlette.exceptions import HTTPException
 
 from tokenmill.config import ServerConfig
 from tokenmill.dialects.http import served_models
-from tokenmill.dialects.openai import chat, completions, models, tokens
-from tokenmill.dialects.openai.errors import error_response
+from tokenmill.dialects.registry import DIALECTS
 from tokenmill.errors import TokenmillError
+from tokenmill.server.openapi import openapi_schema
+from tokenmill.server.routing import Router
 from tokenmill.text.model import Model
 
 _status = APIRouter()
@@ -41,8 +43,23 @@ def build_app(served: Sequence[Model], config: ServerConfig) -> FastAPI:
     )
     app.state.models = served
     app.state.config = config
-    for router in (chat.router, completions.router, models.router, tokens.router, _status):
-        app.include_router(router)
+    router = Router(DIALECTS)
+    app.router.routes.extend(router.routes())
+    app.include_router(_status)
+
+    async def answer_error(http: HttpRequest, error: Exception) -> Response:
+        try:
+            return await router.answer_error(http, error)
+        except ValueError:
+            errors = import_module("tokenmill.dialects.openai.errors")
+            response: Response = await errors.error_response(http, error)
+            return response
+
     for kind in (TokenmillError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, error_response)
+        app.add_exception_handler(kind, answer_error)
+    if any(dialect.name == "OpenAI" for dialect in DIALECTS):
+        app.openapi = lambda: openapi_schema(router, app.version, "")  # type: ignore[method-assign]
+    else:
+        for name in ("chat", "completions", "models", "tokens"):
+            app.include_router(import_module(f"tokenmill.dialects.openai.{name}").router)
     return app

@@ -1,0 +1,5 @@
+"""The dialects that are served."""
+
+from tokenmill.dialects.dialect import Dialect
+
+DIALECTS: list[Dialect] = []
