@@ -5,95 +5,131 @@ from collections.abc import Iterator, Sequence
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from tokenmill.dialects.http import Json, find_model, prepare
-from tokenmill.dialects.openai.bodies import GenerationBody
-from tokenmill.dialects.openai.messages import ChatOptions, WireMessage
-from tokenmill.dialects.openai.rendering import (
-    finish_fields,
-    logprob_of,
-    prompt_logprobs_field,
-    respond,
-)
+from tokenmill.dialects.http import Json, find_model
+from tokenmill.dialects.openai.bodies import ChoicesBody
+from tokenmill.dialects.openai.logprobs import LogprobWriter
+from tokenmill.dialects.openai.messages import LegacyChatOptions
+from tokenmill.dialects.openai.rendering import finish_fields, respond
 from tokenmill.dialects.wire import JsonRoute, WireList
-from tokenmill.events import Candidate, Delta, Event, Finished, Reply, Started, Token
-from tokenmill.request import Request
+from tokenmill.events import CallPiece, Choice, Delta, Event, Finished, Reply, Started, Token
+from tokenmill.request import Request, ToolCall
+from tokenmill.text.message_dicts import to_messages
 
 router = APIRouter(route_class=JsonRoute)
 
 
-class ChatBody(GenerationBody, ChatOptions):
-    messages: WireList[WireMessage]
+class ChatBody(ChoicesBody, LegacyChatOptions):
+    messages: WireList[Json]
     logprobs: bool = False
+    include_reasoning: bool = True
+
+    @property
+    def sent_as(self) -> dict[str, str]:
+        return super().sent_as | self.tools_sent_as
 
     def to_requests(self) -> list[Request]:
-        params = self.sampling_params(self.logprobs, default_max_tokens=None)
-        return [Request(self.to_chat(self.messages), params)]
+        params = self.sampling_params(max_tokens=self.max_tokens)  # None fills the context
+        return [Request(self.to_chat(to_messages(self.messages)), params)]
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
-    return respond(await prepare(model, body.to_requests), _ChatRenderer(body), body, model.name)
+    generation = await body.prepare(model)
+    return respond(generation, _ChatRenderer(body, body.logprob_writer(http)), body, model.name)
 
 
 class _ChatRenderer:
+    """A reply that is only calls has null for its content, whole or streamed."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody) -> None:
+    def __init__(self, body: ChatBody, logprobs: LogprobWriter) -> None:
         self._body = body
+        self._logprobs = logprobs
+        self._may_call = bool(body.tools or body.functions)
+        self._choices_with_calls: set[int] = set()
         # As in vLLM, a chat echoes its last message if that is the assistant's.
-        last = body.messages[-1].to_message()
-        self._echoed = "\n".join(last.texts) if body.echo and last.role == "assistant" else ""
+        is_echoed = body.echo and body.messages[-1]["role"] == "assistant"
+        self._echoed = "\n".join(to_messages(body.messages[-1:])[0].texts) if is_echoed else ""
 
     def whole(self, replies: list[Reply]) -> Json:
         (reply,) = replies
         choices = [
-            {
-                "index": choice.finished.choice,
-                "message": {"role": "assistant", "content": self._echoed + choice.text},
-                "logprobs": self._logprobs(choice.tokens),
-                **finish_fields(choice.finished),
-            }
-            for choice in reply.choices
+            self._choice(own.finished.choice, own.tokens, own.finished, message=self._message(own))
+            for own in reply.choices
         ]
-        return {"choices": choices} | prompt_logprobs_field(reply.started.prompt_tokens, self._body)
+        return {"choices": choices} | self._prompt_logprobs(reply.started)
 
     def chunks(self, event: Event) -> Iterator[Json]:
         match event:
             case Started():
                 # Clients need every choice to appear in order, and its role only once.
-                extras = prompt_logprobs_field(event.prompt_tokens, self._body)
-                for choice in range(self._body.n):
-                    yield _chunk(choice, {"role": "assistant", "content": self._echoed}) | extras
+                content = self._echoed or (None if self._may_call else "")
+                extras = self._prompt_logprobs(event)
+                for choice in range(self._body.num_choices):
+                    yield self._chunk(choice, {"role": "assistant", "content": content}) | extras
                     extras = {}
-            case Delta() if event.text or self._body.logprobs:
-                yield _chunk(event.choice, {"content": event.text}, self._logprobs(event.tokens))
+            case Delta():
+                delta = self._reasoning(event.reasoning)
+                if event.text:
+                    delta["content"] = event.text
+                if delta or self._body.logprobs:
+                    yield self._chunk(event.choice, delta, event.tokens)
+                for piece in event.calls:  # clients cannot join two pieces within one chunk
+                    self._choices_with_calls.add(event.choice)
+                    yield self._chunk(event.choice, self._call_piece(piece))
             case Finished():
-                yield _chunk(event.choice, {}, finished=event)
+                owes_content = self._may_call and event.choice not in self._choices_with_calls
+                yield self._chunk(event.choice, {"content": ""} if owes_content else {}, end=event)
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
-        if not self._body.logprobs:
-            return None
-        content = [
-            _entry(token.score) | {"top_logprobs": list(map(_entry, token.top))}
-            for token in tokens
-            if token.score
-        ]
-        return {"content": content}
+    def _message(self, choice: Choice) -> Json:
+        content = self._echoed + choice.text or (None if choice.calls else "")
+        message = {"role": "assistant", "content": content} | self._reasoning(choice.reasoning)
+        if not choice.calls:
+            return message
+        calls = list(map(_call, choice.calls))
+        if self._body.is_legacy:
+            return message | {"function_call": calls[0]["function"]}
+        return message | {"tool_calls": calls}
+
+    def _call_piece(self, piece: CallPiece) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name is not None:
+            call = _call(ToolCall(piece.id or "", piece.name, piece.arguments))
+        if self._body.is_legacy:
+            return {"function_call": call["function"]}
+        return {"tool_calls": [{"index": piece.index} | call]}
+
+    def _reasoning(self, text: str) -> Json:
+        is_shown = text and self._body.include_reasoning
+        return {"reasoning": text, "reasoning_content": text} if is_shown else {}
+
+    def _prompt_logprobs(self, started: Started) -> Json:
+        return self._logprobs.prompt_field(started.prompt_tokens, self._body.prompt_logprobs)
+
+    def _chunk(
+        self,
+        choice: int,
+        delta: Json,
+        tokens: Sequence[Token] | None = None,
+        end: Finished | None = None,
+    ) -> Json:
+        return {"choices": [self._choice(choice, tokens, end, delta=delta)]}
+
+    def _choice(
+        self, index: int, tokens: Sequence[Token] | None, end: Finished | None, **content: Json
+    ) -> Json:
+        fields = {"index": index, **content, "logprobs": None, **finish_fields(end)}
+        if self._body.logprobs and tokens is not None:
+            fields["logprobs"] = {"content": self._logprobs.entries(tokens)}
+        if self._body.is_legacy and fields["finish_reason"] == "tool_calls":
+            fields["finish_reason"] = "function_call"
+        return fields
 
 
-def _chunk(
-    choice: int, delta: Json, logprobs: Json | None = None, finished: Finished | None = None
-) -> Json:
-    fields = {"index": choice, "delta": delta, "logprobs": logprobs}
-    return {"choices": [fields | finish_fields(finished)]}
-
-
-def _entry(candidate: Candidate) -> Json:
-    return {
-        "token": candidate.text,
-        "logprob": logprob_of(candidate),
-        "bytes": list(candidate.utf8),
-    }
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -6,84 +6,100 @@ from dataclasses import replace
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from tokenmill.dialects.http import Json, find_model, prepare
-from tokenmill.dialects.openai.bodies import GenerationBody
-from tokenmill.dialects.openai.rendering import (
-    finish_fields,
-    logprob_of,
-    prompt_logprobs_field,
-    respond,
-)
+from tokenmill.dialects.http import Json, find_model
+from tokenmill.dialects.openai.bodies import ChoicesBody
+from tokenmill.dialects.openai.logprobs import LogprobWriter
+from tokenmill.dialects.openai.rendering import finish_fields, respond
 from tokenmill.dialects.wire import JsonRoute, WireList
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Delta, Event, Finished, Reply, Started, Token
-from tokenmill.request import MAX_LISTED_IDS, Request, Text, TokenIds
+from tokenmill.request import MAX_LISTED_IDS, Infill, Prompt, Request, Text, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 
 MAX_CHOICES_IN_ALL = 4096
-_DEFAULT_MAX_TOKENS = 16
+_GAP = "<FILL_ME>"
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(ChoicesBody):
     prompt: str | WireList[int] | WireList[str] | WireList[WireList[int]]
-    logprobs: int | bool = False
     add_special_tokens: bool = True
+    suffix: str = ""
+    infilling: bool = False
+    suffix_first: bool = False
+
+    @property
+    def sent_as(self) -> dict[str, str]:
+        return super().sent_as | ({} if self.suffix else {"suffix": "infilling"})
 
     def to_requests(self) -> list[Request]:
-        params = self.sampling_params(self.logprobs, _DEFAULT_MAX_TOKENS)
+        params = self.sampling_params()
         if self.echo and params.logprobs is not None:
             num_top = max(params.logprobs, params.prompt_logprobs or 0)
             params = replace(params, prompt_logprobs=num_top)
-        return [Request(prompt, params, self.echo) for prompt in self._prompts()]
+        return [Request(self._to_prompt(item), params, self.echo) for item in self._list_prompts()]
 
-    def _prompts(self) -> list[Text | TokenIds]:
+    def _list_prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
-            return [Text(self.prompt, self.add_special_tokens)]
+            return [self.prompt]
         prompts = [item for item in self.prompt if not isinstance(item, int)]
         if not prompts:
-            return [TokenIds([item for item in self.prompt if isinstance(item, int)])]
-        if len(prompts) * self.n > MAX_CHOICES_IN_ALL:
+            return [[item for item in self.prompt if isinstance(item, int)]]
+        if len(prompts) * max(self.num_choices, self.best_of or 0) > MAX_CHOICES_IN_ALL:
             raise InvalidRequestError(
-                f"The number of prompts times n is over {MAX_CHOICES_IN_ALL}. Split the request.",
+                f"The number of prompts times n, or best_of, is over {MAX_CHOICES_IN_ALL}. Split "
+                "the request.",
                 "prompt",
             )
-        if (
-            len(prompts) * (len(self.logit_bias) + len(self.stop_token_ids or ()))
-            > 4 * MAX_LISTED_IDS
-        ):
+        num_listed_ids = len(self.logit_bias or ()) + len(self.stop_token_ids or ())
+        if len(prompts) * num_listed_ids > 4 * MAX_LISTED_IDS:
             raise InvalidRequestError(
                 "There are too many prompts for so long a logit_bias or stop_token_ids. Split the "
                 "request.",
                 "prompt",
             )
-        return [
-            Text(item, self.add_special_tokens) if isinstance(item, str) else TokenIds(item)
-            for item in prompts
-        ]
+        return prompts
+
+    def _to_prompt(self, item: str | list[int]) -> Prompt:
+        if not (self.suffix or self.infilling):
+            if self.suffix_first:
+                raise InvalidRequestError("suffix_first needs suffix or infilling.", "suffix_first")
+            return Text(item, self.add_special_tokens) if isinstance(item, str) else TokenIds(item)
+        if not isinstance(item, str):
+            raise InvalidRequestError("suffix needs a prompt of text, not token ids.", "suffix")
+        sides = item.split(_GAP, 2) if self.infilling else [item]
+        if self.suffix:
+            sides.append(self.suffix)
+        if len(sides) != 2:
+            raise InvalidRequestError(
+                f"infilling needs exactly one gap: either {_GAP} in the prompt, or a suffix.",
+                "infilling",
+            )
+        return Infill(sides[0], sides[1], self.suffix_first)
 
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
-    generation = await prepare(model, body.to_requests)
-    return respond(generation, _CompletionRenderer(body), body, model.name)
+    generation = await body.prepare(model)
+    renderer = _CompletionRenderer(body, body.logprob_writer(http))
+    return respond(generation, renderer, body, model.name)
 
 
 class _CompletionRenderer:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody) -> None:
+    def __init__(self, body: CompletionBody, logprobs: LogprobWriter) -> None:
         self._body = body
-        self._num_top = (body.top_logprobs or 0) if body.logprobs is True else body.logprobs
+        self._logprobs = logprobs
         self._echoed_lengths: dict[int, int] = {}  # by request
 
     def whole(self, replies: list[Reply]) -> Json:
         choices = []
         for reply in replies:
             text, tokens = self._echo(reply.started)
-            extras = prompt_logprobs_field(reply.started.prompt_tokens, self._body)
+            extras = self._prompt_logprobs(reply.started)
             for choice in reply.choices:
                 end = choice.finished
                 all_tokens = [*tokens, *self._after_echo(end.request, choice.tokens)]
@@ -96,14 +112,17 @@ class _CompletionRenderer:
         match event:
             case Started() if body.echo or body.prompt_logprobs is not None:
                 text, tokens = self._echo(event)
-                extras = prompt_logprobs_field(event.prompt_tokens, body)
-                for choice in range(body.n):
+                extras = self._prompt_logprobs(event)
+                for choice in range(body.num_choices):
                     yield {"choices": [self._choice(event.request, choice, text, tokens) | extras]}
             case Delta():
                 tokens = self._after_echo(event.request, event.tokens)
                 yield {"choices": [self._choice(event.request, event.choice, event.text, tokens)]}
             case Finished():
                 yield {"choices": [self._choice(event.request, event.choice, "", (), event)]}
+
+    def _prompt_logprobs(self, started: Started) -> Json:
+        return self._logprobs.prompt_field(started.prompt_tokens, self._body.prompt_logprobs)
 
     def _echo(self, started: Started) -> tuple[str, Sequence[Token]]:
         if not self._body.echo:
@@ -124,24 +143,10 @@ class _CompletionRenderer:
         tokens: Sequence[Token],
         finished: Finished | None = None,
     ) -> Json:
-        index = request * self._body.n + choice
-        fields = {"index": index, "text": text, "logprobs": self._logprobs(tokens)}
-        return fields | finish_fields(finished)
-
-    def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
-        if self._body.logprobs is False:
-            return None
+        num_top = self._body.num_logprobs
         return {
-            "tokens": [token.utf8.decode(errors="replace") for token in tokens],
-            "token_logprobs": [token.score and logprob_of(token.score) for token in tokens],
-            "top_logprobs": [self._top_by_text(token) or None for token in tokens],
-            "text_offset": [token.text_offset for token in tokens],
+            "index": request * self._body.num_choices + choice,
+            "text": text,
+            "logprobs": None if num_top is None else self._logprobs.columns(tokens, num_top),
+            **finish_fields(finished),
         }
-
-    def _top_by_text(self, token: Token) -> dict[str, float]:
-        """The likeliest, and the token itself. Of those that read alike, the best one counts."""
-        top: dict[str, float] = {}
-        for candidate in sorted(token.candidates, key=lambda c: c.rank):
-            if candidate.rank <= self._num_top or candidate.id == token.id:
-                top.setdefault(candidate.text, logprob_of(candidate))
-        return top

@@ -1,5 +1,9 @@
 """Errors in OpenAI's shape."""
 
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
 from fastapi import Request as HttpRequest
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
@@ -12,7 +16,24 @@ from tokenmill.errors import (
     InvalidRequestError,
     TokenmillError,
     UnknownModelError,
+    UpstreamError,
+    UpstreamTimeoutError,
 )
+
+
+@contextlib.contextmanager
+def renaming(sent_as: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name the field as the client sent it."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if not error.field or sent_as.get(error.field, error.field) == error.field:
+            raise
+        name = sent_as[error.field]
+        # Further into a message, a name without an underscore may be a plain word.
+        start = r"\b" if "_" in error.field else "^"
+        message = re.sub(rf"{start}{error.field}\b", name, str(error), count=1)
+        raise InvalidRequestError(message, name, error.code) from None
 
 
 async def error_response(http: HttpRequest, error: Exception) -> Response:
@@ -36,6 +57,8 @@ def _describe(error: Exception) -> tuple[int, Json]:
             return _shape(status, str(error), error.field, error.code)
         case HTTPException():
             return _shape(error.status_code, error.detail)
+        case UpstreamError():
+            return _shape(504 if isinstance(error, UpstreamTimeoutError) else 502, str(error))
         case TokenmillError():
             return _shape(503 if isinstance(error, EngineStoppedError) else 500, str(error))
     return _shape(500, "The server failed on this request. Its log has the cause.")

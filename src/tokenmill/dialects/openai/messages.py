@@ -1,71 +1,78 @@
-"""Chat messages on the wire."""
+"""The fields that shape a chat's prompt."""
 
-import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import pydantic_core
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from tokenmill.dialects.http import Json
 from tokenmill.dialects.wire import WireList, WireModel
+from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Chat, Message
+from tokenmill.text.message_dicts import to_tool_choice, to_tools
 
-
-class TextPart(WireModel):
-    type: str
-    text: str
-
-    @field_validator("type")
-    @classmethod
-    def _refuse_media(cls, kind: str) -> str:
-        if kind != "text":
-            raise ValueError(f"this model reads only text, not parts of type {kind!r:.40}")
-        return kind
-
-
-class FunctionCall(WireModel):
-    name: str
-    arguments: Any = "{}"
-
-    @field_validator("arguments")
-    @classmethod
-    def _decode(cls, arguments: Any) -> Any:
-        """Templates expect an object, and would encode a string twice."""
-        with contextlib.suppress(ValueError):
-            return pydantic_core.from_json(arguments) if isinstance(arguments, str) else arguments
-        return arguments
-
-
-class ToolCall(WireModel):
-    function: FunctionCall
-
-
-class WireMessage(WireModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | WireList[TextPart] = ""
-    tool_calls: WireList[ToolCall] = Field(default_factory=list)
-
-    def to_message(self) -> Message:
-        content = self.content if isinstance(self.content, str) else [p.text for p in self.content]
-        extras = dict(self.model_extra or {})
-        if self.tool_calls:
-            extras["tool_calls"] = [call.model_dump() for call in self.tool_calls]
-        return Message(self.role, content, extras)
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatOptions(WireModel):
     add_generation_prompt: bool | None = None  # default: unless the final message is continued
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    tools: WireList[Json] = Field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
 
-    def to_chat(self, messages: list[WireMessage]) -> Chat:
+    def to_chat(self, messages: Sequence[Message], effort: ReasoningEffort | None = None) -> Chat:
         opens_turn = self.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = not self.continue_final_message
+        effort = effort or self.reasoning_effort
         return Chat(
-            [message.to_message() for message in messages],
-            add_generation_prompt=not self.continue_final_message
-            if opens_turn is None
-            else opens_turn,
+            messages,
+            add_generation_prompt=opens_turn,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
             template_kwargs=self.chat_template_kwargs,
+            thinking=None if effort is None else effort != "none",
+            reasoning_effort=None if effort == "none" else effort,
+            **self._tool_options(),
         )
+
+    def _tool_options(self) -> dict[str, Any]:
+        return {
+            "tools": to_tools(self.tools),
+            "tool_choice": to_tool_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+        }
+
+
+class LegacyChatOptions(ChatOptions):
+    """Also takes tools under their older names, which allow one call in a reply."""
+
+    functions: WireList[Json] = Field(default_factory=list)
+    function_call: str | Json | None = None
+
+    @property
+    def is_legacy(self) -> bool:
+        return bool(self.functions) or self.function_call not in (None, "none", "auto")
+
+    @property
+    def tools_sent_as(self) -> dict[str, str]:
+        return {"tools": "functions", "tool_choice": "function_call"} if self.is_legacy else {}
+
+    def _tool_options(self) -> dict[str, Any]:
+        if not self.is_legacy:
+            return super()._tool_options()
+        if self.tools or self.tool_choice not in (None, "auto"):
+            raise InvalidRequestError(
+                "functions and function_call cannot be mixed with the parameters that replaced "
+                "them. Send one pair or the other.",
+                "functions" if self.functions else "function_call",
+            )
+        return {
+            "tools": to_tools(self.functions),
+            "tool_choice": to_tool_choice(self.function_call),
+            "parallel_tool_calls": False,
+        }

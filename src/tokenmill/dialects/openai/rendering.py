@@ -3,18 +3,16 @@
 import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable
 from typing import Protocol
 
 from fastapi import Response
 
 from tokenmill.dialects.http import Json, StreamedResponse, WholeResponse, sse_frame
-from tokenmill.dialects.openai.bodies import GenerationBody
+from tokenmill.dialects.openai.bodies import ChoicesBody
 from tokenmill.dialects.openai.errors import error_frame
-from tokenmill.events import Candidate, Event, Finished, Reply, Token, Usage, fold
+from tokenmill.events import Event, Finished, Reply, Usage, fold
 from tokenmill.text.generation import Generation
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Renderer(Protocol):
@@ -30,7 +28,7 @@ class Renderer(Protocol):
 
 
 def respond(
-    generation: Generation, renderer: Renderer, body: GenerationBody, model_name: str
+    generation: Generation, renderer: Renderer, body: ChoicesBody, model_name: str
 ) -> Response:
     envelope = {
         "id": f"{renderer.id_prefix}-{uuid.uuid4().hex}",
@@ -67,25 +65,6 @@ def finish_fields(finished: Finished | None) -> Json:
     return {"finish_reason": finished.reason, "stop_reason": finished.stop_reason}
 
 
-def logprob_of(candidate: Candidate) -> float:
-    return max(candidate.logprob, _LOWEST_LOGPROB)
-
-
-def prompt_logprobs_field(tokens: Sequence[Token], body: GenerationBody) -> Json:
-    """vLLM's form: for each position, its token and the likeliest ones, by id."""
-    if body.prompt_logprobs is None:
-        return {}
-    positions = [
-        {
-            str(c.id): {"logprob": logprob_of(c), "rank": c.rank, "decoded_token": c.text}
-            for c in token.candidates
-            if c.id == token.id or c.rank <= body.prompt_logprobs
-        }
-        for token in tokens
-    ]
-    return {"prompt_logprobs": [position or None for position in positions]}
-
-
 def _usage_field(usage: Usage) -> Json:
     return {
         "usage": {
@@ -93,5 +72,6 @@ def _usage_field(usage: Usage) -> Json:
             "completion_tokens": usage.num_completion_tokens,
             "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens},
         }
     }

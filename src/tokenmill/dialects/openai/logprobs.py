@@ -1,0 +1,71 @@
+"""The three forms of logprobs on the wire."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenmill.dialects.http import Json
+from tokenmill.events import Candidate, Token
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    names_tokens_by_id: bool
+
+    def entries(self, tokens: Sequence[Token]) -> list[Json]:
+        """The form of chat and Responses."""
+        return [
+            self._entry(token.score) | {"top_logprobs": list(map(self._entry, token.top))}
+            for token in tokens
+            if token.score
+        ]
+
+    def columns(self, tokens: Sequence[Token], num_top: int) -> Json:
+        """The form of text completions."""
+        return {
+            "tokens": list(map(self._name, tokens)),
+            "token_logprobs": [token.score and _logprob(token.score) for token in tokens],
+            "top_logprobs": [self._top_by_name(token, num_top) or None for token in tokens],
+            "text_offset": [token.text_offset for token in tokens],
+        }
+
+    def prompt_field(self, tokens: Sequence[Token], num_top: int | None) -> Json:
+        """vLLM's `prompt_logprobs`, if they were asked for."""
+        if num_top is None:
+            return {}
+        positions = [
+            {
+                str(c.id): {"logprob": _logprob(c), "rank": c.rank, "decoded_token": c.text}
+                for c in _shown(token, num_top)
+            }
+            for token in tokens
+        ]
+        return {"prompt_logprobs": [position or None for position in positions]}
+
+    def _entry(self, candidate: Candidate) -> Json:
+        return {
+            "token": self._name(candidate),
+            "logprob": _logprob(candidate),
+            "bytes": list(candidate.utf8),
+        }
+
+    def _top_by_name(self, token: Token, num_top: int) -> dict[str, float]:
+        """Of tokens that read alike, the best one counts."""
+        top: dict[str, float] = {}
+        for candidate in sorted(_shown(token, num_top), key=lambda c: c.rank):
+            top.setdefault(self._name(candidate), _logprob(candidate))
+        return top
+
+    def _name(self, token: Token | Candidate) -> str:
+        if self.names_tokens_by_id:
+            return f"token_id:{token.id}"
+        return token.utf8.decode(errors="replace")
+
+
+def _shown(token: Token, num_top: int) -> list[Candidate]:
+    return [c for c in token.candidates if c.id == token.id or c.rank <= num_top]
+
+
+def _logprob(candidate: Candidate) -> float:
+    return max(candidate.logprob, _LOWEST_LOGPROB)
