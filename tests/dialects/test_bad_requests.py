@@ -31,13 +31,13 @@ EITHER_ROUTE = {
     "prompt_logprobs": [21, -2],
     "truncate_prompt_tokens": [0, -2],
     "stream_options": [1, {"include_usage": "yes"}],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "guided_regex": ["a"],
-    "best_of": [2],
-    "use_beam_search": [True],
-    "suffix": ["end"],
+    "tools": [[{"type": "web_search"}], [{"function": {}}], [{"name": "f", "parameters": 1}], "f"],
+    "tool_choice": ["any", {"type": "allowed_tools"}],
+    "response_format": [{"type": "xml"}, {"type": "json_schema", "json_schema": {"name": "a"}}],
+    "structured_outputs": [{"structural_tag": "{}"}, {"regex": 1}],
+    "guided_whitespace_pattern": [" "],
+    "suffix_first": [True],
+    "prediction": [{"type": "content", "content": "a"}],
 }
 ONE_ROUTE = [
     *(

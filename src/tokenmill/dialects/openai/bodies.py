@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from fastapi import Request as HttpRequest
 from pydantic import Field
+from starlette.requests import Request as HttpRequest
 
+from tokenmill.dialects.failures import renaming
 from tokenmill.dialects.http import prepare, server_config
-from tokenmill.dialects.openai.errors import renaming
 from tokenmill.dialects.openai.logprobs import LogprobWriter
 from tokenmill.dialects.openai.sampling import SamplingFields
 from tokenmill.dialects.wire import WireModel

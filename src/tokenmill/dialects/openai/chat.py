@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
-from tokenmill.dialects.http import Json, find_model
+from tokenmill.dialects.http import find_model
 from tokenmill.dialects.openai.bodies import ChoicesBody
 from tokenmill.dialects.openai.logprobs import LogprobWriter
 from tokenmill.dialects.openai.messages import LegacyChatOptions
 from tokenmill.dialects.openai.rendering import finish_fields, respond
-from tokenmill.dialects.wire import JsonRoute, WireList
+from tokenmill.dialects.wire import Json, WireList
 from tokenmill.events import CallPiece, Choice, Delta, Event, Finished, Reply, Started, Token
 from tokenmill.request import Request, ToolCall
 from tokenmill.text.message_dicts import to_messages
-
-router = APIRouter(route_class=JsonRoute)
 
 
 class ChatBody(ChoicesBody, LegacyChatOptions):
@@ -32,7 +30,6 @@ class ChatBody(ChoicesBody, LegacyChatOptions):
         return [Request(self.to_chat(to_messages(self.messages)), params)]
 
 
-@router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
     generation = await body.prepare(model)

@@ -3,19 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
-from tokenmill.dialects.http import Json, find_model
+from tokenmill.dialects.http import find_model
 from tokenmill.dialects.openai.bodies import ChoicesBody
 from tokenmill.dialects.openai.logprobs import LogprobWriter
 from tokenmill.dialects.openai.rendering import finish_fields, respond
-from tokenmill.dialects.wire import JsonRoute, WireList
+from tokenmill.dialects.wire import Json, WireList
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Delta, Event, Finished, Reply, Started, Token
 from tokenmill.request import MAX_LISTED_IDS, Infill, Prompt, Request, Text, TokenIds
-
-router = APIRouter(route_class=JsonRoute)
 
 MAX_CHOICES_IN_ALL = 4096
 _GAP = "<FILL_ME>"
@@ -78,7 +76,6 @@ class CompletionBody(ChoicesBody):
         return Infill(sides[0], sides[1], self.suffix_first)
 
 
-@router.post("/v1/completions")
 async def create_completion(body: CompletionBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
     generation = await body.prepare(model)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.dialects.http import Json
+from tokenmill.dialects.wire import Json
 from tokenmill.events import Candidate, Token
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity

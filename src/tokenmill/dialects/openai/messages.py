@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tokenmill.dialects.http import Json
-from tokenmill.dialects.wire import WireList, WireModel
+from tokenmill.dialects.wire import Json, WireList, WireModel
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Chat, Message
 from tokenmill.text.message_dicts import to_tool_choice, to_tools

@@ -1,22 +1,18 @@
 """GET /v1/models."""
 
-from fastapi import APIRouter
-from fastapi import Request as HttpRequest
+from starlette.requests import Request as HttpRequest
 
-from tokenmill.dialects.http import Json, find_model, served_models
+from tokenmill.dialects.http import find_model, served_models
+from tokenmill.dialects.wire import Json
 from tokenmill.text.model import Model
 
-router = APIRouter()
 
-
-@router.get("/v1/models")
 async def list_models(http: HttpRequest) -> Json:
     return {"object": "list", "data": [_card(model) for model in served_models(http)]}
 
 
-@router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, http: HttpRequest) -> Json:
-    return _card(find_model(http, name))
+async def retrieve_model(http: HttpRequest) -> Json:
+    return _card(find_model(http, http.path_params["name"]))
 
 
 def _card(model: Model) -> Json:

@@ -1,16 +1,16 @@
 """What replies to chat and text completions share."""
 
-import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Protocol
 
-from fastapi import Response
+from starlette.responses import Response
 
-from tokenmill.dialects.http import Json, StreamedResponse, WholeResponse, sse_frame
+from tokenmill.dialects.http import EventStream, WholeResponse, sse_frame
 from tokenmill.dialects.openai.bodies import ChoicesBody
 from tokenmill.dialects.openai.errors import error_frame
+from tokenmill.dialects.wire import Json
 from tokenmill.events import Event, Finished, Reply, Usage, fold
 from tokenmill.text.generation import Generation
 
@@ -43,20 +43,19 @@ def respond(
             usage.count(event)
         return envelope | renderer.whole(fold(events)) | _usage_field(usage)
 
-    async def frames() -> AsyncGenerator[bytes, None]:
-        async with contextlib.aclosing(generation.async_events()) as events:
-            async for event in events:
-                usage.count(event)
-                so_far = _usage_field(usage) if options.continuous_usage_stats else {}
-                for chunk in renderer.chunks(event):
-                    yield sse_frame(envelope | chunk | so_far)
+    async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
+        async for event in events:
+            usage.count(event)
+            so_far = _usage_field(usage) if options.continuous_usage_stats else {}
+            for chunk in renderer.chunks(event):
+                yield sse_frame(envelope | chunk | so_far)
         if options.include_usage:
             yield sse_frame(envelope | {"choices": []} | _usage_field(usage))
         yield b"data: [DONE]\n\n"
 
-    return (
-        StreamedResponse(frames(), error_frame) if body.stream else WholeResponse(generation, whole)
-    )
+    if body.stream:
+        return EventStream(generation, frames, error_frame)
+    return WholeResponse(generation, whole)
 
 
 def finish_fields(finished: Finished | None) -> Json:

@@ -1,9 +1,32 @@
 """All of the dialect's routes."""
 
-from fastapi import APIRouter
+from starlette.requests import Request as HttpRequest
 
-from tokenmill.dialects.openai import chat, completions, models, tokens
+from tokenmill.dialects.dialect import Dialect, Endpoint
+from tokenmill.dialects.openai import models, tokens
+from tokenmill.dialects.openai.chat import ChatBody, create_chat_completion
+from tokenmill.dialects.openai.completions import CompletionBody, create_completion
+from tokenmill.dialects.openai.errors import error_response
+from tokenmill.dialects.wire import Json
 
-router = APIRouter()
-for _module in (chat, completions, models, tokens):
-    router.include_router(_module.router)
+
+def _is_chat(http: HttpRequest, fields: Json) -> bool:
+    return "messages" in fields
+
+
+DIALECT = Dialect(
+    name="OpenAI",
+    endpoints=[
+        Endpoint("POST", "/v1/chat/completions", create_chat_completion, ChatBody),
+        Endpoint("POST", "/v1/completions", create_completion, CompletionBody),
+        Endpoint("GET", "/v1/models", models.list_models),
+        Endpoint("GET", "/v1/models/{name:path}", models.retrieve_model),
+        Endpoint("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
+        Endpoint("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
+        # Some clients post a chat to whichever URL they were given.
+        Endpoint("POST", "/", create_chat_completion, ChatBody, when=_is_chat),
+        Endpoint("POST", "/generate", create_chat_completion, ChatBody, when=_is_chat),
+    ],
+    error_response=error_response,
+    prefixes=("",),
+)

@@ -46,7 +46,8 @@ class SamplingFields(ConstraintFields):
     @property
     def sent_as(self) -> dict[str, str]:
         """The client's name for each parameter that it sent under another name than ours."""
-        return {"structured_outputs": name for name in self.constraints()}
+        given = list(self.constraints())
+        return {"structured_outputs": given[0]} if len(given) == 1 else {}
 
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         refuse_unsupported(self)

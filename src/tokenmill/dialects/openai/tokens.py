@@ -1,18 +1,15 @@
 """vLLM's tokenizer routes. Plain functions, so they run off the event loop."""
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
+from starlette.requests import Request as HttpRequest
 
-from tokenmill.dialects.http import Json, find_model, json_response
-from tokenmill.dialects.openai.errors import renaming
+from tokenmill.dialects.failures import renaming
+from tokenmill.dialects.http import find_model
 from tokenmill.dialects.openai.messages import LegacyChatOptions
 from tokenmill.dialects.openai.unsupported import refuse_unsupported
-from tokenmill.dialects.wire import JsonRoute, WireList, WireModel
+from tokenmill.dialects.wire import Json, WireList, WireModel
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Chat, Text
 from tokenmill.text.message_dicts import to_messages
-
-router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeBody(LegacyChatOptions):
@@ -37,24 +34,20 @@ class DetokenizeBody(WireModel):
     tokens: WireList[int]
 
 
-@router.post("/tokenize")
-def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
+def tokenize(body: TokenizeBody, http: HttpRequest) -> Json:
     model = find_model(http, body.model)
     with renaming(body.tools_sent_as):
         token_ids = model.prompts.encode(body.to_prompt())
     spellings = model.prompts.tokenizer.spellings(token_ids) if body.return_token_strs else None
-    return json_response(
-        {
-            "count": len(token_ids),
-            "max_model_len": model.source.max_model_len,
-            "tokens": token_ids,
-            "token_strs": spellings,
-        }
-    )
+    return {
+        "count": len(token_ids),
+        "max_model_len": model.source.max_model_len,
+        "tokens": token_ids,
+        "token_strs": spellings,
+    }
 
 
-@router.post("/detokenize")
-def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
+def detokenize(body: DetokenizeBody, http: HttpRequest) -> Json:
     prompts = find_model(http, body.model).prompts
     prompts.check_ids(body.tokens, "tokens")
-    return json_response({"prompt": prompts.tokenizer.decode(body.tokens)})
+    return {"prompt": prompts.tokenizer.decode(body.tokens)}
