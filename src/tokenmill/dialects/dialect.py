@@ -24,7 +24,7 @@ class Endpoint:
     otherwise to the only one that has no `when`.
     """
 
-    method: Literal["GET", "POST"]
+    method: Literal["GET", "POST", "DELETE"]
     path: str
     handle: Callable[..., Any]
     body: type[WireModel] | None = None

@@ -21,6 +21,8 @@ from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
 
 SSE = "text/event-stream; charset=utf-8"
+# What TGI's clients send where they name no model.
+_PLACEHOLDER_NAMES = (None, "tgi", "dummy")
 
 
 def served_models(http: HttpRequest) -> list[Model]:
@@ -36,8 +38,10 @@ def find_model(http: HttpRequest, name: str | None) -> Model:
     """Without a name, the first one."""
     models = served_models(http)
     for model in models:
-        if name in (None, model.name):
+        if model.name == name:
             return model
+    if name in _PLACEHOLDER_NAMES:
+        return models[0]
     served = ", ".join(model.name for model in models)
     raise UnknownModelError(
         f"The model {name!r:.200} is not served here. Use: {served}.", "model", "model_not_found"
