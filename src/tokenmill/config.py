@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -16,8 +17,8 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_THREADS = 1024
 
 
-def _setting(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def _setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
+    return field(default=default, repr=not is_secret, metadata={"help": description})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,19 @@ class ModelConfig:
     speculation: Literal["off", "lookup"] = _setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
+    upstream_model: str | None = _setting(
+        None, "Model to ask a fronted OpenAI-compatible server for. Default: its only one."
+    )
+    upstream_api_key: str | None = _setting(
+        None,
+        "Bearer token for a fronted server. Default: $TOKENMILL_UPSTREAM_API_KEY.",
+        is_secret=True,
+    )
+    upstream_timeout: float = _setting(300.0, "Seconds that a fronted server may stay silent.")
+    upstream_tensors: str | None = _setting(
+        None, "A fronted Triton model's own tensor names: text_input=PROMPT,text_output=TEXT."
+    )
+    upstream_layout: Callable[..., Any] | None = None  # Python only: a `Layout` class
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], settings: dict[str, Any]) -> Self:
@@ -90,6 +104,9 @@ class ModelConfig:
                 raise LoadError(f"{flag(name)} must be a positive whole number, not {value!r}.")
         if (self.threads or 0) > _MAX_THREADS:
             raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
+        timeout_s = self.upstream_timeout
+        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
+            raise LoadError(f"--upstream-timeout takes seconds, above 0, not {timeout_s!r}.")
         _ = self.kv_cache_bytes
 
     @property
