@@ -1,7 +1,9 @@
 #include "runtime/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -44,13 +46,32 @@ Index locate(const float* weights, Index count, double& target) {
 
 bool is_usable(const Peak& peak) { return !peak.saw_nan && std::isfinite(peak.value); }
 
+// A table, since not every baseline instruction set can shift each lane by its own count.
+constexpr auto kBits = [] {
+  std::array<uint32_t, 32> bits{};
+  for (size_t i = 0; i < bits.size(); ++i) bits[i] = 1u << i;
+  return bits;
+}();
+
+void copy_allowed(const float* __restrict logits, const uint32_t* mask, Index num_words,
+                  float* __restrict output) {
+  for (Index w = 0; w < num_words; ++w, logits += kBits.size(), output += kBits.size()) {
+    const uint32_t word = mask[w];
+#pragma GCC unroll 1  // or it is unrolled into branches before it can be vectorized
+    for (size_t i = 0; i < kBits.size(); ++i) {
+      const float logit = logits[i];
+      output[i] = word & kBits[i] ? logit : -kInfinity;
+    }
+  }
+}
+
 }  // namespace
 
 Sampler::Sampler(const KernelSet& kernels, Index vocab_size)
     : kernels_(kernels),
       vocab_size_(vocab_size),
       num_blocks_(divide_up(vocab_size, kBlock)),
-      adjusted_(size_t(num_blocks_ * kBlock)),
+      adjusted_(size_t(num_blocks_ * kBlock), -kInfinity),
       weights_(adjusted_.size()),
       block_sums_(size_t(num_blocks_)),
       counts_(size_t(vocab_size)),
@@ -74,7 +95,7 @@ void Sampler::run(const Step& step, Index pick_index, float* logits, const StepO
   if (pick.wants_logprobs) report(pick, pick_index, logits, output);
 }
 
-// Applies bias, penalties and the mask, to a copy: logprobs come from the raw logits.
+// Applies the mask, bias and penalties, to a copy: logprobs come from the raw logits.
 const float* Sampler::adjust(const Step& step, Index pick_index, const float* logits) {
   const Pick& pick = step.picks[size_t(pick_index)];
   if (pick.bias_start == pick.bias_end && pick.history_start == pick.history_end &&
@@ -82,17 +103,16 @@ const float* Sampler::adjust(const Step& step, Index pick_index, const float* lo
     return logits;
   }
   float* adjusted = adjusted_.data();
-  std::copy_n(logits, adjusted_.size(), adjusted);
+  if (pick.is_masked) {
+    const Index num_words = divide_up(vocab_size_, 32);
+    copy_allowed(logits, step.masks.data() + pick_index * num_words, num_words, adjusted);
+  } else {
+    std::copy_n(logits, vocab_size_, adjusted);
+  }
   for (auto i = size_t(pick.bias_start); i < size_t(pick.bias_end); ++i) {
     adjusted[step.bias_ids[i]] += step.bias_values[i];
   }
   penalize(step, pick);
-  if (pick.is_masked) {
-    const uint32_t* mask = step.masks.data() + pick_index * divide_up(vocab_size_, 32);
-    for (Index id = 0; id < vocab_size_; ++id) {
-      if (!(mask[id / 32] >> id % 32 & 1)) adjusted[id] = -kInfinity;
-    }
-  }
   return adjusted;
 }
 
@@ -114,7 +134,7 @@ void Sampler::penalize(const Step& step, const Pick& pick) {
   }
 }
 
-// Temperature, min_p, top_k and top_p, in that order.
+// Temperature, min_p, top_k, top_p and typical_p, in that order.
 //
 // top_p needs no sorting. A drawn token is inside the nucleus just if the tokens likelier than it
 // weigh less than top_p. If they do not, the whole nucleus is among them, and so is the next draw.
@@ -128,17 +148,77 @@ int32_t Sampler::draw(const Pick& pick, const float* logits, float peak) {
     const int32_t first_dropped = gather_likeliest(logits, pick.top_k + 1).front().id;
     kernels_.keep_likelier(logits, num_blocks_, first_dropped, weights, block_sums);
   }
+  if (pick.typical_p < 1) {
+    keep_typical(pick, logits);
+    return draw_by_weight(pick, 0, total_weight());
+  }
   double total = total_weight();
   const double nucleus = pick.top_p * total;
   for (uint64_t attempt = 0;; ++attempt) {
-    double target = uniform_noise(pick, attempt) * total;
-    const Index first = locate(block_sums, num_blocks_, target) * kBlock;
-    const auto id = int32_t(first + locate(weights + first, kBlock, target));
+    const int32_t id = draw_by_weight(pick, attempt, total);
     if (pick.top_p >= 1) return id;
     kernels_.keep_likelier(logits, num_blocks_, id, weights, block_sums);
     total = total_weight();
     if (total < nucleus || total == 0) return id;
   }
+}
+
+int32_t Sampler::draw_by_weight(const Pick& pick, uint64_t attempt, double total) const {
+  double target = uniform_noise(pick, attempt) * total;
+  const Index first = locate(block_sums_.data(), num_blocks_, target) * kBlock;
+  return int32_t(first + locate(weights_.data() + first, kBlock, target));
+}
+
+// Of the nucleus, keeps the tokens whose surprise is nearest to the entropy, up to a weight of
+// typical_p. Those are the ones whose logit is nearest to the mean logit. Ties stay together.
+void Sampler::keep_typical(const Pick& pick, const float* logits) {
+  size_t count = 0;
+  for (int32_t id = 0; id < vocab_size_; ++id) {
+    if (weights_[size_t(id)] > 0) candidates_[count++] = {logits[id], id};
+  }
+  const std::span all(candidates_.data(), count);
+  const auto nucleus =
+      pick.top_p < 1 ? all.first(find_cutoff(all, pick.top_p, std::less<Candidate>()) + 1) : all;
+
+  double mean = 0;
+  for (const auto [logit, id] : nucleus) mean += double(weights_[size_t(id)]) * logit;
+  mean /= weight_of(nucleus);
+  const auto distance = [mean](Candidate candidate) { return std::abs(candidate.logit - mean); };
+  const auto is_nearer = [&](Candidate a, Candidate b) { return distance(a) < distance(b); };
+  const double farthest = distance(nucleus[find_cutoff(nucleus, pick.typical_p, is_nearer)]);
+
+  for (size_t i = 0; i < count; ++i) {
+    if (i >= nucleus.size() || distance(all[i]) > farthest) weights_[size_t(all[i].id)] = 0;
+  }
+  for (size_t block = 0; block < block_sums_.size(); ++block) {
+    const float* first = weights_.data() + block * kBlock;
+    block_sums_[block] = std::accumulate(first, first + kBlock, 0.0f);
+  }
+}
+
+// The place, in the order of `before`, of the candidate with which they reach `share` of their
+// weight. It is moved there, behind all that come before it. Takes linear time.
+template <class Before>
+size_t Sampler::find_cutoff(std::span<Candidate> candidates, double share, Before before) const {
+  double missing = share * weight_of(candidates);
+  std::span<Candidate> range = candidates;
+  while (range.size() > 1) {
+    const std::span front = range.first(range.size() / 2);
+    std::nth_element(range.begin(), range.begin() + std::ssize(front), range.end(), before);
+    if (const double weight = weight_of(front); weight >= missing) {
+      range = front;
+    } else {
+      missing -= weight;
+      range = range.subspan(front.size());
+    }
+  }
+  return size_t(range.data() - candidates.data());
+}
+
+double Sampler::weight_of(std::span<const Candidate> candidates) const {
+  double sum = 0;
+  for (const Candidate& candidate : candidates) sum += weights_[size_t(candidate.id)];
+  return sum;
 }
 
 // Returns a heap with the least likely of them in front.

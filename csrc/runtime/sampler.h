@@ -28,6 +28,11 @@ class Sampler {
   const float* adjust(const Step& step, Index pick_index, const float* logits);
   void penalize(const Step& step, const Pick& pick);
   int32_t draw(const Pick& pick, const float* logits, float peak);
+  int32_t draw_by_weight(const Pick& pick, uint64_t attempt, double total) const;
+  void keep_typical(const Pick& pick, const float* logits);
+  template <class Before>
+  size_t find_cutoff(std::span<Candidate> candidates, double share, Before before) const;
+  double weight_of(std::span<const Candidate> candidates) const;
   std::span<Candidate> gather_likeliest(const float* logits, int32_t count);
   double total_weight() const;
   void report(const Pick& pick, Index pick_index, const float* logits, const StepOutput& output);

@@ -25,9 +25,7 @@ bool is_range(Index start, Index end, Index size) {
 
 void check_step(const Step& step, Index max_top, Index vocab_size, Index num_pages,
                 Index max_positions) {
-  require(all_below(step.token_ids, vocab_size) && all_below(step.history_ids, vocab_size) &&
-              all_below(step.bias_ids, vocab_size),
-          "a token id is outside the vocabulary");
+  require(all_below(step.token_ids, vocab_size), "a token id is outside the vocabulary");
   require(all_below(step.page_ids, num_pages) && all_below(step.page_copies, num_pages) &&
               step.page_copies.size() % 2 == 0,
           "a page id is outside the cache");
@@ -41,6 +39,12 @@ void check_step(const Step& step, Index max_top, Index vocab_size, Index num_pag
     require(is_range(first, end, std::min(num_slots, max_positions)),
             "a position is outside its pages or the context");
   }
+  check_picks(step, max_top, vocab_size);
+}
+
+void check_picks(const Step& step, Index max_top, Index vocab_size) {
+  require(all_below(step.history_ids, vocab_size) && all_below(step.bias_ids, vocab_size),
+          "a token id is outside the vocabulary");
   const Index mask_words = std::ssize(step.picks) * divide_up(vocab_size, 32);
   for (const Pick& pick : step.picks) {
     require(is_range(pick.row, pick.row + Index{1}, std::ssize(step.token_ids)) &&

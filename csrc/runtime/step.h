@@ -15,14 +15,14 @@ struct Pick {
   int32_t row;
   int32_t is_given, given_id;
   int32_t wants_logprobs, num_top;
-  float temperature, top_p, min_p;
+  float temperature, top_p, min_p, typical_p;
   int32_t top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
   int32_t history_start, output_start, history_end;
   int32_t bias_start, bias_end;
   int32_t is_masked;
 };
-static_assert(sizeof(Pick) == 88);
+static_assert(sizeof(Pick) == 96);
 
 struct Step {
   std::span<const int32_t> token_ids;
@@ -52,5 +52,7 @@ struct StepOutput {
 // Throws std::invalid_argument unless every index in the step is in bounds.
 void check_step(const Step& step, Index max_top, Index vocab_size, Index num_pages,
                 Index max_positions);
+// The part of that check which concerns sampling.
+void check_picks(const Step& step, Index max_top, Index vocab_size);
 
 }  // namespace tokenmill

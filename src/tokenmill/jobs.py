@@ -24,6 +24,9 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # The last id of each is never picked right after the others.
     banned_sequences: Sequence[Sequence[int]] = ()
+    # Which of the seed and the checkpoint's defaults the request itself set. A source that cannot
+    # honour one of them refuses only those.
+    given: frozenset[str] = frozenset()
 
     @property
     def has_penalties(self) -> bool:

@@ -70,6 +70,12 @@ def slow_probabilities(logits, pick, history=(), bias=None):
     weights[weights < pick.min_p] = 0
     weights[pick.top_k or len(weights) :] = 0
     weights[np.cumsum(weights) - weights >= pick.top_p * weights.sum()] = 0
+    if pick.typical_p < 1:
+        kept = weights[weights > 0] / weights.sum()
+        distances = np.abs(np.log(kept) - kept @ np.log(kept))
+        nearest = np.argsort(distances)
+        farthest = distances[nearest[(np.cumsum(kept[nearest]) < pick.typical_p).sum()]]
+        weights[np.flatnonzero(distances > farthest)] = 0
     return (weights / weights.sum())[np.argsort(order)]
 
 
@@ -94,6 +100,7 @@ def assert_follows(token_ids, probabilities):
         top_p=st.sampled_from([1.0, 0.937, 0.513, 1e-9]),
         top_k=st.sampled_from([0, 1, 7, 500]),
         min_p=st.sampled_from([0.0, 0.03, 0.4]),
+        typical_p=st.sampled_from([1.0, 1.0, 0.871, 0.313, 1e-9]),
         repetition_penalty=st.sampled_from([1.0, 2.0, 0.5]),
         frequency_penalty=st.sampled_from([0.0, 0.75, -0.25]),
         presence_penalty=st.sampled_from([0.0, 1.5]),
@@ -109,6 +116,18 @@ def test_draws_follow_the_slow_twin(seed, size, pick, history, bias, kernels):
     logits[:12] += 2
     output = sample(logits, draws(pick._replace(seed=seed), 4000), history, bias, kernels=kernels)
     assert_follows(output.token_ids, slow_probabilities(logits, pick, history, bias))
+
+
+@pytest.mark.parametrize("typical_p", [0.2, 0.6, 0.9])
+def test_typical_p_keeps_what_transformers_keeps(typical_p):
+    import torch
+    from transformers import TopPLogitsWarper, TypicalLogitsWarper
+
+    logits = np.random.default_rng(0).normal(0, 1.5, 100)
+    scores = TopPLogitsWarper(0.95)(None, torch.tensor(logits)[None] / 0.8)
+    scores = TypicalLogitsWarper(typical_p)(None, scores)
+    output = sample(logits, draws(Pick(temperature=0.8, top_p=0.95, typical_p=typical_p), 4000))
+    assert set(output.token_ids) == set(np.flatnonzero(scores[0].isfinite()))
 
 
 @pytest.mark.parametrize("counter", ["seed", "choice", "position"])

@@ -1,66 +1,13 @@
 """The scheduler and the step loop against a scripted backend, with the pages audited every step."""
 
-from collections import Counter
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scripted_backend import POISON_ID, ScriptedBackend, logprob_of, next_token
-from tokenmill.engine.core import EngineCore
+from tests.support.harness import Harness, constraint, solo
+from tests.support.scripted_backend import OUT_OF_MEMORY_ID, POISON_ID, logprob_of, next_token
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
-from tokenmill.engine.sequence import Task
 from tokenmill.errors import GenerationError
-from tokenmill.jobs import Generated, Job, Prefilled, Sampling
-
-
-class Harness:
-    def __init__(self, num_pages=100, max_num_seqs=8, max_step_tokens=64, drafter=NoDrafts):
-        self.backend = ScriptedBackend(num_pages)
-        self.core = EngineCore(self.backend, max_num_seqs, max_step_tokens)
-        self.scheduler = self.core.scheduler
-        self.limits = max_num_seqs, max_step_tokens
-        self.drafter = drafter
-        self.updates = {}
-
-    def submit(self, prompt_ids, max_tokens=4, n=1, **options):
-        options = {"generated_ids": ((),) * n, "num_logprobs": 0} | options
-        job = Job(
-            prompt_ids=prompt_ids, sampling=Sampling(seed=0), max_tokens=max_tokens, **options
-        )
-        updates = []
-        task = Task(job, updates.append, self.drafter)
-        self.updates[task] = updates
-        self.scheduler.add(task)
-        return task
-
-    def step(self):
-        if not self.scheduler.is_idle:
-            self.core.step()
-            step = self.backend.steps[-1]
-            assert len(step.first_positions) <= self.limits[0]
-            assert 0 < len(step.token_ids) <= self.limits[1]
-        self.audit()
-
-    def finish(self):
-        for _ in range(5000):
-            if self.scheduler.is_idle:
-                return self.audit()
-            self.step()
-        raise AssertionError("the engine makes no progress")
-
-    def audit(self):
-        pool = self.scheduler.pool
-        held = Counter(page for sequence in self.scheduler.running for page in sequence.page_ids)
-        assert held == {page: count for page, count in enumerate(pool.ref_counts) if count}
-        assert pool.num_available == pool.num_pages - len(held)
-        assert not any(sequence.page_ids for sequence in self.scheduler.waiting)
-
-    def output(self, task, choice=0):
-        own = [u for u in self.updates[task] if isinstance(u, Generated) and u.choice == choice]
-        return [token_id for update in own for token_id in update.token_ids]
-
-    def rows_computed(self):
-        return sum(len(step.token_ids) for step in self.backend.steps)
+from tokenmill.jobs import BeamSearch, Prefilled
 
 
 def expected_output(job, choice):
@@ -72,7 +19,7 @@ def expected_output(job, choice):
     return token_ids[len(job.prompt_ids) :]
 
 
-jobs = st.fixed_dictionaries(
+plain_jobs = st.fixed_dictionaries(
     {
         "prompt_ids": st.builds(
             lambda shared, own: [0, 1, 2] * shared + own,
@@ -85,13 +32,34 @@ jobs = st.fixed_dictionaries(
         "num_prompt_logprobs": st.sampled_from([None, None, 0]),
     }
 )
+features = st.fixed_dictionaries(
+    {"banned_sequences": st.sampled_from([(), [[1]], [[0, 1], [1, 2, 0]]])},
+    optional={"min_tokens": st.integers(0, 9)},
+)
+grammars = st.sampled_from(["start: /(ab?c|xyzzy)+/", 'start: /[abc]{2,9}/ "zzyx" /[abc]*/'])
+searches = st.builds(BeamSearch, width=st.integers(3, 5), early_stopping=st.booleans())
+jobs = st.one_of(
+    plain_jobs,
+    st.builds(lambda job, more: job | more, plain_jobs, features),
+    st.builds(
+        lambda job, more, grammar: job | more | {"constraint": constraint(grammar)},
+        plain_jobs,
+        features,
+        grammars,
+    ),
+    st.builds(
+        lambda job, more, beams: job | more | {"beams": beams}, plain_jobs, features, searches
+    ),
+)
 cancellations = st.tuples(st.integers(0, 9), st.sampled_from([None, 0, 1]))
 
 
 @settings(max_examples=300)
 @given(
     actions=st.lists(
-        st.one_of(jobs, jobs, st.integers(1, 6), cancellations), min_size=4, max_size=25
+        st.one_of(jobs, st.integers(1, 6), st.integers(1, 2), cancellations),
+        min_size=4,
+        max_size=25,
     ),
     num_pages=st.integers(10, 24),
     max_num_seqs=st.integers(1, 6),
@@ -120,14 +88,42 @@ def test_any_schedule_gives_each_job_its_solo_output(actions, **limits):
             ends = range(2, len(job.prompt_ids) + 1)
             scores = [score.logprob for score in updates[0].prompt_scores]
             assert scores == [logprob_of(job.prompt_ids[:end]) for end in ends]
-        for choice in range(len(job.generated_ids)):
-            output, expected = harness.output(task, choice), expected_output(job, choice)
-            endings = [u.ended_by for u in updates[1:] if u.choice == choice and u.ended_by]
+        for choice, (expected, endings) in enumerate(solo(job)):
+            output = harness.output(task, choice)
             if (task, choice) in cancelled:
                 assert output == expected[: len(output)]
             else:
-                is_stopped = bool(expected) and expected[-1] in job.stop_ids
-                assert (output, endings) == (expected, ["stop_id" if is_stopped else "length"])
+                assert (output, harness.endings(task, choice)) == (expected, endings)
+
+
+@given(plain_jobs)
+def test_a_job_alone_gets_what_the_model_picks(options):
+    job = Harness().submit(**options).job
+    for choice, (output, endings) in enumerate(solo(job)):
+        expected = expected_output(job, choice)
+        is_stopped = bool(expected) and expected[-1] in job.stop_ids
+        assert (output, endings) == (expected, ["stop_id" if is_stopped else "length"])
+
+
+def test_banned_sequences_never_appear_even_across_the_prompts_end():
+    harness = Harness(drafter=LookupDrafter)
+    free = harness.submit([2, 0, 1], max_tokens=60)
+    banned = harness.submit([2, 0, 1], max_tokens=60, banned_sequences=[[0, 1, 2], [3]])
+    harness.finish()
+    free_text, text = (bytes([0, 1, *harness.output(task)]) for task in (free, banned))
+    assert free_text.startswith(bytes([0, 1, 2])) and 3 in free_text
+    assert bytes([0, 1, 2]) not in text and 3 not in text
+    assert bytes([1, 2]) in text
+
+
+def test_beams_share_their_pages_and_compute_each_token_once():
+    harness = Harness()
+    harness.submit([1] * 40, max_tokens=10, beams=BeamSearch(width=4))
+    for _ in range(10):
+        harness.step()
+    assert harness.scheduler.is_idle
+    assert harness.rows_computed() == 40 + 4 * 9
+    assert len(harness.scheduler.pool.ref_counts) <= 10 + 4 * 3
 
 
 def test_a_long_prompt_does_not_stall_a_stream():
@@ -204,7 +200,9 @@ def test_one_failure_fails_only_its_own_job():
     poisoned = harness.submit([1, POISON_ID], n=2)
     deaf = harness.submit([1, 1], n=2)
     deaf.deliver = lambda update: 1 / 0
+    starved = harness.submit([OUT_OF_MEMORY_ID] * 100)
     bystander = harness.submit([1, 2])
     harness.finish()
     assert [type(update) for update in harness.updates[poisoned]] == [GenerationError]
+    assert [str(update) for update in harness.updates[starved]] == ["Out of memory."]
     assert harness.output(bystander) == expected_output(bystander.job, 0)

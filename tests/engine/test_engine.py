@@ -25,7 +25,7 @@ def last_of(updates):
 
 def test_a_dead_loop_answers_running_and_waiting_jobs():
     backend, may_fail = ScriptedBackend(5000), threading.Event()
-    backend.result = lambda: may_fail.wait(60) / 0
+    backend.result = lambda masks: may_fail.wait(60) / 0
     engine, inboxes = start(backend), [queue.SimpleQueue() for _ in range(3)]
     for inbox in inboxes:
         engine.submit(JOB, inbox.put)

@@ -7,16 +7,25 @@ import numpy as np
 from tokenmill.backends.step import StepOutput
 
 POISON_ID = 666
+OUT_OF_MEMORY_ID = 667
+NUM_PICKED_IDS = 7  # prompts may hold higher ones
 
 
 def next_token(token_ids, choice):
     """Mostly a short cycle, so that drafts are sometimes right, yet sensitive to every token."""
     digest = zlib.crc32(bytes(t % 256 for t in [*token_ids, choice]))
-    return (token_ids[-1] + 1) % 3 if digest % 5 else digest % 7
+    return (token_ids[-1] + 1) % 3 if digest % 5 else digest % NUM_PICKED_IDS
 
 
 def logprob_of(token_ids):
     return -float(zlib.crc32(bytes(t % 256 for t in token_ids)) % 1000)
+
+
+def likeliest_after(token_ids):
+    """Ids and logprobs for a beam."""
+    logprobs = [logprob_of([*token_ids, id]) / 256 for id in range(NUM_PICKED_IDS)]
+    order = np.argsort(np.negative(logprobs), kind="stable")
+    return order, np.take(logprobs, order)
 
 
 class ScriptedBackend:
@@ -42,13 +51,37 @@ class ScriptedBackend:
         for token_id, (pages, position) in zip(step.token_ids, places, strict=True):
             self.slots[pages[position // self.page_tokens], position % self.page_tokens] = token_id
 
-        token_ids, logprobs = [], []
-        for pick in step.picks:
+        num_picks = len(step.picks)
+        output = StepOutput(
+            np.zeros(num_picks, int),
+            np.zeros(num_picks),
+            np.ones(num_picks, int),
+            np.zeros((num_picks, NUM_PICKED_IDS), int),
+            np.zeros((num_picks, NUM_PICKED_IDS)),
+            failures={
+                s: "Out of memory."
+                for s, rows in enumerate(np.split(step.token_ids, step.row_starts[1:-1]))
+                if OUT_OF_MEMORY_ID in rows
+            },
+        )
+        for i, pick in enumerate(step.picks):
             pages, position = places[pick["row"]]
             seen = self.slots[pages].flatten()[: position + 1].tolist()
-            sampled = next_token(seen, int(pick["choice"]))
-            token_ids.append(int(pick["given_id"]) if pick["is_given"] else sampled)
-            logprobs.append(np.nan if POISON_ID in seen else logprob_of([*seen, token_ids[-1]]))
-        no_top = np.zeros((len(token_ids), 0))
-        ranks = np.ones(len(token_ids), int)
-        return StepOutput(np.array(token_ids, int), np.array(logprobs), ranks, no_top, no_top)
+            token_id = pick["given_id"] if pick["is_given"] else _sample(step, i, seen, masks)
+            if token_id is None or POISON_ID in seen:
+                output.logprobs[i] = np.nan
+                continue
+            output.token_ids[i], output.logprobs[i] = token_id, logprob_of([*seen, int(token_id)])
+            if pick["num_top"]:
+                output.top_ids[i], output.top_logprobs[i] = likeliest_after(seen)
+        return output
+
+
+def _sample(step, index, seen, masks):
+    """The first id from `next_token` on that is neither masked nor biased away."""
+    pick = step.picks[index]
+    first = next_token(seen, int(pick["choice"]))
+    banned_ids = step.bias_ids[pick["bias_start"] : pick["bias_end"]].tolist()
+    mask = int(masks[index, 0]) if pick["is_masked"] else -1
+    in_turn = [(first + i) % NUM_PICKED_IDS for i in range(NUM_PICKED_IDS)]
+    return next((id for id in in_turn if mask >> id & 1 and id not in banned_ids), None)

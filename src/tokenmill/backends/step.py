@@ -1,6 +1,7 @@
 """The contract between the engine and a backend."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, get_type_hints
 
 import numpy as np
@@ -28,6 +29,7 @@ class Pick(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
@@ -47,7 +49,8 @@ PICK = np.dtype(
     [
         (name, np.uint64 if name == "seed" else np.float32 if kind is float else np.int32)
         for name, kind in get_type_hints(Pick).items()
-    ]
+    ],
+    align=True,
 )
 
 
@@ -76,6 +79,8 @@ class StepOutput:
     ranks: Ints
     top_ids: Ints  # [pick, the largest num_top]
     top_logprobs: Floats
+    # By sequence: why the backend could not compute it. Its picks' rows mean nothing.
+    failures: Mapping[int, str] = field(default_factory=dict)
 
 
 class LaunchedStep(Protocol):

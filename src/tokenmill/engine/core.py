@@ -3,6 +3,7 @@
 import logging
 
 from tokenmill.backends.step import Backend
+from tokenmill.engine.beams import Search
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Task
 from tokenmill.engine.steps import Outcome, StepBuilder
@@ -21,11 +22,23 @@ class EngineCore:
 
     def step(self) -> None:
         builder = StepBuilder(self.scheduler.schedule())
-        output = self._backend.launch(builder.build()).result()
-        for outcome in builder.split(output):
+        launched = self._backend.launch(builder.build())
+        outcomes = list(builder.split(launched.result(builder.compute_masks())))
+        # Grammars advance first. They let go of the GIL, which a woken receiver would keep.
+        for outcome in outcomes:
+            outcome.chunk.sequence.extend(outcome.token_ids)
+        for outcome in outcomes:
             self._apply(outcome)
+        for task in dict.fromkeys(outcome.chunk.sequence.task for outcome in outcomes):
+            if task.search and task.sequences:
+                self._continue_search(task, task.search)
 
     def cancel(self, task: Task, choice: int | None = None) -> None:
+        if task.search and choice is not None:  # a choice is a result, and not one of the beams
+            task.search.wanted_choices.discard(choice)
+            if task.search.wanted_choices:
+                return
+            choice = None
         for sequence in reversed(list(task.sequences.values())):
             if choice in (None, sequence.choice):
                 self.scheduler.remove(sequence)
@@ -39,15 +52,13 @@ class EngineCore:
         sequence, task = chunk.sequence, chunk.sequence.task
         if not task.sequences:
             return  # another of its choices failed in this step
-        if outcome.has_failed:
-            message = "The model's logits are not numbers. Its weights may be damaged, or overflow."
-            self.fail(task, GenerationError(message))
+        if outcome.failure is not None:
+            self.fail(task, GenerationError(outcome.failure))
             return
 
         num_accepted = max(len(outcome.token_ids) - 1, 0)
         if chunk.draft_ids:
             sequence.drafter.record(len(chunk.draft_ids), num_accepted)
-        sequence.token_ids.extend(outcome.token_ids)
         self.scheduler.mark_computed(sequence, chunk.num_tokens + num_accepted)
         task.prompt_scores += outcome.prompt_scores
 
@@ -55,12 +66,27 @@ class EngineCore:
             task.is_prefilled = True
             self.scheduler.add_other_choices(sequence)
             self._deliver(task, Prefilled(task.num_cached_tokens or 0, task.prompt_scores))
+        if task.search and outcome.scores:
+            banned_ids = task.bans.after(sequence.token_ids)
+            task.search.report(sequence.choice, sequence.token_ids, banned_ids, *outcome.scores)
         ended_by = sequence.ended_by if task.is_prefilled else None
         if outcome.token_ids or ended_by:
             update = Generated(sequence.choice, outcome.token_ids, outcome.scores, ended_by)
             self._deliver(task, update)
         if ended_by:
             self.cancel(task, sequence.choice)
+
+    def _continue_search(self, task: Task, search: Search) -> None:
+        if not search.is_round_complete:
+            # The other beams may be waiting for these very pages. Full ones stay in the cache.
+            for beam in search.reports:
+                self.scheduler.set_aside(task.sequences[beam])
+        elif branches := search.advance():
+            self.scheduler.branch(task, branches)
+        else:
+            for update in search.results():
+                self._deliver(task, update)
+            self.cancel(task)
 
     def _deliver(self, task: Task, update: Update) -> None:
         if not task.sequences:

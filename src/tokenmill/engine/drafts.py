@@ -7,21 +7,35 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from tokenmill.grammars.matcher import Matcher
+
 
 class Drafter(Protocol):
     """One sequence's source of drafts."""
+
+    @property
+    def num_certain(self) -> int:
+        """How many of the next tokens it knows for sure."""
 
     def propose(self, token_ids: "array[int]", limit: int) -> Sequence[int]: ...
 
     def record(self, num_proposed: int, num_accepted: int) -> None: ...
 
+    def under(self, matcher: Matcher) -> "Drafter":
+        """The drafter to use instead, for a sequence with a grammar."""
+
 
 class NoDrafts:
+    num_certain = 0
+
     def propose(self, token_ids: "array[int]", limit: int) -> Sequence[int]:
         return ()
 
     def record(self, num_proposed: int, num_accepted: int) -> None:
         """Nothing was proposed."""
+
+    def under(self, matcher: Matcher) -> Drafter:
+        return self
 
 
 class LookupDrafter:
@@ -30,6 +44,8 @@ class LookupDrafter:
     _MATCH_LENGTHS = (12, 6, 3)  # a longer match is likelier to go on
     _FIRST_DRAFT_LENGTH = 2
     _MAX_PAUSE_STEPS = 16
+
+    num_certain = 0
 
     def __init__(self) -> None:
         self._draft_length = self._FIRST_DRAFT_LENGTH
@@ -59,6 +75,35 @@ class LookupDrafter:
         else:
             self._pause_steps = self._next_pause_steps
             self._next_pause_steps = min(2 * self._next_pause_steps + 1, self._MAX_PAUSE_STEPS)
+
+    def under(self, matcher: Matcher) -> Drafter:
+        return GrammarDrafter(self, matcher)
+
+
+class GrammarDrafter:
+    """Proposes the tokens that a grammar forces, or else those guesses that it allows."""
+
+    def __init__(self, guesser: Drafter, matcher: Matcher) -> None:
+        self._guesser = guesser
+        self._matcher = matcher
+        self._has_guessed = False
+
+    @property
+    def num_certain(self) -> int:
+        return len(self._matcher.forced_ids)
+
+    def propose(self, token_ids: "array[int]", limit: int) -> Sequence[int]:
+        self._has_guessed = not self.num_certain
+        if self._has_guessed:
+            return self._matcher.usable_drafts(self._guesser.propose(token_ids, limit))
+        return self._matcher.forced_ids[:limit]
+
+    def record(self, num_proposed: int, num_accepted: int) -> None:
+        if self._has_guessed:
+            self._guesser.record(num_proposed, num_accepted)
+
+    def under(self, matcher: Matcher) -> Drafter:
+        return self._guesser.under(matcher)
 
 
 def _find_earlier(text: bytes, num_tokens: int, token_bytes: int) -> int:

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from tokenmill.backends.step import Backend
 from tokenmill.config import ModelConfig
+from tokenmill.engine.beams import Search, check_beams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.sequence import Task
-from tokenmill.errors import EngineStoppedError, InvalidRequestError
+from tokenmill.errors import EngineStoppedError
+from tokenmill.grammars.compiler import GrammarCompiler
 from tokenmill.jobs import Job, Update, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Engine:
         self.max_model_len = max_model_len
         self._core = EngineCore(backend, config.max_num_seqs, config.max_num_batched_tokens)
         self._make_drafter = DRAFTERS[config.speculation]
+        self._grammars = GrammarCompiler(vocabulary, vocab_size)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Orders each submission before or after the stop, so that none is left unanswered.
         self._stop_lock = threading.RLock()
@@ -44,11 +47,15 @@ class Engine:
         return self._stop_message is None
 
     def check(self, job: Job) -> None:
-        if job.constraint or job.beams:
-            raise InvalidRequestError("Constraints and beams are not supported.")
+        if job.beams:
+            check_beams(job, job.beams)
+        if job.constraint:
+            self._grammars.check(job.constraint)
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
-        task = Task(job, deliver, self._make_drafter)
+        matcher = self._grammars.start(job.constraint, job.stop_ids) if job.constraint else None
+        search = Search(job, job.beams, self.vocab_size) if job.beams and job.max_tokens else None
+        task = Task(job, deliver, self._make_drafter, matcher, search)
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)

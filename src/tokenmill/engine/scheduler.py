@@ -8,10 +8,12 @@ from collections import OrderedDict
 from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
+from tokenmill.engine.beams import Branch
 from tokenmill.engine.pages import PagePool
 from tokenmill.engine.sequence import Sequence, Task
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
+# There, only certain drafts are made, whose rows would have to be computed anyway.
 _MAX_ROWS_TO_DRAFT_FOR = 4
 _MAX_ROWS_WITH_DRAFTS = 12
 
@@ -69,29 +71,51 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         task = sequence.task
         del task.sequences[sequence.choice]
+        if self.set_aside(sequence) and task.sequences and not task.is_prefilled:
+            self.add(task)  # another choice takes over the prompt
+
+    def set_aside(self, sequence: Sequence) -> bool:
+        """Leaves it neither running nor waiting, and returns whether it was either."""
         if sequence in self.waiting:
             del self.waiting[sequence]
         elif sequence.page_ids:
             self.running.remove(sequence)
             self._release_pages(sequence)
         else:
-            return
-        if task.sequences and not task.is_prefilled:
-            self.add(task)  # another choice takes over the prompt
+            return False
+        return True
+
+    def branch(self, task: Task, branches: Ids[Branch]) -> None:
+        """Replaces a task's sequences by their children, which take over their place and pages."""
+        parents = task.sequences
+        place = next(i for i, sequence in enumerate(self.running) if sequence.task is task)
+        room = self._max_num_seqs - sum(sequence.task is not task for sequence in self.running)
+        task.sequences = {}
+        heirs: list[Sequence] = []
+        for choice, (parent_choice, token_id) in enumerate(branches):
+            parent = parents[parent_choice]
+            child = task.sequences[choice] = parent.branch(choice, token_id)
+            if parent.page_ids and len(heirs) < room:
+                self._share(child, parent.page_ids, parent.num_computed_tokens)
+                heirs.append(child)
+            else:
+                self._wait_at_front(child)
+        for parent in parents.values():
+            self.set_aside(parent)
+        self.running[place:place] = heirs
 
     def schedule(self) -> Plan:
         plan = Plan()
         num_preemptions = self.num_preemptions
         while len(plan.chunks) < len(self.running) and plan.num_tokens < self._max_step_tokens:
             sequence = self.running[len(plan.chunks)]
-            if self._grow(sequence, len(sequence.token_ids)):
+            if self._grow(sequence, len(sequence.token_ids), plan):
                 plan.add(sequence, self._max_step_tokens)
             else:
                 self._preempt_newest()
         if self.num_preemptions == num_preemptions:
             self._admit_waiting(plan)
-        if 0 < plan.num_tokens <= _MAX_ROWS_TO_DRAFT_FOR:
-            self._add_drafts(plan)
+        self._add_drafts(plan)
         return plan
 
     def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
@@ -124,17 +148,13 @@ class Scheduler:
         sibling = self._sibling_with_prompt(sequence)
         if sibling and num_reused < sequence.num_prompt_tokens - 1:
             num_reused = sequence.num_prompt_tokens - 1
-            shared = sibling.page_ids[: num_reused // page_tokens].tolist()
+            shared = sibling.page_ids[: self._pages_for(num_reused)].tolist()
 
-        num_new = self._pages_for(len(sequence.token_ids)) - len(shared)
+        num_new = self._pages_for(len(sequence.token_ids)) - num_reused // page_tokens
         if num_new + self.pool.count_idle(shared) > self.pool.num_available:
             return False
-        self.pool.share(shared)
-        sequence.page_ids.extend(shared)
-        self._grow(sequence, len(sequence.token_ids))
-        if sibling and num_reused % page_tokens:
-            plan.page_copies += sibling.page_ids[len(shared)], sequence.page_ids[len(shared)]
-        sequence.num_computed_tokens = num_reused
+        self._share(sequence, shared, num_reused)
+        self._grow(sequence, len(sequence.token_ids), plan)
         if task.num_cached_tokens is None:
             task.num_cached_tokens = min(num_reused, sequence.num_prompt_tokens - 1)
         return True
@@ -144,21 +164,42 @@ class Scheduler:
         return next((s for s in siblings if s.num_computed_tokens >= s.num_prompt_tokens), None)
 
     def _add_drafts(self, plan: Plan) -> None:
-        spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
+        max_guesses = 0
+        if 0 < plan.num_tokens <= _MAX_ROWS_TO_DRAFT_FOR:
+            spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
+            max_guesses = spare_rows // len(plan.chunks)
         for chunk in plan.chunks:
             sequence = chunk.sequence
-            limit = min(spare_rows // len(plan.chunks), sequence.num_tokens_allowed - 1)
+            limit = min(
+                max(max_guesses, sequence.drafter.num_certain),
+                self._max_step_tokens - plan.num_tokens,
+                sequence.num_tokens_allowed - 1,
+            )
             if limit > 0 and chunk.samples:
                 draft_ids = sequence.drafter.propose(sequence.token_ids, limit)
-                if self._grow(sequence, len(sequence.token_ids) + len(draft_ids)):
+                if self._grow(sequence, len(sequence.token_ids) + len(draft_ids), plan):
                     chunk.draft_ids = draft_ids
+                    plan.num_tokens += len(draft_ids)
 
-    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        num_missing = self._pages_for(num_tokens) - len(sequence.page_ids)
-        if num_missing > 0 and num_missing > self.pool.num_available:
+    def _share(self, sequence: Sequence, pages: Ids[int], num_tokens: int) -> None:
+        self.pool.share(pages)
+        sequence.page_ids.extend(pages)
+        sequence.num_computed_tokens = num_tokens
+
+    def _grow(self, sequence: Sequence, num_tokens: int, plan: Plan) -> bool:
+        """Gives it pages of its own to write to, copying a shared one that it would write into."""
+        pool, page_ids = self.pool, sequence.page_ids
+        index = sequence.num_computed_tokens // self._page_tokens
+        must_copy = index < len(page_ids) and pool.ref_counts[page_ids[index]] > 1
+        num_missing = max(self._pages_for(num_tokens) - len(page_ids), 0)
+        if num_missing + must_copy > pool.num_available:
             return False
+        if must_copy:
+            source, page_ids[index] = page_ids[index], pool.allocate()
+            plan.page_copies += source, page_ids[index]
+            pool.release([source])
         for _ in range(num_missing):
-            sequence.page_ids.append(self.pool.allocate())
+            page_ids.append(pool.allocate())
         return True
 
     def _preempt_newest(self) -> None:

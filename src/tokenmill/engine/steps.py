@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.backends.step import PICK, Pick, Step, StepOutput
+from tokenmill.backends.step import PICK, Masks, Pick, Step, StepOutput
 from tokenmill.engine.scheduler import Chunk, Plan
+from tokenmill.engine.sequence import Sequence
 from tokenmill.jobs import Score
 
 
@@ -18,10 +19,11 @@ class Outcome:
 
     chunk: Chunk
     prompt_scores: list[Score]
-    # The sampled token, and one more for each draft that it confirmed.
+    # The sampled token, and one more for each draft that it confirmed. A beam samples nothing,
+    # and has one score, for the likeliest tokens in it.
     token_ids: list[int]
     scores: list[Score]
-    has_failed: bool
+    failure: str | None = None
 
 
 class StepBuilder:
@@ -66,6 +68,23 @@ class StepBuilder:
             bias_values=np.array(self._bias_values, np.float32),
         )
 
+    def compute_masks(self) -> Masks | None:
+        """For the step that was built. Only the rows of masked picks are written."""
+        masks = None
+        for chunk, (_, sampled) in zip(self._plan.chunks, self._pick_ranges, strict=True):
+            sequence, draft_ids = chunk.sequence, chunk.draft_ids
+            if not (matcher := sequence.matcher):
+                continue
+            if masks is None:
+                masks = np.empty((len(self._picks), matcher.num_mask_words), np.uint32)
+            for num_drafts, i in enumerate(sampled):
+                if num_drafts:
+                    matcher.try_draft(draft_ids[num_drafts - 1])
+                banned_ids = sequence.task.bans.after(sequence.token_ids, draft_ids[:num_drafts])
+                may_stop = sequence.may_stop_at(self._picks[i].position)
+                matcher.fill_mask(masks[i], may_stop, banned_ids)
+        return masks
+
     def split(self, output: StepOutput) -> Iterator[Outcome]:
         token_ids, logprobs = output.token_ids.tolist(), output.logprobs.tolist()
 
@@ -81,21 +100,23 @@ class StepBuilder:
                 if self._picks[i].wants_logprobs
             ]
 
-        for chunk, (scored, sampled) in zip(self._plan.chunks, self._pick_ranges, strict=True):
-            stop_ids = chunk.sequence.task.job.stop_ids
+        for index, chunk in enumerate(self._plan.chunks):
+            scored, sampled = self._pick_ranges[index]
+            task = chunk.sequence.task
             num_kept = 1
             for i, draft_id in zip(sampled, chunk.draft_ids, strict=False):
-                if token_ids[i] != draft_id or draft_id in stop_ids or math.isnan(logprobs[i]):
+                is_confirmed = token_ids[i] == draft_id and not math.isnan(logprobs[i])
+                if not is_confirmed or draft_id in task.job.stop_ids:
                     break
                 num_kept += 1
             kept = sampled[:num_kept]
-            yield Outcome(
-                chunk,
-                prompt_scores=scores_of(scored),
-                token_ids=token_ids[kept.start : kept.stop],
-                scores=scores_of(kept),
-                has_failed=any(map(math.isnan, logprobs[scored.start : kept.stop])),
-            )
+            if index in output.failures:
+                yield Outcome(chunk, [], [], [], output.failures[index])
+            elif any(map(math.isnan, logprobs[scored.start : kept.stop])):
+                yield Outcome(chunk, [], [], [], _why_nothing_was_picked(chunk.sequence))
+            else:
+                new_ids = [] if task.search else token_ids[kept.start : kept.stop]
+                yield Outcome(chunk, scores_of(scored), new_ids, scores_of(kept))
 
     def _add_scoring_picks(self, chunk: Chunk, row_of_position_zero: int) -> range:
         sequence, first_pick = chunk.sequence, len(self._picks)
@@ -119,6 +140,11 @@ class StepBuilder:
         if not chunk.samples:
             return range(first_pick, first_pick)
         task, length = sequence.task, len(sequence.token_ids)
+        if task.search:
+            num_top = task.search.num_top(sequence.token_ids, task.bans.after(sequence.token_ids))
+            row = row_of_position_zero + length - 1
+            self._picks.append(Pick(row=row, is_given=True, wants_logprobs=True, num_top=num_top))
+            return range(first_pick, first_pick + 1)
         job, sampling = task.job, task.job.sampling
         history_start = len(self._history_ids)
         has_history = sampling.has_penalties
@@ -126,10 +152,8 @@ class StepBuilder:
             self._history_ids += sequence.token_ids
             self._history_ids.extend(chunk.draft_ids)
         for position in range(length, length + len(chunk.draft_ids) + 1):
-            may_stop = position - sequence.num_prompt_tokens >= job.min_tokens
-            bias_ids, bias_values = task.bias if may_stop else task.bias_without_stops
-            self._bias_ids += bias_ids
-            self._bias_values += bias_values
+            bias_start = len(self._bias_ids)
+            self._add_bias(chunk, position)
             self._picks.append(
                 Pick(
                     seed=sampling.seed,
@@ -141,6 +165,7 @@ class StepBuilder:
                     temperature=sampling.temperature,
                     top_p=sampling.top_p,
                     min_p=sampling.min_p,
+                    typical_p=sampling.typical_p,
                     top_k=sampling.top_k,
                     repetition_penalty=sampling.repetition_penalty,
                     frequency_penalty=sampling.frequency_penalty,
@@ -148,8 +173,31 @@ class StepBuilder:
                     history_start=history_start,
                     output_start=history_start + sequence.num_prompt_tokens * has_history,
                     history_end=history_start + position * has_history,
-                    bias_start=len(self._bias_ids) - len(bias_ids),
+                    bias_start=bias_start,
                     bias_end=len(self._bias_ids),
+                    is_masked=sequence.matcher is not None,
                 )
             )
         return range(first_pick, len(self._picks))
+
+    def _add_bias(self, chunk: Chunk, position: int) -> None:
+        """Under a grammar, tokens are ruled out by the mask instead, which can overrule that."""
+        sequence, task = chunk.sequence, chunk.sequence.task
+        keeps_stops = sequence.matcher or sequence.may_stop_at(position)
+        bias_ids, bias_values = task.bias if keeps_stops else task.bias_without_stops
+        self._bias_ids += bias_ids
+        self._bias_values += bias_values
+        if task.job.sampling.banned_sequences and not sequence.matcher:
+            draft_ids = chunk.draft_ids[: position - len(sequence.token_ids)]
+            banned_ids = task.bans.after(sequence.token_ids, draft_ids)
+            self._bias_ids.extend(banned_ids)
+            self._bias_values.extend([-math.inf] * len(banned_ids))
+
+
+def _why_nothing_was_picked(sequence: Sequence) -> str:
+    if sequence.matcher and (error := sequence.matcher.error):
+        return f"The reply's grammar failed: {error}"
+    message = "The model's logits are not numbers. Its weights may be damaged, or overflow."
+    if sequence.task.job.sampling.banned_sequences:
+        message += " Or else bad_words rule out every token."
+    return message

@@ -1,0 +1,1 @@
+"""Keeps a reply inside a grammar, through llguidance, which is imported on first use."""

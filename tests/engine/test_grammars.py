@@ -1,0 +1,123 @@
+"""Constraints in the engine, on the scripted backend, whose ids are the letters "abcxyz"."""
+
+import re
+
+import pytest
+
+from tests.support.harness import END_ID, LETTERS, Harness, constraint
+from tests.support.scripted_backend import NUM_PICKED_IDS
+from tokenmill.engine.drafts import LookupDrafter, NoDrafts
+from tokenmill.errors import GenerationError, InvalidRequestError
+from tokenmill.grammars.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
+
+STOP_AT_END = frozenset({END_ID})
+
+
+def replies(grammar, drafter=NoDrafts, **options):
+    harness = Harness(drafter=drafter)
+    options = {"max_tokens": 60, "n": 3, "stop_ids": STOP_AT_END} | options
+    task = harness.submit([0, 1, 2] * 2, constraint=constraint(grammar), **options)
+    harness.finish()
+    choices = range(len(task.job.generated_ids))
+    return [(LETTERS.decode(harness.output(task, c)), *harness.endings(task, c)) for c in choices]
+
+
+@pytest.mark.parametrize(
+    ("grammar", "options", "pattern"),
+    [
+        ("start: /x[ab]{3,9}zy/", {}, "x[ab]{3,9}zy<end>"),
+        ('start: ""', {}, "<end>"),
+        ('start: "x" <[6]> "y"', {}, "x<end>y<end>"),
+        ("start: /a{1,9}/", {}, "a{1,3}<end>"),
+        # The grammar outranks all of these, which still count where it leaves a choice.
+        ("start: /a{1,9}/", {"min_tokens": 5}, "a{5,8}<end>"),
+        ("start: /a{1,9}/", {"min_tokens": 20}, "a{9}<end>"),
+        ("start: /a{1,9}/", {"stop_ids": frozenset()}, "a{9}<end>"),
+        ("start: /ab[abc]{9}/", {"banned_sequences": [[0, 1], [2]]}, "abb*a*<end>"),
+        ("start: /xy[abc]*/", {"stop_ids": frozenset({2, 3})}, "xy[ab]*[cx]"),
+    ],
+)
+@pytest.mark.parametrize("drafter", [NoDrafts, LookupDrafter])
+def test_a_reply_ends_only_where_the_grammar_may(grammar, options, pattern, drafter):
+    for text, ending in replies(grammar, drafter, **options):
+        assert re.fullmatch(pattern, text) and ending == "stop_id"
+
+
+def test_a_stop_id_at_the_token_limit_is_no_ending_unless_the_grammar_agrees():
+    assert replies('start: "xy"', n=1, max_tokens=1, stop_ids=frozenset({3})) == [("x", "length")]
+
+
+def test_a_job_resumes_from_every_point_of_its_reply():
+    grammar = 'start: /[abc]{4}/ "zzy" /[ax]{1,3}/'
+    ((whole, _),) = replies(grammar, n=1)
+    token_ids = [*LETTERS.encode(whole, False), END_ID]
+    starts = [token_ids[:length] for length in range(len(token_ids) + 1)]
+    rests = [replies(grammar, generated_ids=[start])[0] for start in starts]
+    assert rests == [(LETTERS.decode(token_ids[len(start) :]), "stop_id") for start in starts]
+
+
+@pytest.mark.parametrize("num_jobs", [1, 8])
+def test_forced_tokens_take_one_step_even_in_a_crowd(num_jobs):
+    harness = Harness(drafter=LookupDrafter, max_step_tokens=200)
+    tasks = [
+        harness.submit([i], max_tokens=20, constraint=constraint('start: "xyzzyxxyzzyxabcc"'))
+        for i in range(num_jobs)
+    ]
+    harness.finish()
+    assert {LETTERS.decode(harness.output(task)) for task in tasks} == {"xyzzyxxyzzyxabcc<end>"}
+    assert len(harness.backend.steps) == 1
+
+
+def test_a_grammar_that_cannot_take_tokens_back_gets_no_drafts():
+    grammar = 'start: body "zz"\nbody[max_tokens=30]: /[abc]*/'
+    assert replies(grammar, LookupDrafter, n=1) == replies(grammar, n=1)
+    assert replies(grammar, n=1)[0][0].endswith("zz<end>")
+
+
+def test_a_dead_end_fails_only_its_own_job():
+    harness = Harness()
+    doomed = harness.submit([1], constraint=constraint("start: /[ab]/ NONE\nNONE: /a/ & /b/"))
+    bystander = harness.submit([1], constraint=constraint("start: /[ab]/"))
+    harness.finish()
+    error = harness.updates[doomed][-1]
+    assert isinstance(error, GenerationError) and "no text can satisfy it" in str(error)
+    assert harness.endings(bystander) == ["stop_id"]
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("start: (", "Expected token"),
+        ("start: missing", "missing"),
+        ("start: NONE\nNONE: /a/ & /b/", "no text can satisfy it"),
+        ('start: "xy" NONE\nNONE: /a/ & /b/', "no text can satisfy it"),
+        ('start: "a" start', "Too many items"),
+        ('start: %json {"type": "integer", "minimum": 3, "maximum": 1}', "Unsatisfiable"),
+        ('start: %json {"$ref": "other.json"}', "does not fetch"),
+        ('start: "\ud800"', "not JSON serializable"),
+        pytest.param("start: " + "(" * 5000 + '"a"' + ")" * 5000, "too deeply", id="deep"),
+        pytest.param(f'start: "{"a" * MAX_GRAMMAR_LENGTH}"', "the limit is", id="long"),
+    ],
+)
+def test_a_faulty_grammar_is_refused_by_name(grammar, cause):
+    with pytest.raises(InvalidRequestError, match=f"^guided_grammar .*{cause}") as caught:
+        GrammarCompiler(LETTERS, NUM_PICKED_IDS).check(constraint(grammar))
+    assert caught.value.field == "guided_grammar"
+    assert len(str(caught.value)) <= 400
+
+
+def test_a_model_without_a_tokenizer_refuses_grammars():
+    with pytest.raises(InvalidRequestError, match="--tokenizer"):
+        GrammarCompiler(None, NUM_PICKED_IDS).check(constraint('start: "a"'))
+
+
+def test_a_checked_grammar_outlasts_the_bounded_cache_for_as_long_as_its_job():
+    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    constraints = [constraint(f"start: /a{{{count}}}/") for count in range(100)]
+    for each in [*constraints, constraint(constraints[-1].grammar)]:
+        compiler.check(each)
+    compiler.start(constraints[0], STOP_AT_END)
+    cache = compiler._compile_cached.cache_info()
+    assert (cache.misses, cache.hits, cache.currsize) == (100, 1, 64)
+    del constraints, each
+    assert not compiler._pinned
