@@ -113,7 +113,7 @@ def test_banned_sequences_never_appear_even_across_the_prompts_end():
     free_text, text = (bytes([0, 1, *harness.output(task)]) for task in (free, banned))
     assert free_text.startswith(bytes([0, 1, 2])) and 3 in free_text
     assert bytes([0, 1, 2]) not in text and 3 not in text
-    assert bytes([1, 2]) in text
+    assert {0, 1, 2} < set(text[2:])
 
 
 def test_beams_share_their_pages_and_compute_each_token_once():

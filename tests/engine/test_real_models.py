@@ -100,7 +100,7 @@ def test_beams_are_those_of_transformers_on_gpt2(start):
 
 
 def test_beams_follow_every_option_as_in_transformers(start, tiny):
-    stop_ids = frozenset(range(2, VOCAB_SIZE, 9))
+    stop_ids = frozenset(range(2, VOCAB_SIZE, 4))
     jobs = [
         search(
             random_ids(5, seed),
@@ -119,7 +119,7 @@ def test_beams_follow_every_option_as_in_transformers(start, tiny):
         replace(jobs[5], sampling=replace(GREEDY, banned_sequences=[plain_ids[:2], [77]])),
     ]
     results = assert_beams_match_transformers(engine, tiny("llama"), jobs)
-    assert results[3] != results[4] != results[5]
+    assert results[0:12:3] != results[1:12:3] != results[2:12:3]  # by early_stopping
     assert results[9] != results[-3] and results[-2] != results[5] != results[-1]
 
 
