@@ -47,7 +47,7 @@ TOKENMILL_INLINE void multiply_pairs(Tile tile, TileSums& output) {
   for (Index block = 0; block < tile.num_blocks; ++block) {
     const std::byte* input = tile.input + block * kRows * Format::kInputBlockBytes;
     for (Index pair = 0; pair < kBlock / 2; ++pair) {
-      tile.prefetcher.advance(kPairBytes);
+      tile.prefetcher.advance<kPairBytes>();
       Format::add_pair(sums, weights, input + pair * (Format::kInputBlockBytes / (kBlock / 2)));
       weights += kPairBytes;
     }

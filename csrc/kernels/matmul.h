@@ -26,12 +26,17 @@ void add_column_squares(const PanelSource& source, float* sums) {
 template <class Format>
 void pack_panel(const PanelSource& source, const float* factors, std::byte* panel) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {
-    PanelBlock block;
-    read_block(source, column, block);
-    for (Index c = 0; factors && c < kBlock; ++c) {
-      for (F32& weights : block[c]) weights *= factors[column + c];
+    std::byte* output = panel + column / kBlock * Format::kWeightBlockBytes;
+    if constexpr (requires { Format::copy_block(source, column, output); }) {
+      Format::copy_block(source, column, output);
+    } else {
+      PanelBlock block;
+      read_block(source, column, block);
+      for (Index c = 0; factors && c < kBlock; ++c) {
+        for (F32& weights : block[c]) weights *= factors[column + c];
+      }
+      Format::pack_block(block, output);
     }
-    Format::pack_block(block, panel + column / kBlock * Format::kWeightBlockBytes);
   }
 }
 
@@ -114,7 +119,7 @@ int32_t read_memory(const std::byte* data, Index num_bytes) {
                         kCacheLineBytes};
   I32 seen{};
   for (Index line = 0; line < num_bytes; line += kCacheLineBytes) {
-    prefetcher.advance(kCacheLineBytes);
+    prefetcher.advance<kCacheLineBytes>();
     for (Index at = 0; at < kCacheLineBytes; at += kVectorBytes)
       seen |= load<I32>(data + line + at);
   }

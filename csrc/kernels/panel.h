@@ -4,7 +4,7 @@
 // A format is a struct with:
 //
 //   kWeightBlockBytes, kInputBlockBytes
-//   pack_block       writes one block of a panel
+//   pack_block       writes one block of a panel; or copy_block, if it takes a file's own codes
 //   unpack_block     reads one row of one block back as floats
 //   prepare_block    converts one block of an input row
 //   multiply_tile    sums a tile over all its blocks, each output in one run along the row
@@ -19,17 +19,32 @@ using PanelBlock = F32[kBlock][kPanelVectors];  // [column][row / kLanes]
 using RowBlock = F32[kBlockVectors];
 using TileSums = F32[kTileRows][kPanelVectors];
 
+TOKENMILL_INLINE void prefetch_lines(uintptr_t address, Index num_bytes) {
+  TOKENMILL_UNROLL
+  for (Index done = 0; done < num_bytes; done += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(done)), 0, 2);
+  }
+}
+
 // Fetches weights that a later tile will need, at the pace at which this tile reads its own.
 struct Prefetcher {
-  uintptr_t address;  // an integer, as it runs past the end of the weights
-  Index bytes_per_line;
+  uintptr_t address;     // an integer, as it runs past the end of the weights
+  Index bytes_per_line;  // to fetch, for each line that the tile reads
 
-  TOKENMILL_INLINE void advance(Index bytes_read) {
-    TOKENMILL_UNROLL
-    for (Index done = 0; done < bytes_read; done += kCacheLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      address += uintptr_t(bytes_per_line);
+  // From this many tiles on, each tile's share is small enough for fewer instructions.
+  static constexpr Index kManyTiles = 8;
+
+  template <Index kBytesRead>
+  TOKENMILL_INLINE void advance() {
+    constexpr Index kLines = (kBytesRead + kCacheLineBytes - 1) / kCacheLineBytes;
+    if (kLines >= kManyTiles && bytes_per_line <= kCacheLineBytes / kManyTiles) {
+      prefetch_lines(address, kBytesRead / kManyTiles);
+    } else if (kLines >= kManyTiles && bytes_per_line <= kCacheLineBytes / 2) {
+      prefetch_lines(address, kBytesRead / 2);
+    } else {
+      prefetch_lines(address, kBytesRead);
     }
+    address += uintptr_t(kBytesRead * bytes_per_line) / kCacheLineBytes;
   }
 };
 
@@ -62,8 +77,7 @@ void transpose_block(const PanelSource& source, Index first_column,
     std::byte gathered[4 * kWords];
     const std::byte* values = source.rows[row] ? source.rows[row] + first_column * stride : nullptr;
     if (values && num_columns == kBlock && stride == kValueBytes) {
-      Prefetcher{reinterpret_cast<uintptr_t>(values) + kReadAheadBytes, kCacheLineBytes}.advance(
-          sizeof gathered);
+      prefetch_lines(reinterpret_cast<uintptr_t>(values) + kReadAheadBytes, sizeof gathered);
     } else {
       std::memset(gathered, 0, sizeof gathered);
       for (Index c = 0; values && c < num_columns; ++c) {

@@ -19,6 +19,8 @@ constexpr Index kMaxSampledRows = 1024;
 constexpr Index kNumSquareSums = 8;
 constexpr float kMaxFactor = 4;
 
+bool is_float(Format format) { return format <= Format::bf16; }
+
 const float* data_or_null(const std::vector<float>& values) {
   return values.empty() ? nullptr : values.data();
 }
@@ -46,17 +48,38 @@ const std::byte* find_row(std::span<const SourceTensor> parts, Index row) {
 }  // namespace
 
 Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Format format)
-    : kernels_(machine.kernels.matmul[int(format)]),
-      panel_width_(machine.kernels.panel_width),
-      is_gated_(source.is_gated) {
+    : panel_width_(machine.kernels.panel_width), is_gated_(source.is_gated) {
+  require(!source.parts.empty(), "a matrix needs a tensor");
+  const Format stored = source.parts.front().format;
+  require(is_float(stored) ? format <= Format::int4 : stored > Format::int4,
+          "floats pack into our own formats, and only those of files are kept");
+  size_t num_parts = 0, num_rows = 0;
+  for (; num_parts < source.parts.size() && source.parts[num_parts].format == stored; ++num_parts) {
+    num_rows += size_t(source.parts[num_parts].num_rows);
+  }
+  MatrixSource own = source;
+  if (num_parts < source.parts.size()) {
+    require(!is_gated_ && num_rows % kBlock == 0, "a stack changes its type inside a block");
+    const size_t num_biases = std::min(num_rows, source.bias.size());
+    own = {source.parts.first(num_parts), source.bias.first(num_biases), source.input_sizes, false};
+    const MatrixSource rest{source.parts.subspan(num_parts), source.bias.subspan(num_biases),
+                            source.input_sizes, false};
+    require(rest.parts.front().num_columns == own.parts.front().num_columns,
+            "stacked tensors must have one width");
+    rest_ = std::make_unique<Matrix>(machine, arena, rest, format);
+  }
+  pack(machine, arena, own, is_float(stored) ? format : stored);
+}
+
+void Matrix::pack(Machine& machine, Arena& arena, const MatrixSource& source, Format format) {
+  kernels_ = &machine.kernels.matmul[int(format)];
   const auto& [parts, bias, input_sizes, is_gated] = source;
-  require(!parts.empty(), "a matrix needs a tensor");
   const SourceTensor& first = parts.front();
   Index num_rows = 0;
   for (const SourceTensor& part : parts) {
-    require(part.format == first.format && part.num_columns == first.num_columns &&
+    require(part.num_columns == first.num_columns &&
                 part.column_stride_bytes == first.column_stride_bytes,
-            "stacked tensors must have one type and layout");
+            "stacked tensors must have one layout");
     num_rows += part.num_rows;
   }
   const Index rows_per_output = is_gated ? 2 : 1;
@@ -69,8 +92,8 @@ Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Forma
   num_outputs_ = num_rows / rows_per_output;
   num_blocks_ = divide_up(num_inputs_, kBlock);
   num_panels_ = round_up(num_outputs_, kBlock) * rows_per_output / panel_width_;
-  panel_bytes_ = num_blocks_ * kernels_.weight_block_bytes;
-  panels_ = arena.allocate(num_bytes());
+  panel_bytes_ = num_blocks_ * kernels_->weight_block_bytes;
+  panels_ = arena.allocate(num_panels_ * panel_bytes_);
 
   for (Index i = 0; !bias.empty() && i < num_panels_ * panel_width_; ++i) {
     const Index row = stacked_row(i / panel_width_, i % panel_width_);
@@ -85,7 +108,7 @@ Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Forma
   for (const float factor : factors) input_factors_.push_back(1 / factor);
   machine.pool.run(num_panels_, [&](Index panel, int) {
     with_panel_source(source, panel, [&](const PanelSource& weights) {
-      kernels_.pack_panel(weights, data_or_null(factors), panels_ + panel * panel_bytes_);
+      kernels_->pack_panel(weights, data_or_null(factors), panels_ + panel * panel_bytes_);
     });
   });
 }
@@ -132,8 +155,9 @@ Index Matrix::stacked_row(Index panel, Index lane) const {
 }
 
 void Matrix::read_row(Index row, float* output) const {
-  kernels_.unpack_row(panels_ + row / panel_width_ * panel_bytes_, row % panel_width_, num_blocks_,
-                      output);
+  if (row >= num_outputs_) return rest_->read_row(row - num_outputs_, output);
+  kernels_->unpack_row(panels_ + row / panel_width_ * panel_bytes_, row % panel_width_, num_blocks_,
+                       output);
   std::ranges::transform(input_factors_, std::span(output, input_factors_.size()), output,
                          std::multiplies{});
   std::fill(output + num_inputs_, output + num_blocks_ * kBlock, 0.0f);
@@ -141,52 +165,98 @@ void Matrix::read_row(Index row, float* output) const {
 
 void Matrix::multiply(Machine& machine, MatmulScratch& scratch, Rows input, Activation activation,
                       const float* residual, Rows output) const {
-  if (input.count == 0) return;
-  // Tiles of nearly equal height: 7 rows run faster as 4 and 3 than as 6 and 1.
-  const Index num_tiles = divide_up(input.count, kTileRows);
-  scratch.tile_starts.resize(size_t(num_tiles + 1));
-  Index* tile_starts = scratch.tile_starts.data();
-  for (Index t = 0; t <= num_tiles; ++t) tile_starts[t] = t * input.count / num_tiles;
+  const Product product{this, input, residual, output};
+  multiply_all(machine, scratch, {&product, 1}, activation);
+}
 
-  const Index block_bytes = kernels_.input_block_bytes;
-  std::byte* prepared = scratch.input.reserve(input.count * num_blocks_ * block_bytes);
-  machine.pool.run(num_tiles, [&](Index t, int) {
-    const Index first_row = tile_starts[t], num_rows = tile_starts[t + 1] - first_row;
-    for (Index r = 0; r < num_rows; ++r) {
-      kernels_.prepare_row(input[first_row + r], data_or_null(input_factors_), num_blocks_,
-                           prepared + (first_row * num_blocks_ + r) * block_bytes,
-                           num_rows * block_bytes);
+void Matrix::multiply_all(Machine& machine, MatmulScratch& scratch,
+                          std::span<const Product> products, Activation activation) {
+  std::vector<ProductPlan>& plans = scratch.plans;
+  plans.clear();
+  for (Product product : products) {
+    for (; product.matrix && product.input.count; product.matrix = product.matrix->rest_.get()) {
+      plans.push_back({product});
+      product.output.data += product.matrix->num_outputs_;
+      if (product.residual) product.residual += product.matrix->num_outputs_;
     }
-  });
+  }
 
-  const Index min_tasks = kMinTasksPerThread * machine.pool.num_threads();
-  const Index panels_per_task =
+  scratch.tile_starts.clear();
+  Index num_tiles = 0, num_tasks = 0, input_bytes = 0;
+  for (ProductPlan& plan : plans) {
+    const Matrix& matrix = *plan.product.matrix;
+    const Index num_rows = plan.product.input.count;
+    plan.num_tiles = divide_up(num_rows, kTileRows);
+    plan.first_tile = num_tiles;
+    plan.first_tile_start = std::ssize(scratch.tile_starts);
+    plan.input_offset_bytes = input_bytes;
+    plan.first_task = num_tasks;
+    // Tiles of nearly equal height: 7 rows run faster as 4 and 3 than as 6 and 1.
+    for (Index t = 0; t <= plan.num_tiles; ++t) {
+      scratch.tile_starts.push_back(t * num_rows / plan.num_tiles);
+    }
+    matrix.divide_tasks(
+        plan, divide_up(kMinTasksPerThread * machine.pool.num_threads(), std::ssize(plans)));
+    num_tiles += plan.num_tiles;
+    num_tasks += plan.num_panel_groups * plan.num_tile_groups;
+    input_bytes += num_rows * matrix.num_blocks_ * matrix.kernels_->input_block_bytes;
+  }
+  scratch.input.reserve(input_bytes);
+
+  machine.pool.run(num_tiles, [&](Index tile, int) {
+    const ProductPlan& plan =
+        std::ranges::upper_bound(plans, tile, {}, &ProductPlan::first_tile)[-1];
+    plan.product.matrix->prepare_tile(plan, scratch, tile - plan.first_tile);
+  });
+  machine.pool.run(num_tasks, [&](Index task, int) {
+    const ProductPlan& plan =
+        std::ranges::upper_bound(plans, task, {}, &ProductPlan::first_task)[-1];
+    plan.product.matrix->run_task(plan, scratch, task - plan.first_task, activation);
+  });
+}
+
+void Matrix::divide_tasks(ProductPlan& plan, Index min_tasks) const {
+  const Index num_tiles = plan.num_tiles;
+  plan.panels_per_task =
       num_tiles <= kMaxStreamingTiles
           ? 1
           : std::max(Index{1}, std::min(kTaskWeightBytes / panel_bytes_, num_panels_ / min_tasks));
-  const Index num_panel_groups = divide_up(num_panels_, panels_per_task);
-  const Index num_tile_groups =
-      std::max(divide_up(num_tiles, kMaxTilesPerTask),
-               std::min(divide_up(num_tiles, kMaxStreamingTiles), min_tasks / num_panel_groups));
-  machine.pool.run(num_panel_groups * num_tile_groups, [&](Index task, int) {
-    const Index first_panel = task % num_panel_groups * panels_per_task;
-    const Index tile_group = task / num_panel_groups;
-    const Index first_tile = tile_group * num_tiles / num_tile_groups;
-    kernels_.multiply({
-        .weights = panels_,
-        .input = prepared,
-        .num_blocks = num_blocks_,
-        .tile_starts = tile_starts + first_tile,
-        .num_tiles = (tile_group + 1) * num_tiles / num_tile_groups - first_tile,
-        .first_panel = first_panel,
-        .end_panel = std::min(first_panel + panels_per_task, num_panels_),
-        .bias = data_or_null(bias_),
-        .activation = activation,
-        .is_gated = is_gated_,
-        .residual = residual,
-        .output = output.data,
-        .output_stride = output.stride,
-    });
+  plan.num_panel_groups = divide_up(num_panels_, plan.panels_per_task);
+  plan.num_tile_groups = std::max(
+      divide_up(num_tiles, kMaxTilesPerTask),
+      std::min(divide_up(num_tiles, kMaxStreamingTiles), min_tasks / plan.num_panel_groups));
+}
+
+void Matrix::prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index tile) const {
+  const Index* start = scratch.tile_starts.data() + plan.first_tile_start + tile;
+  const Index num_rows = start[1] - start[0], block_bytes = kernels_->input_block_bytes;
+  std::byte* prepared =
+      scratch.input.data() + plan.input_offset_bytes + *start * num_blocks_ * block_bytes;
+  for (Index r = 0; r < num_rows; ++r) {
+    kernels_->prepare_row(plan.product.input[*start + r], data_or_null(input_factors_), num_blocks_,
+                          prepared + r * block_bytes, num_rows * block_bytes);
+  }
+}
+
+void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task,
+                      Activation activation) const {
+  const Index first_panel = task % plan.num_panel_groups * plan.panels_per_task;
+  const Index tile_group = task / plan.num_panel_groups;
+  const Index first_tile = tile_group * plan.num_tiles / plan.num_tile_groups;
+  kernels_->multiply({
+      .weights = panels_,
+      .input = scratch.input.data() + plan.input_offset_bytes,
+      .num_blocks = num_blocks_,
+      .tile_starts = scratch.tile_starts.data() + plan.first_tile_start + first_tile,
+      .num_tiles = (tile_group + 1) * plan.num_tiles / plan.num_tile_groups - first_tile,
+      .first_panel = first_panel,
+      .end_panel = std::min(first_panel + plan.panels_per_task, num_panels_),
+      .bias = data_or_null(bias_),
+      .activation = activation,
+      .is_gated = is_gated_,
+      .residual = plan.product.residual,
+      .output = plan.product.output.data,
+      .output_stride = plan.product.output.stride,
   });
 }
 

@@ -1,6 +1,7 @@
 // A weight matrix, packed into panels, and its product with rows of activations.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -26,39 +27,70 @@ struct MatrixSource {
   bool is_gated;                        // the first half of the stack gates the second half
 };
 
+class Matrix;
+
+// output = activation(input · matrixᵀ + bias) + residual
+struct Product {
+  const Matrix* matrix;
+  Rows input;
+  const float* residual;  // shaped as the output, or null
+  Rows output;
+};
+
+// How one product is shared out. Tiles and tasks are numbered across all the products of a call.
+struct ProductPlan {
+  Product product;
+  Index first_tile = 0, num_tiles = 0;
+  Index first_tile_start = 0;  // into MatmulScratch::tile_starts
+  Index input_offset_bytes = 0;
+  Index first_task = 0, panels_per_task = 0, num_panel_groups = 0, num_tile_groups = 0;
+};
+
 struct MatmulScratch {
   Scratch<std::byte> input;
   std::vector<Index> tile_starts;
+  std::vector<ProductPlan> plans;
 };
 
 class Matrix {
  public:
+  // Tensors of floats are packed in `format`, and quantized ones keep their own. Where the type
+  // changes within a stack, which must then be ungated, it does so after whole blocks of rows.
   Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Format format);
 
   Index num_inputs() const { return num_inputs_; }
-  Index num_outputs() const { return num_outputs_; }
-  Index num_bytes() const { return num_panels_ * panel_bytes_; }
+  Index num_outputs() const { return num_outputs_ + (rest_ ? rest_->num_outputs() : 0); }
+  Index num_bytes() const { return num_panels_ * panel_bytes_ + (rest_ ? rest_->num_bytes() : 0); }
 
   // Writes one row, padding included.
   void read_row(Index row, float* output) const;
 
   void multiply(Machine& machine, MatmulScratch& scratch, Rows input, Activation activation,
                 const float* residual, Rows output) const;
+  // Independent products, in the two rounds of the thread pool that one takes.
+  static void multiply_all(Machine& machine, MatmulScratch& scratch,
+                           std::span<const Product> products, Activation activation);
 
  private:
+  void pack(Machine& machine, Arena& arena, const MatrixSource& source, Format format);
+  void divide_tasks(ProductPlan& plan, Index min_tasks) const;
+  void prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index tile) const;
+  void run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task,
+                Activation activation) const;
   // The stacked row that a panel's lane holds, or a negative number for padding.
   Index stacked_row(Index panel, Index lane) const;
   template <class Function>
   void with_panel_source(const MatrixSource& source, Index panel, const Function& function) const;
   std::vector<float> inverse_column_lengths(Machine& machine, const MatrixSource& source) const;
 
-  const MatmulKernels& kernels_;
+  const MatmulKernels* kernels_;
   Index panel_width_;
   bool is_gated_;
   Index num_inputs_, num_outputs_, num_blocks_, num_panels_, panel_bytes_;
   std::byte* panels_;
   std::vector<float> bias_;
   std::vector<float> input_factors_;  // empty, or one per column
+  std::unique_ptr<Matrix> rest_;      // the rows from where the stack's type changes
 };
 
 }  // namespace tokenmill

@@ -6,7 +6,7 @@
 //   dot_bytes       adds to each lane the products of its four weight and four input bytes
 //   finish_dot      turns what dot_bytes accumulated into int32 sums
 //   kWeightBias     added to stored weight bytes, where the instruction wants them unsigned
-//   kHalfWidthSums  whether dot_bytes accumulates in two 16-bit halves (see integer_formats.h)
+//   kHalfWidthSums  whether dot_bytes accumulates in two 16-bit halves (see integer_tile.h)
 //   dot_bf16        only where TOKENMILL_DOT_BF16 is defined
 #pragma once
 
