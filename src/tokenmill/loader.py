@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
-from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, SafetensorsFiles, Tensors
+from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
 from tokenmill.config import ModelConfig
 from tokenmill.engine.capacity import plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
@@ -80,7 +80,7 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
 
 def _open_tensors(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec) -> Tensors:
     if config.load_format != "dummy":
-        return SafetensorsFiles(checkpoint, spec.names.optional_prefix)
+        return checkpoint.open_tensors(spec.names.optional_prefix)
     options = Options(checkpoint.read_config())
     key = "dtype" if "dtype" in options else "torch_dtype"
     return RandomTensors(options.choice(key, {name: name for name in DTYPES}, "float32"))

@@ -17,10 +17,8 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type = 'bert'.*gpt2, llama"),
+        ({"model_type": "bert"}, "model_type = 'bert'"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),

@@ -1,51 +1,68 @@
-"""A model's files on disk."""
+"""A model's files in Hugging Face's layout, as which every other format is presented too."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
+from tokenmill.checkpoints import safetensors_file, torch_file
+from tokenmill.checkpoints.folder import Folder, damaged
+from tokenmill.checkpoints.tensors import Entry, StoredTensors
+from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.errors import LoadError
 
-WEIGHTS_FILE = "model.safetensors"
-WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
+# In order of preference. An index names the shards that stand in for the one file.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    commit: str | None = None  # None for a local folder
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        """A file's top-level object, or an empty one if there is no such file."""
-        path = self.folder / name
-        if not path.exists():
-            return {}
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise damaged(path, error) from error
-        if not isinstance(content, dict):
-            raise damaged(path, "it does not hold a JSON object")
-        return content
+class Checkpoint(Folder):
+    def __init__(
+        self, folder: Path, commit: str | None = None, weights_name: str | None = None
+    ) -> None:
+        super().__init__(folder)
+        self.commit = commit  # None for local files
+        self.weights_name = weights_name  # of their file or index, which may not be fetched
+        self.tokenizer_home = self  # which has the tokenizer and the chat template
 
     def read_config(self) -> dict[str, Any]:
-        if not (self.folder / "config.json").exists():
-            raise LoadError(
-                f"{self.folder} has no config.json. Name a model in Hugging Face's format."
-            )
-        return self.read_json("config.json")
+        config = self.read_json("config.json")
+        if not config and not self.find("config.json"):
+            raise no_config(self.folder)
+        return config
 
-    def weight_files(self) -> list[str]:
-        if (self.folder / WEIGHTS_FILE).exists() or not (self.folder / WEIGHTS_INDEX_FILE).exists():
-            return [WEIGHTS_FILE]
-        shards = self.read_json(WEIGHTS_INDEX_FILE).get("weight_map")
+    def build_tokenizer(self) -> tokenizers.Tokenizer | None:
+        return build_tokenizer(self)
+
+    def open_tensors(self, optional_prefix: str) -> StoredTensors:
+        entries: dict[str, Entry] = {}
+        for name in self.list_shards():
+            reader = safetensors_file if name.endswith(".safetensors") else torch_file
+            entries |= reader.list_tensors(self.folder / name)
+        return StoredTensors(self.folder, entries, optional_prefix)
+
+    def list_shards(self) -> list[str]:
+        weights_name = self.weights_name or _WEIGHT_FILES[0]
+        if not weights_name.endswith(".json"):
+            return [weights_name]
+        shards = self.read_json(weights_name).get("weight_map")
         if not isinstance(shards, dict) or not all(
             isinstance(name, str) and name == Path(name).name for name in shards.values()
         ):
-            raise damaged(self.folder / WEIGHTS_INDEX_FILE, "weight_map must name files beside it")
+            raise damaged(self.folder / weights_name, "weight_map must name files beside it")
         return sorted(set(shards.values()))
 
 
-def damaged(path: Path, cause: object) -> LoadError:
-    return LoadError(f"Cannot read {path}: {cause}. Delete the file and download it again.")
+def choose_weights(names: Container[str]) -> str | None:
+    return next((name for name in _WEIGHT_FILES if name in names), None)
+
+
+def no_config(origin: object) -> LoadError:
+    return LoadError(
+        f"{origin} has no config.json and no GGUF file. Name a model in one of those formats."
+    )

@@ -8,34 +8,26 @@ import time
 import urllib.parse
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import httpx2
-from huggingface_hub import (
-    constants,
-    errors,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-    utils,
-)
+from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, utils
 
-from tokenmill.checkpoints.checkpoint import WEIGHTS_FILE, WEIGHTS_INDEX_FILE, Checkpoint
-from tokenmill.checkpoints.resume import download_blob
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.selection import Files, Needs, select
+from tokenmill.checkpoints.transfers import download_blob, open_download
+from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
 from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoints.gguf.header import Header
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SMALL_FILES = {
-    "chat_template.jinja",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-}
 # A cached model waits this long to hear whether its branch has moved.
 _CACHED_PATIENCE_S = 0.5
 _REQUEST_TIMEOUT_S = 10
@@ -49,42 +41,41 @@ class _Listing(NamedTuple):
 
 
 class HubModel:
-    def __init__(self, config: ModelConfig) -> None:
-        self._repo_id = config.model
+    def __init__(self, repo_id: str, config: ModelConfig) -> None:
+        self._repo_id = repo_id
         self._revision = config.revision or constants.DEFAULT_REVISION
         self._cache_dir = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser()
-        self._needs_weights = config.load_format != "dummy"
+        self._storage = self._cache_dir / f"models--{repo_id.replace('/', '--')}"
 
-    def fetch(self, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+    def fetch(self, needs: Needs) -> Checkpoint:
         try:
-            cached = self._find_cached()
+            utils.validate_repo_id(self._repo_id)
+            cached = self._find_cached(needs)
             if cached is None:
-                return self._download(_with_retries(self._list_files), vet)
+                return self._download(_with_retries(self._list_files), needs)
             # Another program may have cached the weights without the files beside them.
-            looks_whole = (cached.folder / "tokenizer.json").exists()
+            names = Files.list_folder(cached.folder)
+            looks_whole = "config.json" not in names or choose_vocabulary_files(names)
             patience_s = _CACHED_PATIENCE_S if looks_whole else _REQUEST_TIMEOUT_S
             try:
-                return self._download(self._list_files_within(patience_s), vet)
+                return self._download(self._list_files_within(patience_s), needs)
             except (OSError, httpx2.HTTPError) as error:
                 logger.info("Using the cached copy of %s: %s.", self._repo_id, _cause(error))
                 return cached
         except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
             raise LoadError(self._explain(error)) from error
 
-    def _find_cached(self) -> Checkpoint | None:
-        config_path = try_to_load_from_cache(
-            self._repo_id, "config.json", self._cache_dir, self._revision
-        )
-        if not isinstance(config_path, str):
-            return None
-        folder = Path(config_path).parent
-        checkpoint = Checkpoint(folder, commit=folder.name)
-        needed = checkpoint.weight_files() if self._needs_weights else []
-        return checkpoint if all((folder / name).exists() for name in needed) else None
+    def _find_cached(self, needs: Needs) -> Checkpoint | None:
+        ref = self._storage / "refs" / self._revision
+        commit = ref.read_text() if ref.is_file() else self._revision
+        folder = self._storage / "snapshots" / commit
+        files = Files(self._repo_id, folder, Files.list_folder(folder), commit)
+        with contextlib.suppress(LoadError):  # something is missing
+            return select(files, replace(needs, vet=lambda checkpoint: None))
+        return None
 
     def _list_files(self) -> _Listing:
         # Not through HfApi, whose import alone is a tenth of the time to start.
-        utils.validate_repo_id(self._repo_id)
         revision = urllib.parse.quote(self._revision, safe="")
         response = utils.get_session().get(
             f"{constants.ENDPOINT}/api/models/{self._repo_id}/revision/{revision}",
@@ -113,48 +104,20 @@ class HubModel:
             raise TimeoutError("the hub did not answer in time")
         return answer.result()
 
-    def _download(self, listing: _Listing, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+    def _download(self, listing: _Listing, needs: Needs) -> Checkpoint:
         """Every file comes from one commit, even if the branch moves. Cached files cost nothing."""
         commit = listing.commit
-        if "config.json" not in listing.files:
-            raise LoadError(
-                f"{self._repo_id} has no config.json. Name a model in Hugging Face's format."
-            )
-        checkpoint = Checkpoint(self._download_file("config.json", commit).parent, commit)
-        vet(checkpoint)
-        for name in sorted(_SMALL_FILES & listing.files):
-            self._download_file(name, commit)
-        if self._needs_weights:
-            if not listing.files & {WEIGHTS_FILE, WEIGHTS_INDEX_FILE}:
-                raise LoadError(
-                    f"{self._repo_id} has no safetensors weights. Choose a model or a --revision "
-                    "that has them."
-                )
-            if WEIGHTS_FILE not in listing.files:
-                self._download_file(WEIGHTS_INDEX_FILE, commit)
-            for name in checkpoint.weight_files():
-                self._download_weights(name, checkpoint)
-        # Last, so that an interrupted update leaves the branch on its whole, older copy.
-        ref = checkpoint.folder.parents[1] / "refs" / self._revision
-        if self._revision != commit and not (ref.exists() and ref.read_text() == commit):
+        folder = self._storage / "snapshots" / commit
+        checkpoint = select(_HubFiles(self._repo_id, folder, listing.files, commit), needs)
+        # Last, so that an interrupted update leaves the branch on its whole, older copy. So does
+        # an update that takes no weights.
+        ref = self._storage / "refs" / self._revision
+        moves = not ref.exists() or (needs.weights and ref.read_text() != commit)
+        if self._revision != commit and moves and folder.exists():
             with contextlib.suppress(OSError):  # a read-only cache can still be served from
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(commit)
         return checkpoint
-
-    def _download_weights(self, name: str, checkpoint: Checkpoint) -> None:
-        if (checkpoint.folder / name).exists():
-            return
-        commit, blobs = checkpoint.folder.name, checkpoint.folder.parents[1] / "blobs"
-        url = hf_hub_url(self._repo_id, name, revision=commit)
-        _with_retries(lambda: download_blob(url, blobs, _REQUEST_TIMEOUT_S))
-        self._download_file(name, commit)
-
-    def _download_file(self, name: str, commit: str) -> Path:
-        path = _with_retries(
-            lambda: hf_hub_download(self._repo_id, name, revision=commit, cache_dir=self._cache_dir)
-        )
-        return Path(path)
 
     def _explain(self, error: Exception) -> str:
         name = self._repo_id
@@ -184,6 +147,36 @@ class HubModel:
             f"Cannot download {name} to {self._cache_dir}: {_cause(error)}. Check the connection "
             "and the free disk space, and run the command again: the download resumes."
         )
+
+
+class _HubFiles(Files):
+    """Those of one commit, whose `folder` is in the cache."""
+
+    def fetch(self, name: str, is_large: bool = False) -> None:
+        if (self.folder / name).exists():
+            return
+        storage = self.folder.parents[1]
+        if is_large:
+            url = hf_hub_url(self.origin, name, revision=self.commit)
+            _with_retries(lambda: download_blob(url, storage / "blobs", _REQUEST_TIMEOUT_S))
+        _with_retries(
+            lambda: hf_hub_download(
+                self.origin, name, revision=self.commit, cache_dir=storage.parent
+            )
+        )
+
+    def read_header(self, path: Path) -> "Header":
+        from tokenmill.checkpoints.gguf.header import parse_header
+
+        url = hf_hub_url(
+            self.origin, path.relative_to(self.folder).as_posix(), revision=self.commit
+        )
+
+        def read() -> "Header":
+            with open_download(url, _REQUEST_TIMEOUT_S) as stream:
+                return parse_header(stream, path)
+
+        return _with_retries(read)
 
 
 def _cause(error: Exception) -> str:

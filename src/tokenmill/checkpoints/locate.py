@@ -2,30 +2,64 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.selection import Files, Needs, select, select_gguf
 from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
 
 
 def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
     """`vet` sees a hub model before its weights are downloaded, and may refuse it by raising."""
+    needs = Needs(
+        weights=config.load_format != "dummy",
+        tokenizer=config.tokenizer is None,
+        code=config.trust_remote_code,
+        vet=vet,
+    )
+    # First, since a mistake in it should not cost a download of the weights.
+    tokenizer_home = config.tokenizer and locate_tokenizer(replace(config, revision=None))
+    checkpoint = _find(config.model, config, needs)
+    checkpoint.tokenizer_home = tokenizer_home or checkpoint
+    return checkpoint
+
+
+def locate_tokenizer(config: ModelConfig) -> Checkpoint:
+    """The files of `config.tokenizer`, which need include neither weights nor a config.json."""
+    return _find(config.tokenizer or config.model, config, Needs(model=False, weights=False))
+
+
+def _find(name: str, config: ModelConfig, needs: Needs) -> Checkpoint:
     # Unlike pathlib's, these functions take any text without raising.
-    path = os.path.expanduser(config.model)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if ":" in name and not os.path.exists(path):  # noqa: PTH110
+        name, _, tag = name.rpartition(":")
+        path, needs = path.rpartition(":")[0], replace(needs, tag=tag or None)
+    if os.path.exists(path):  # noqa: PTH110
         if config.revision is not None:
-            raise LoadError(f"--revision is for hub models, and {path} is a folder. Leave it out.")
-        return Checkpoint(Path(path))
-    if os.path.isfile(path):  # noqa: PTH113
+            raise LoadError(f"--revision is for hub models, and {path} is local. Leave it out.")
+        return _find_locally(Path(path), needs)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
         raise LoadError(
-            f"{path} is a file. Name the folder that holds config.json and the weights."
-        )
-    if config.model.startswith(("/", ".", "~")) or config.model.count("/") > 1:
-        raise LoadError(
-            f"There is no folder {path}. Name a folder, or a hub id such as owner/name."
+            f"There is no folder or file {path}. Name a folder, a GGUF file, or a hub id such as "
+            "owner/name or owner/name:Q4_K_M."
         )
 
     from tokenmill.checkpoints.hub import HubModel  # slow to import, and a folder needs none of it
 
-    return HubModel(config).fetch(vet)
+    return HubModel(name, config).fetch(needs)
+
+
+def _find_locally(path: Path, needs: Needs) -> Checkpoint:
+    if path.is_dir():
+        try:
+            names = Files.list_folder(path)
+        except OSError as error:
+            raise LoadError(f"Cannot list {path}: {error}.") from error
+        return select(Files(str(path), path, names), needs)
+    if needs.tag or path.suffix.lower() in (".json", ".safetensors", ".bin", ".model"):
+        raise LoadError(f"{path} is a file. Name the folder that holds it, or a GGUF file alone.")
+    # Any other name may be a GGUF file's: some programs store them under their hashes.
+    return select_gguf(Files(str(path), path.parent, frozenset()), path.name, needs)

@@ -1,21 +1,22 @@
-"""Named tensors: from safetensors files, or random ones for benchmarks."""
+"""Named tensors: stored ones, or random ones for benchmarks."""
 
-import json
+import fnmatch
 import math
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import safetensors
 from numpy.typing import NDArray
 
-from tokenmill.checkpoints.checkpoint import Checkpoint, damaged
 from tokenmill.errors import LoadError
+from tokenmill.resources import usable_cores
 
+# A quantized matrix is [rows, blocks per row] of a `block_dtype`, so its rows move like any others.
 Tensor = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -25,17 +26,47 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(np.uint16),
 }
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_ROWS_PER_TASK = 256
+
+
+def block_dtype(name: str, num_bytes: int) -> np.dtype[Any]:
+    """One block of a GGUF type, such as "q4_k", with its bytes as the file has them."""
+    return np.dtype([(name, np.uint8, (num_bytes,))])
 
 
 def dtype_name_of(tensor: Tensor) -> str:
+    if tensor.dtype.names:
+        return str(tensor.dtype.names[0])
     return "bfloat16" if tensor.dtype == np.uint16 else str(tensor.dtype.name)
 
 
 def to_float32(tensor: Tensor) -> Tensor:
+    if tensor.dtype.names:
+        return _dequantize(tensor)
     if tensor.dtype == np.uint16:
         return (tensor.astype(np.uint32) << 16).view(np.float32)
     return tensor.astype(np.float32)
+
+
+def _dequantize(blocks: Tensor) -> Tensor:
+    import gguf  # only a GGUF file has blocks
+
+    kind = gguf.GGMLQuantizationType[dtype_name_of(blocks).upper()]
+    rows = blocks.reshape(-1, blocks.shape[-1])
+    values = np.empty((len(rows), rows.shape[1] * gguf.GGML_QUANT_SIZES[kind][0]), np.float32)
+
+    def fill(first: int) -> None:
+        span = slice(first, first + _ROWS_PER_TASK)
+        values[span] = gguf.dequantize(np.ascontiguousarray(rows[span]).view(np.uint8), kind)
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(fill, range(0, len(rows), _ROWS_PER_TASK)))
+    return values.reshape(*blocks.shape[:-1], -1)
+
+
+def map_tensor(path: Path, dtype: np.dtype[Any], offset_bytes: int, shape: Shape) -> Tensor:
+    """Its memory is given back when the array is dropped."""
+    return np.asarray(np.memmap(path, dtype, "r", offset_bytes, shape))
 
 
 class Tensors(Protocol):
@@ -43,95 +74,74 @@ class Tensors(Protocol):
 
     @property
     def dtype_name(self) -> str:
-        """The type that most weights have."""
+        """The floating type that most weights have; float16 if most are quantized."""
 
-    def check(self, shapes: dict[str, Shape], ignored_suffixes: Collection[str]) -> None:
-        """Raises LoadError unless the checkpoint holds just these tensors."""
+    def dtype_name_of(self, name: str) -> str:
+        """The type of the array that `read` gives."""
+
+    def check(self, shapes: dict[str, Shape], ignored: Collection[str]) -> None:
+        """Raises LoadError unless there are just these tensors, and some that match `ignored`."""
 
     def read(self, name: str, shape: Shape) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class _Entry:
-    path: Path
-    type_code: str
-    shape: Shape
-    offset_bytes: int
+class Entry:
+    shape: Shape  # in weights, not blocks
+    dtype_name: str
+    read: Callable[[], Tensor] | None  # None for a type that cannot be read
 
 
-class SafetensorsFiles:
-    """Maps one tensor at a time, so that its memory is given back when the array is dropped."""
-
-    def __init__(self, checkpoint: Checkpoint, optional_prefix: str) -> None:
-        self._folder = checkpoint.folder
-        self._entries = {
-            name.removeprefix(optional_prefix): entry
-            for file in checkpoint.weight_files()
-            for name, entry in _read_header(checkpoint.folder / file).items()
-        }
+class StoredTensors:
+    def __init__(self, origin: Path, entries: Mapping[str, Entry], optional_prefix: str) -> None:
+        self._origin = origin
+        self._entries = {name.removeprefix(optional_prefix): e for name, e in entries.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def count_weights(self) -> Counter[str]:
+        """Of the matrices, by type."""
+        counts = Counter[str]()
+        for entry in self._entries.values():
+            if entry.read and len(entry.shape) == 2:
+                counts[entry.dtype_name] += math.prod(entry.shape)
+        return counts
+
     @property
     def dtype_name(self) -> str:
-        sizes = Counter[str]()
-        for entry in self._entries.values():
-            if entry.type_code in _DTYPE_NAMES and len(entry.shape) == 2:
-                sizes[_DTYPE_NAMES[entry.type_code]] += math.prod(entry.shape)
-        return sizes.most_common(1)[0][0]
+        ((commonest, _),) = self.count_weights().most_common(1)
+        return commonest if commonest in DTYPES else "float16"
 
-    def check(self, shapes: dict[str, Shape], ignored_suffixes: Collection[str]) -> None:
+    def dtype_name_of(self, name: str) -> str:
+        return self._entries[name].dtype_name
+
+    def check(self, shapes: dict[str, Shape], ignored: Collection[str]) -> None:
         for name, shape in shapes.items():
             entry = self._entries.get(name)
             if entry is None:
                 raise self._mismatch(f"lack the tensor {name}")
-            if entry.type_code not in _DTYPE_NAMES:
+            if entry.read is None:
                 raise LoadError(
-                    f"The tensor {name} is stored as {entry.type_code}. Use a checkpoint in "
+                    f"The tensor {name} is stored as {entry.dtype_name}. Use a checkpoint in "
                     "bfloat16, float16 or float32, with --quantization to make it smaller."
                 )
             if entry.shape != shape:
                 raise self._mismatch(f"give {name} the shape {entry.shape} instead of {shape}")
         for name in self._entries:
-            if name not in shapes and not name.endswith(tuple(ignored_suffixes)):
+            if name not in shapes and not any(fnmatch.fnmatchcase(name, f"*{p}") for p in ignored):
                 raise self._mismatch(f"hold a tensor {name} that the model has no use for")
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        entry = self._entries[name]
-        dtype = DTYPES[_DTYPE_NAMES[entry.type_code]]
-        return np.asarray(np.memmap(entry.path, dtype, "r", entry.offset_bytes, shape))
+        read = self._entries[name].read
+        assert read, "`check` refuses such a tensor"
+        return read()
 
     def _mismatch(self, fault: str) -> LoadError:
         return LoadError(
-            f"The weights in {self._folder} {fault}. They do not match config.json: "
+            f"The weights in {self._origin} {fault}. They do not match the model's configuration: "
             "download or save the checkpoint again."
         )
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    if not path.exists():
-        raise LoadError(
-            f"{path} is missing. Tokenmill reads safetensors weights: download or save them there."
-        )
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                raise LoadError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-            # The library checks the header against the file, but reads tensors only by copying.
-            with safetensors.safe_open(path, "numpy"):
-                header_bytes = int.from_bytes(start, "little")
-                header = json.loads(file.read(header_bytes))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise damaged(path, error) from error
-    header.pop("__metadata__", None)
-    return {
-        name: _Entry(
-            path, item["dtype"], tuple(item["shape"]), 8 + header_bytes + item["data_offsets"][0]
-        )
-        for name, item in header.items()
-    }
 
 
 class RandomTensors:
@@ -143,7 +153,10 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def check(self, shapes: dict[str, Shape], ignored_suffixes: Collection[str]) -> None:
+    def dtype_name_of(self, name: str) -> str:
+        return self.dtype_name
+
+    def check(self, shapes: dict[str, Shape], ignored: Collection[str]) -> None:
         """Any shape can be made."""
 
     def read(self, name: str, shape: Shape) -> Tensor:

@@ -123,7 +123,7 @@ def _has_no_own_values(head: Matrix, embeddings: Matrix, tensors: Tensors) -> bo
     shapes = dict([*head.shapes(), *embeddings.shapes()])
     if not all(name in tensors for name in shapes):
         return True
-    tensors.check(shapes, ignored_suffixes=[""])
+    tensors.check(shapes, ["*"])
     first, second = (tensors.read(*item).view(np.uint16) for item in shapes.items())
     return np.array_equal(first, second)
 

@@ -11,7 +11,7 @@ from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.defaults import GenerationDefaults
 from tokenmill.text.model import Model
 from tokenmill.text.prompts import PromptEncoder
-from tokenmill.text.template_source import find_template_source
+from tokenmill.text.template_source import find_chat_format
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,9 +32,13 @@ class TextHandling:
         tokenizer = Tokenizer.load(checkpoint)
         if tokenizer is None:
             logger.warning("%s has no tokenizer: prompts must be token ids.", config.model)
-        source = find_template_source(checkpoint, config.chat_template)
+        chat_format = find_chat_format(checkpoint, tokenizer, config.chat_template)
+        if chat_format and chat_format.name:
+            logger.info("Chat format: %s, built in.", chat_format.name)
+        source = chat_format.source if chat_format else None
         template = ChatTemplate(source, tokenizer.named_tokens) if source and tokenizer else None
-        defaults = GenerationDefaults.load(checkpoint, tokenizer, vocab_size)
+        stop_tokens = chat_format.stop_tokens if chat_format else ()
+        defaults = GenerationDefaults.load(checkpoint, tokenizer, vocab_size, stop_tokens)
         return cls(config, checkpoint.commit, tokenizer, template, defaults)
 
     def join(self, source: TokenSource) -> Model:

@@ -1,6 +1,7 @@
 """What a checkpoint's generation config contributes to each job."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,7 +24,13 @@ class GenerationDefaults:
     max_tokens: int | None
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> Self:
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        stop_tokens: Sequence[str] = (),
+    ) -> Self:
         config = checkpoint.read_json("generation_config.json")
         values = {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
         try:
@@ -35,10 +42,11 @@ class GenerationDefaults:
         if config.get("do_sample") is False:
             values["temperature"] = 0.0
 
-        listed = config.get("eos_token_id", checkpoint.read_config().get("eos_token_id"))
+        listed = config.get("eos_token_id", checkpoint.read_json("config.json").get("eos_token_id"))
         end_ids = list(listed) if isinstance(listed, list) else [listed]
         if tokenizer and "eos_token" in tokenizer.named_tokens:
             end_ids.append(tokenizer.backend.token_to_id(tokenizer.named_tokens["eos_token"]))
+        end_ids += map(tokenizer.backend.token_to_id, stop_tokens) if tokenizer else ()
         usable = frozenset(id for id in end_ids if isinstance(id, int) and 0 <= id < vocab_size)
         return cls(_NEUTRAL | values, usable, max_tokens)
 

@@ -1,28 +1,17 @@
 """Text to token ids, and each token's bytes."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import tokenizers
 
-from tokenmill.checkpoints.checkpoint import Checkpoint, damaged
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.vocabularies.classes import read_named_tokens
+from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE
 from tokenmill.errors import InvalidRequestError
 
-_NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 up."""
-    letters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    others = [byte for byte in range(256) if chr(byte) not in letters]
-    printable = {letter: ord(letter) for letter in letters if ord(letter) < 256}
-    return printable | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
+_BYTE_OF_LETTER = {letter: byte for byte, letter in enumerate(LETTER_OF_BYTE)}
 
 
 class Tokenizer:
@@ -41,18 +30,10 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        path = checkpoint.folder / "tokenizer.json"
-        if not path.exists():
+        backend = checkpoint.tokenizer_home.build_tokenizer()
+        if backend is None:
             return None
-        try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise damaged(path, error) from error
-        backend.no_truncation()
-        backend.no_padding()
-        config = checkpoint.read_json("tokenizer_config.json")
-        _apply_tokenizer_class(backend, config)
-        named_tokens = _read_named_tokens(checkpoint, config)
+        named_tokens = read_named_tokens(checkpoint.tokenizer_home)
         specials = backend.get_added_tokens_decoder().values()
         missing = set(named_tokens.values()) - {t.content for t in specials if t.special}
         backend.add_special_tokens(
@@ -101,26 +82,3 @@ def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bo
     # Only the batch calls release the GIL.
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     return list(encoding.ids)
-
-
-def _read_named_tokens(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, str]:
-    settings = {**checkpoint.read_json("special_tokens_map.json"), **config}
-    tokens = {f"{name}_token": settings.get(f"{name}_token") for name in _NAMED_TOKENS}
-    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in tokens.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _apply_tokenizer_class(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """For these classes transformers takes only the vocabulary from tokenizer.json."""
-    name = str(config.get("tokenizer_class")).removesuffix("Fast")
-    add_prefix_space = config.get("add_prefix_space")
-    splitter = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
-    if name == "GPT2Tokenizer":
-        backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(add_prefix_space))
-    elif name == "LlamaTokenizer" and "ByteLevel" not in str(splitter):
-        scheme = "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-            prepend_scheme="never" if add_prefix_space is False else scheme, split=False
-        )

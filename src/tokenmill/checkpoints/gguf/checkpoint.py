@@ -1,0 +1,110 @@
+"""A GGUF file, or the parts of a split one, as a checkpoint."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.folder import damaged
+from tokenmill.checkpoints.gguf.config import ROPE_TENSORS, build_config
+from tokenmill.checkpoints.gguf.header import Header, read_header
+from tokenmill.checkpoints.gguf.metadata import Metadata
+from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
+from tokenmill.checkpoints.gguf.weights import list_tensors
+from tokenmill.checkpoints.tensors import StoredTensors, to_float32
+from tokenmill.errors import LoadError
+
+_SAMPLING_DEFAULTS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GgufCheckpoint(Checkpoint):
+    """Its JSON files are made from the header. Files that lie beside it are no part of it."""
+
+    def __init__(
+        self,
+        parts: Sequence[Path],
+        commit: str | None = None,
+        header_of: Callable[[Path], Header] = read_header,
+    ) -> None:
+        super().__init__(parts[0].parent, commit, parts[0].name)
+        self._parts = parts
+        self._header_of = header_of
+
+    def find(self, name: str) -> None:
+        return None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        makers = {
+            "config.json": self._make_config,
+            "generation_config.json": self._make_generation_config,
+            "tokenizer_config.json": self._make_tokenizer_config,
+        }
+        if name in makers and name not in self._parsed:
+            self._parsed[name] = makers[name]()
+        return self._parsed.get(name, {})
+
+    def build_tokenizer(self) -> tokenizers.Tokenizer | None:
+        return self._vocabulary.build_tokenizer(self._architecture)
+
+    def open_tensors(self, optional_prefix: str) -> StoredTensors:
+        entries = list_tensors(self._header.tensors, self.read_config())
+        return StoredTensors(self._parts[0], entries, optional_prefix)
+
+    @functools.cached_property
+    def _header(self) -> Header:
+        first, *others = map(self._header_of, self._parts)
+        if (num_parts := first.metadata.get("split.count") or 1) != len(self._parts):
+            raise LoadError(
+                f"{self._parts[0]} is one of {num_parts} parts. Keep them together, with names "
+                "that end as in -00001-of-00003.gguf."
+            )
+        tensors = {name: t for header in (first, *others) for name, t in header.tensors.items()}
+        if first.metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+            raise damaged(self._parts[0], "its parts do not belong together")
+        return Header(first.metadata, tensors)
+
+    @property
+    def _architecture(self) -> str:
+        return self._section("general.").get("architecture", str)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._section("tokenizer.ggml."))
+
+    def _section(self, prefix: str) -> Metadata:
+        return Metadata(self._parts[0], self._header.metadata, prefix)
+
+    def _make_config(self) -> dict[str, Any]:
+        tensors, architecture = self._header.tensors, self._architecture
+        # Before the download, ones stand in: the values decide nothing that is asked until then.
+        rope_divisors = {
+            name: to_float32(t.map()).tolist() if t.path.exists() else [1.0] * t.shape[0]
+            for name, t in tensors.items()
+            if name in ROPE_TENSORS
+        }
+        config = build_config(
+            architecture, self._section(f"{architecture}."), tensors, rope_divisors
+        )
+        return config | {"_name_or_path": self._parts[0].name}
+
+    def _make_generation_config(self) -> dict[str, Any]:
+        given = self._section("general.sampling.").values
+        defaults = {name: given.get(key) for key, name in _SAMPLING_DEFAULTS.items()}
+        return defaults | {"eos_token_id": self._vocabulary.end_ids()}
+
+    def _make_tokenizer_config(self) -> dict[str, Any]:
+        templates = {
+            "default": self._header.metadata.get("tokenizer.chat_template"),
+            **self._section("tokenizer.chat_template.").values,
+        }
+        listed = [{"name": name, "template": source} for name, source in templates.items()]
+        return {"chat_template": listed, **self._vocabulary.named_tokens()}

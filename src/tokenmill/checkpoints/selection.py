@@ -1,0 +1,110 @@
+"""Takes from a model's files, wherever they are, just those that are needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
+from tokenmill.checkpoints.gguf_names import choose_file, list_parts
+from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
+from tokenmill.errors import LoadError
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoints.gguf.header import Header
+
+_TOKENIZER_SETTINGS = (
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    tag: str | None = None  # of a GGUF file
+    model: bool = True  # its configuration, at least
+    weights: bool = True
+    tokenizer: bool = True
+    code: bool = False
+    vet: Callable[[Checkpoint], object] = lambda checkpoint: None  # refuses by raising
+
+
+class Files:
+    """Those of a local folder. A subclass has to fetch them."""
+
+    def __init__(
+        self, origin: str, folder: Path, names: frozenset[str], commit: str | None = None
+    ) -> None:
+        self.origin = origin
+        self.folder = folder
+        self.names = names
+        self.commit = commit
+
+    @staticmethod
+    def list_folder(folder: Path) -> frozenset[str]:
+        """With the folders inside it, where a split GGUF file is often kept."""
+        paths = (path for pattern in ("*", "[!.]*/*") for path in folder.glob(pattern))
+        return frozenset(p.relative_to(folder).as_posix() for p in paths if p.is_file())
+
+    def fetch(self, name: str, is_large: bool = False) -> None:
+        if name not in self.names:
+            raise LoadError(f"{self.folder / name} is missing. Download or save it there.")
+
+    def read_header(self, path: Path) -> "Header":
+        from tokenmill.checkpoints.gguf.header import read_header
+
+        return read_header(path)
+
+
+def select(files: Files, needs: Needs) -> Checkpoint:
+    has_config = "config.json" in files.names
+    vocabulary = choose_vocabulary_files(files.names)
+    may_be_gguf = not choose_weights(files.names) if needs.model else not vocabulary
+    if (needs.tag or may_be_gguf) and (name := choose_file(files.origin, files.names, needs.tag)):
+        return select_gguf(files, name, needs)
+    if needs.model and not has_config:
+        raise no_config(files.origin)
+    if not needs.model and not vocabulary:
+        raise LoadError(f"{files.origin} has no tokenizer. Name another with --tokenizer.")
+
+    def fetch_if_listed(*names: str) -> None:
+        for name in sorted(files.names.intersection(names)):
+            files.fetch(name)
+
+    checkpoint = Checkpoint(files.folder, files.commit, choose_weights(files.names))
+    fetch_if_listed("config.json")
+    needs.vet(checkpoint)
+    fetch_if_listed("generation_config.json")
+    if needs.tokenizer:
+        fetch_if_listed(*_TOKENIZER_SETTINGS, *vocabulary)
+    if needs.code:
+        fetch_if_listed(*(name for name in files.names if name.endswith(".py") and "/" not in name))
+    if needs.weights:
+        if checkpoint.weights_name is None:
+            raise LoadError(
+                f"{files.origin} has no weights: model.safetensors is missing, as is "
+                "pytorch_model.bin. Name a model, or a --revision, that has them."
+            )
+        if checkpoint.weights_name.endswith(".json"):
+            files.fetch(checkpoint.weights_name)
+        for name in checkpoint.list_shards():
+            files.fetch(name, is_large=True)
+    return checkpoint
+
+
+def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:
+    from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint  # its library is slow to load
+
+    names = list_parts(name)
+    paths = [files.folder / part for part in names]
+    if not all(path.exists() for path in paths):
+        headers = {path: files.read_header(path) for path in paths}
+        unfetched = GgufCheckpoint(paths, files.commit, headers.__getitem__)
+        needs.vet(unfetched)
+        if not needs.weights:
+            return unfetched
+        for part in names:
+            files.fetch(part, is_large=True)
+    return GgufCheckpoint(paths, files.commit)

@@ -1,0 +1,71 @@
+"""Transfers of large files that the hub's library lacks: resumed, and of only their start."""
+
+import contextlib
+import hashlib
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+from huggingface_hub import errors, file_download, utils
+
+
+def download_blob(url: str, blobs: Path, timeout_s: float) -> None:
+    """Leaves the file in the cache's `blobs` folder, where the library will find it.
+
+    A later run takes up where this one stopped. The library resumes only within one call.
+    """
+    metadata = file_download.get_hf_file_metadata(url, timeout=timeout_s)
+    digest = metadata.etag or ""
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        return  # without a SHA-256, pieces cannot be shown to fit together
+    blob, partial = blobs / digest, blobs / f"{digest}.partial"
+    blobs.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(blobs.parent / f"{digest}.lock"):
+        if blob.exists():
+            return
+        with partial.open("a+b") as file:
+            file_download.http_get(
+                url,
+                file,
+                resume_size=file.tell(),
+                headers=utils.build_hf_headers(library_name="tokenmill"),
+                expected_size=metadata.size,
+                displayed_filename=url.rpartition("/")[2],
+            )
+        with partial.open("rb") as file:
+            is_intact = hashlib.file_digest(file, "sha256").hexdigest() == digest
+        if not is_intact:
+            partial.unlink()
+            raise errors.FileMetadataError("a file arrived damaged, and was deleted")
+        partial.rename(blob)
+
+
+@contextlib.contextmanager
+def open_download(url: str, timeout_s: float) -> Iterator[IO[bytes]]:
+    """Transfers little more than is read."""
+    headers = utils.build_hf_headers(library_name="tokenmill")
+    with utils.get_session().stream(
+        "GET", url, headers=headers, timeout=timeout_s, follow_redirects=True
+    ) as response:
+        if response.is_error:
+            response.read()
+        utils.hf_raise_for_status(response)
+        yield io.BufferedReader(_Chunks(response.iter_bytes(io.DEFAULT_BUFFER_SIZE)))
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._unread = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._unread or next(self._chunks, b"")
+        taken, self._unread = chunk[: len(buffer)], chunk[len(buffer) :]
+        buffer[: len(taken)] = taken
+        return len(taken)

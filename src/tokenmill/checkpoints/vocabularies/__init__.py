@@ -1,0 +1,48 @@
+"""Turns any kind of vocabulary file into a tokenizer of the `tokenizers` library."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import tokenizers
+
+from tokenmill.checkpoints.folder import Folder, damaged, read_file
+from tokenmill.checkpoints.vocabularies import older_files
+from tokenmill.checkpoints.vocabularies.classes import apply_class
+from tokenmill.errors import LoadError
+
+
+def _read_json(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(read_file(path).decode("utf-8-sig"))
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+# In order of preference: a file, its reader, and the other files that it reads.
+_READERS = {
+    "tokenizer.json": (_read_json, ()),
+    "tokenizer.model": (older_files.read_tokenizer_model, ("added_tokens.json",)),
+    "qwen.tiktoken": (older_files.read_qwen_ranks, ()),
+    "merges.txt": (older_files.read_merges, ("vocab.json", "added_tokens.json")),
+}
+
+
+def choose_vocabulary_files(names: Collection[str]) -> list[str]:
+    for name, (_, others) in _READERS.items():
+        if name in names:
+            return [name, *(other for other in others if other in names)]
+    return []
+
+
+def build_tokenizer(files: Folder) -> tokenizers.Tokenizer | None:
+    for name, (read, _) in _READERS.items():
+        if path := files.find(name):
+            try:
+                backend = read(path, files)
+            except LoadError:
+                raise
+            except Exception as error:  # the libraries raise nothing narrower
+                raise damaged(path, error) from error
+            apply_class(backend, files)
+            return backend
+    return None

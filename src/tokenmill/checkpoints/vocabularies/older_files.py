@@ -1,0 +1,137 @@
+"""Vocabularies from before tokenizer.json: SentencePiece, tiktoken, and GPT-2's two files.
+
+Where a checkpoint's own code adds tokens, they are added here, and that code is never run.
+"""
+
+import base64
+import importlib
+from pathlib import Path
+
+import tokenizers
+from tokenizers import normalizers
+
+from tokenmill.checkpoints.folder import Folder, missing_extra, read_file
+from tokenmill.checkpoints.vocabularies import splitting
+from tokenmill.checkpoints.vocabularies.classes import find_class, read_named_tokens
+from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE, Pieces, surround
+from tokenmill.errors import LoadError
+
+# ChatGLM spells two of these "sop" and "eop", which would be found inside ordinary words.
+_CHATGLM_TOKENS = (
+    *("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
+    *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
+)
+_CHATGLM_OPENING = ("[gMASK]", "<sop>")
+_QWEN_TOKENS = (
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
+    *(f"<|extra_{number}|>" for number in range(205)),
+)
+_BAICHUAN_ROLE_IDS = (195, 196)
+_MAX_ADDED_TOKENS = 2**20
+
+
+def read_tokenizer_model(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    """GLM-4 keeps tiktoken ranks under SentencePiece's file name."""
+    if find_class(files) != "ChatGLM4Tokenizer":
+        return _read_sentencepiece(path, files)
+    pieces = _read_ranks(path)
+    _add_listed_tokens(pieces, files)
+    backend = _build_tiktoken(pieces, splitting.LLAMA3)
+    surround(backend, _CHATGLM_OPENING)
+    return backend
+
+
+def read_qwen_ranks(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    pieces = _read_ranks(path)
+    for id, text in enumerate(_QWEN_TOKENS, len(pieces.spellings)):
+        pieces.place(id, text)
+    backend = _build_tiktoken(pieces, splitting.QWEN)
+    backend.normalizer = normalizers.NFC()
+    return backend
+
+
+def read_merges(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    ids = files.read_json("vocab.json")
+    pieces = Pieces(sorted(ids, key=ids.__getitem__))
+    if not ids or sorted(ids.values()) != list(range(len(ids))):
+        raise ValueError("it needs a vocab.json beside it, with ids that count from 0")
+    _add_listed_tokens(pieces, files)
+    lines = read_file(path).decode("utf-8-sig").splitlines()
+    merges = [
+        line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
+    ]
+    backend = pieces.build_byte_level(merges, splitting.GPT2, takes_whole_words=False)
+    _surround_as_configured(backend, files)
+    return backend
+
+
+def _read_sentencepiece(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    try:
+        schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    except ImportError as error:
+        raise missing_extra(f"Reading {path.name}", "legacy") from error
+    model = schema.ModelProto.FromString(read_file(path))
+    if not model.HasField("normalizer_spec"):  # which comes last
+        raise ValueError("it ends early")
+    if model.trainer_spec.model_type != schema.TrainerSpec.BPE:
+        raise LoadError(
+            f"{path} is not a BPE vocabulary, the only kind of SentencePiece that is read. "
+            "Use --tokenizer to name a copy that has a tokenizer.json."
+        )
+    spellings, kinds, scores = zip(*((p.piece, p.type, p.score) for p in model.pieces), strict=True)
+    pieces = Pieces.from_kinds(spellings, kinds, marks_spaces=True)
+    _add_listed_tokens(pieces, files)
+    name = find_class(files).lower()
+    if name == "chatglmtokenizer":
+        for id, text in enumerate(_CHATGLM_TOKENS, len(spellings)):
+            pieces.place(id, text)
+    elif name == "baichuantokenizer":
+        for id in _BAICHUAN_ROLE_IDS:
+            pieces.place(id, spellings[id])
+
+    spec = model.normalizer_spec
+    cleaners: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        cleaners.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        cleaners.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
+    backend = pieces.build_sentencepiece(scores, spec.add_dummy_prefix, cleaners)
+    if name == "chatglmtokenizer":
+        surround(backend, _CHATGLM_OPENING)
+    else:
+        _surround_as_configured(backend, files)
+    return backend
+
+
+def _read_ranks(path: Path) -> Pieces:
+    """Each line has a token in base64, and its rank, which is its id."""
+    lines = map(str.split, read_file(path).decode("utf-8-sig").splitlines())
+    tokens = {int(rank): base64.b64decode(token) for token, rank in filter(None, lines)}
+    if len(tokens) < 256 or sorted(tokens) != list(range(len(tokens))):
+        raise ValueError("some ranks are missing")
+    return Pieces([tokens[r].decode("latin-1").translate(LETTER_OF_BYTE) for r in sorted(tokens)])
+
+
+def _build_tiktoken(pieces: Pieces, pattern: str) -> tokenizers.Tokenizer:
+    merges = pieces.derive_merges(range(len(pieces.spellings)))
+    return pieces.build_byte_level(merges, pattern, takes_whole_words=True)
+
+
+def _add_listed_tokens(pieces: Pieces, files: Folder) -> None:
+    listed = {id: {"content": text} for text, id in files.read_json("added_tokens.json").items()}
+    described = files.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    for id, token in (listed | {int(id): token for id, token in described.items()}).items():
+        if not 0 <= id < len(pieces.spellings) + _MAX_ADDED_TOKENS:
+            raise ValueError(f"the added token {id} lies far outside it")
+        flags = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
+        pieces.place(id, token["content"], **flags)
+
+
+def _surround_as_configured(backend: tokenizers.Tokenizer, files: Folder) -> None:
+    settings = files.read_json("tokenizer_config.json")
+    named = {"bos_token": "<s>", "eos_token": "</s>"} | read_named_tokens(files)
+    surround(
+        backend,
+        [named["bos_token"]] * bool(settings.get("add_bos_token")),
+        [named["eos_token"]] * bool(settings.get("add_eos_token")),
+    )
