@@ -6,6 +6,8 @@ ARGS ?=
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+# It exists for Linux only. Elsewhere its tests skip.
+TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-other-processors test-packaging
 .PHONY: bench bench-accuracy bench-costs clean
@@ -13,7 +15,7 @@ DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
 
-test: .venv-dev/installed
+test: .venv-dev/installed $(TRITON_SERVER)
 	$(DEV) pytest $(ARGS)
 
 lint: .venv-dev/installed
@@ -61,7 +63,7 @@ bench-costs: .venv-dev/installed
 	$(DEV) python -m benchmarks.costs
 
 clean:
-	rm -rf .venv .venv-dev .venv-peers build
+	rm -rf .venv .venv-dev .venv-peers .venv-triton build
 
 # What `make serve` runs from: the product alone.
 .venv/installed: $(NATIVE_SOURCES)
@@ -79,6 +81,13 @@ clean:
 .venv-dev/installed: .venv-dev/tools $(NATIVE_SOURCES)
 	$(DEV) pip install --quiet --no-build-isolation --editable . \
 		-Cbuild-dir=build/dev -Ccmake.define.TOKENMILL_TESTING=ON
+	touch $@
+
+# A real Triton Inference Server, to test against. Its Python backend needs an older numpy.
+.venv-triton/installed: | .venv-dev/tools
+	$(PYTHON) -m venv --without-pip .venv-triton
+	.venv-dev/bin/pip --python .venv-triton/bin/python install --quiet --no-deps --no-compile \
+		nvidia-pytriton==0.7.0 'numpy<2'
 	touch $@
 
 # llama.cpp is compiled for this processor, which takes some minutes.

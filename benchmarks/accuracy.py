@@ -14,8 +14,8 @@ from benchmarks.common import (
     MODEL,
     PEER_FORMATS,
     ROOT,
-    ask_peer,
     describe_machine,
+    start_peer,
     table,
     write_section,
 )
@@ -64,7 +64,8 @@ def main() -> None:
 
     rows = []
     for quantization, format in PEER_FORMATS.items():
-        theirs = ask_peer(MODEL, format, texts=texts)["scores"]
+        with start_peer("llama.cpp", MODEL, format) as peer:
+            theirs = [score for token_ids in texts for score in peer("score", token_ids)]
         rows.append(
             [f"{quantization} / {format}", error(our_scores(texts, quantization)), error(theirs)]
         )

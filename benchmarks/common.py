@@ -1,11 +1,12 @@
 """What the benchmarks share: the models, the peers, and the page that they write to."""
 
+import contextlib
 import json
 import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +31,32 @@ def gguf_file(model: str, format: str) -> Path:
     path = ROOT / "build/gguf" / f"{Path(model).name}-{format}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        _run_peer_script("convert.py", model_folder(model), path, format)
+        subprocess.run(_peer_command("convert.py", model_folder(model), path, format), check=True)
     return path
 
 
-def ask_peer(model: str, format: str, **job: Any) -> dict[str, Any]:
-    job |= {"path": str(gguf_file(model, format)), "num_threads": usable_cores()}
-    return dict(json.loads(_run_peer_script("run.py", input=json.dumps(job)).splitlines()[-1]))
+@contextlib.contextmanager
+def start_peer(name: str, model: str, format: str) -> Iterator[Callable[..., Any]]:
+    """Yields a function that calls a method of the peer's class in peers/run.py, by name."""
+    with subprocess.Popen(
+        _peer_command("run.py", name, gguf_file(model, format), usable_cores()),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"CI": "true"},  # which turns OpenVINO's telemetry off
+    ) as process:
+
+        def call(*method_and_arguments: object) -> Any:
+            print(json.dumps(method_and_arguments), file=process.stdin, flush=True)
+            # The peers' own logs come on the same stream.
+            answer = next(line for line in process.stdout or () if line.startswith("answer "))
+            return json.loads(answer.removeprefix("answer "))
+
+        yield call
 
 
-def _run_peer_script(name: str, *arguments: object, input: str = "") -> str:
-    command = [_PEER_PYTHON, ROOT / "benchmarks/peers" / name, *arguments]
-    environment = os.environ | {"CI": "true"}  # which turns OpenVINO's telemetry off
-    return subprocess.check_output(list(map(str, command)), input=input, text=True, env=environment)
+def _peer_command(script: str, *arguments: object) -> list[str]:
+    return list(map(str, [_PEER_PYTHON, ROOT / "benchmarks/peers" / script, *arguments]))
 
 
 def describe_machine() -> str:

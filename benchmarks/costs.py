@@ -78,12 +78,15 @@ def start_up(quantization: str) -> list[str]:
                 client.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
                 durations_s.append(time.perf_counter() - start)
                 resident_bytes = psutil.Process(process.pid).memory_info().rss
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak_bytes = 1024 * int(status.split("VmHWM:")[1].split()[0])
                 process.terminate()
     loaded = load_engine(ModelConfig.from_keywords(MODEL, {"quantization": quantization}))
     loaded.model.close()
     return [
         f"{statistics.median(durations_s):.1f} s (worst {max(durations_s):.1f})",
         f"{resident_bytes / 1e6:.0f} MB ({loaded.backend.weight_bytes / 1e6:.0f})",
+        f"{peak_bytes / 1e6:.0f} MB",
     ]
 
 
@@ -191,6 +194,19 @@ def free_text_cost(quantization: str) -> str:
     return f"{taken_s / plain_s - 1:+.1%}"
 
 
+def beside_a_neighbour(quantization: str) -> str:
+    """The share of its speed that one stream keeps while another process takes a whole core."""
+    params = replace(_GREEDY, max_tokens=48)
+    with LLM(MODEL, quantization=quantization, speculation="off") as llm:
+        alone_s = min(seconds(llm.generate, [500], params) for _ in range(3))
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                shared_s = min(seconds(llm.generate, [500], params) for _ in range(3))
+            finally:
+                neighbour.kill()
+    return f"{alone_s / shared_s:.0%}"
+
+
 def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
     """Python's time per step with 16 sequences running. The model is tiny, as it is not timed."""
     config = {"model_type": "gpt2", "vocab_size": 999, "n_layer": 1, "n_head": 1, "n_embd": 8}
@@ -222,6 +238,7 @@ def main() -> None:
     headings = [
         "Launch to first token",
         "Idle memory (weights, MB)",
+        "Peak memory while loading",
         "Share of a streamed step spent in Python",
         "Streamed over HTTP, against native calls alone",
         "`top_p` and penalties, against greedy",
@@ -229,9 +246,17 @@ def main() -> None:
         "The same, 16 streams",
         "Speculation, rewriting a source file: speed",
         "Speculation, free text: time",
+        "Speed kept beside a process that takes one core",
     ]
     columns = [
-        [*start_up(q), *python_share(q), *sampling(q), rewriting_speedup(q), free_text_cost(q)]
+        [
+            *start_up(q),
+            *python_share(q),
+            *sampling(q),
+            rewriting_speedup(q),
+            free_text_cost(q),
+            beside_a_neighbour(q),
+        ]
         for q in PEER_FORMATS
     ]
     loads = [

@@ -1,9 +1,16 @@
-"""Runs the peers and us in turn, on each weight format. Arguments choose among the sections."""
+"""Runs the peers and us on each weight format. Arguments choose among the sections.
+
+The engines take turns run by run, since a shared machine's speed drifts from minute to minute.
+"""
 
 import asyncio
-import dataclasses
+import contextlib
+import statistics
 import sys
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -14,12 +21,12 @@ from benchmarks.common import (
     MODEL,
     PEER_FORMATS,
     ROOT,
-    ask_peer,
     describe_machine,
+    start_peer,
     table,
     write_section,
 )
-from tokenmill.bench.local import serve_locally
+from tokenmill.bench.local import LocalServer, serve_locally
 from tokenmill.bench.run import Plan, run_bench
 from tokenmill.bench.workloads import CROWD, LONG, PREFILL, SOLO, Workload
 from tokenmill.config import ModelConfig, Quantization
@@ -42,72 +49,91 @@ class Section:
 
 _ALONE = {"solo": (SOLO, "decode"), "prefill": (PREFILL, "prefill")}
 SECTIONS = {
-    "speed": Section(MODEL, 2, _ALONE | {"crowd": (CROWD, "output")}),
+    "speed": Section(MODEL, 3, _ALONE | {"crowd": (CROWD, "output")}),
     "long": Section(MODEL, 1, {"prefill": (LONG, "prefill"), "decode": (LONG, "decode")}),
     "larger": Section(LARGER_MODEL, 1, _ALONE),
 }
-Rates = dict[str, dict[str, float]]  # by engine and by column
+Rates = dict[str, float]  # by kind, as `Workload.rate` names them
 
 
-def measure_us(section: Section, quantization: Quantization) -> tuple[dict[str, float], str | None]:
-    config = ModelConfig(model=section.model, quantization=quantization, speculation="off")
-    plan = Plan(workloads=[w.name for w in section.workloads], num_repeats=section.num_repeats)
-    with serve_locally(config) as server:
+@dataclass
+class Contest:
+    """One weight format's runs."""
+
+    rates: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    bandwidths: list[tuple[float, float]] = field(default_factory=list)  # our share, and bytes/s
+    versions: list[str] = field(default_factory=list)
+
+    def rate(self, engine: str, heading: str) -> float:
+        return statistics.median(self.rates[engine, heading])
+
+    def lead(self, heading: str) -> float:
+        """Over the peer that was better in each round."""
+        rounds = zip(*(self.rates[engine, heading] for engine in (US, *PEERS)), strict=True)
+        return statistics.median(ours / max(theirs) for ours, *theirs in rounds)
+
+    def run_ours(self, server: LocalServer, workload: Workload) -> Rates:
+        plan = Plan(workloads=[workload.name], num_repeats=1)
         report = asyncio.run(run_bench(server, plan, Progress(disable=True)))
-    results = {result.workload: result for result in report.results}
-    rates = {
-        heading: results[workload].tokens_per_s
-        if rate == workload.rate
-        else results[workload].prompt_tokens_per_s or 0
-        for heading, (workload, rate) in section.columns.items()
+        if report.solo_share_of_bandwidth and report.read_bytes_per_s:
+            self.bandwidths.append((report.solo_share_of_bandwidth, report.read_bytes_per_s))
+        (result,) = report.results
+        return {"prefill": result.prompt_tokens_per_s or 0, workload.rate: result.tokens_per_s}
+
+
+def run_peer(peer: Callable[..., Any], workload: Workload) -> Rates:
+    num_in, num_out = workload.num_prompt_tokens, workload.num_output_tokens
+    first_s, last_s = peer("time", workload.num_requests, num_in, num_out)
+    return {
+        "prefill": num_in / first_s,
+        "decode": (num_out - 1) / (last_s - first_s),
+        "output": workload.num_requests * num_out / last_s,
     }
-    if report.read_bytes_per_s is None:
-        return rates, None
-    share, gigabytes = report.solo_share_of_bandwidth, report.read_bytes_per_s / 1e9
-    return rates, f"{quantization} {share:.0%} of {gigabytes:.1f} GB/s"
 
 
-def measure_peer(section: Section, peer: str, format: str) -> tuple[dict[str, float], str]:
-    workloads = [
-        dataclasses.asdict(w) | {"num_repeats": section.num_repeats} for w in section.workloads
-    ]
-    answer = ask_peer(section.model, format, peer=peer, workloads=workloads)
-    rates = {
-        h: answer["rates"][workload.name][rate] for h, (workload, rate) in section.columns.items()
-    }
-    return rates, answer["version"]
+def run_contest(section: Section, quantization: Quantization) -> Contest:
+    contest, format = Contest(), PEER_FORMATS[quantization]
+    config = ModelConfig(model=section.model, quantization=quantization, speculation="off")
+    with contextlib.ExitStack() as stack:
+        peers = {
+            name: stack.enter_context(start_peer(name, section.model, format)) for name in PEERS
+        }
+        server = stack.enter_context(serve_locally(config))
+        contest.versions = [peer("describe") for peer in peers.values()]
+        for workload in section.workloads * section.num_repeats:
+            runs = {name: run_peer(peer, workload) for name, peer in peers.items()}
+            runs[US] = contest.run_ours(server, workload)
+            print(quantization, workload.name, runs, file=sys.stderr)
+            for heading, (own, kind) in section.columns.items():
+                for engine in runs if own == workload else ():
+                    contest.rates[engine, heading].append(runs[engine][kind])
+    return contest
 
 
-def run_section(name: str, section: Section) -> dict[Quantization, Rates]:
-    measured: dict[Quantization, Rates] = {}
-    rows, shares, versions = [], [], {}
-    for quantization, format in PEER_FORMATS.items():
-        rates = measured[quantization] = {}
+def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
+    rows, shares = [], []
+    for quantization, contest in contests.items():
         for peer in PEERS:
-            rates[peer], versions[peer] = measure_peer(section, peer, format)
-            rows.append([peer, format, *(f"{rate:.1f}" for rate in rates[peer].values())])
-        rates[US], share = measure_us(section, quantization)
-        shares += [share] if share else []
-        cells = [
-            f"**{rate:.1f}** ({rate / max(rates[peer][heading] for peer in PEERS):.2f}x)"
-            for heading, rate in rates[US].items()
-        ]
+            cells = [f"{contest.rate(peer, heading):.1f}" for heading in section.columns]
+            rows.append([peer, PEER_FORMATS[quantization], *cells])
+        cells = [f"**{contest.rate(US, h):.1f}** ({contest.lead(h):.2f}x)" for h in section.columns]
         rows.append([f"**{US}**", quantization, *cells])
-        print(name, quantization, rates, file=sys.stderr)
+        if contest.bandwidths:
+            share, bytes_per_s = sorted(contest.bandwidths)[len(contest.bandwidths) // 2]
+            shares.append(f"{quantization} {share:.0%} of {bytes_per_s / 1e9:.1f} GB/s")
     runs = f"Median of {section.num_repeats} runs" if section.num_repeats > 1 else "One run"
-    method = f"{runs} on {describe_machine()}; {' and '.join(versions.values())}."
+    method = f"{runs} on {describe_machine()}; {' and '.join(contest.versions)}."
     if shares:
         method += f" Share of the read bandwidth that our solo decode reaches: {', '.join(shares)}."
     write_section(name, table(["Tokens/s", "Weights", *section.columns], rows), method)
-    return measured
 
 
-def draw_chart(section: Section, measured: dict[Quantization, Rates]) -> None:
+def draw_chart(section: Section, contests: dict[Quantization, Contest]) -> None:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     labels = [f"{ours} / {theirs}" for ours, theirs in PEER_FORMATS.items()]
     for axes, heading in zip(figure.subplots(1, 3), section.columns, strict=True):
         for offset, (engine, colour) in enumerate(_COLOURS.items(), start=-1):
-            heights = [rates[engine][heading] for rates in measured.values()]
+            heights = [contest.rate(engine, heading) for contest in contests.values()]
             places = [group + 0.28 * offset for group in range(len(heights))]
             bars = axes.bar(places, heights, 0.26, color=colour, label=engine)
             axes.bar_label(bars, fmt="%.0f", size=8)
@@ -123,6 +149,7 @@ def draw_chart(section: Section, measured: dict[Quantization, Rates]) -> None:
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:
-        measured = run_section(name, SECTIONS[name])
+        contests = {q: run_contest(SECTIONS[name], q) for q in PEER_FORMATS}
+        write_table(name, SECTIONS[name], contests)
         if name == "speed":
-            draw_chart(SECTIONS[name], measured)
+            draw_chart(SECTIONS[name], contests)

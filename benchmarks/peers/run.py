@@ -1,11 +1,10 @@
-"""Runs in the peers' own environment: reads a job as JSON, and prints its result as JSON.
+"""Runs in the peers' own environment: each line of input calls a method of one peer.
 
 The peers run in this process, without HTTP, and llama.cpp without sampling. Both favour them.
 """
 
 import json
 import random
-import statistics
 import sys
 import time
 from importlib.metadata import version
@@ -21,7 +20,6 @@ def fresh_ids(count: int) -> list[int]:
 
 
 class LlamaCpp:
-    package = "llama-cpp-python"
     _BATCH_TOKENS = 2048
 
     def __init__(self, path: str, num_threads: int) -> None:
@@ -30,6 +28,9 @@ class LlamaCpp:
         self._api = llama_cpp
         self._num_threads = num_threads
         self._model = llama_cpp.Llama(path, n_ctx=256, verbose=False)
+
+    def describe(self) -> str:
+        return f"llama-cpp-python {version('llama-cpp-python')}"
 
     def time(self, num_requests: int, num_prompt_tokens: int, num_output_tokens: int) -> Seconds:
         context = self._open_context(num_requests, num_prompt_tokens + num_output_tokens)
@@ -82,8 +83,6 @@ class LlamaCpp:
 
 
 class OpenVino:
-    package = "openvino-genai"
-
     def __init__(self, path: str, num_threads: int) -> None:
         import openvino
         import openvino_genai
@@ -96,6 +95,9 @@ class OpenVino:
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
             path, scheduler, "CPU", {"INFERENCE_NUM_THREADS": num_threads}
         )
+
+    def describe(self) -> str:
+        return f"openvino-genai {version('openvino-genai')}"
 
     def time(self, num_requests: int, num_prompt_tokens: int, num_output_tokens: int) -> Seconds:
         config = self._api.GenerationConfig()
@@ -117,29 +119,13 @@ class OpenVino:
         return first_s, last_s
 
 
-def measure(peer: LlamaCpp | OpenVino, workload: dict[str, Any]) -> dict[str, float]:
-    """The rates that tokenmill.bench.workloads defines."""
-    sizes = [workload[f"num_{name}"] for name in ("requests", "prompt_tokens", "output_tokens")]
-    num_requests, num_prompt_tokens, num_output_tokens = sizes
-    runs = [peer.time(*sizes) for _ in range(workload["num_repeats"])]
-    first_s = statistics.median(first for first, _ in runs)
-    rates = {"prefill": num_prompt_tokens / first_s}
-    if workload["rate"] == "decode":
-        rates["decode"] = (num_output_tokens - 1) / statistics.median(b - a for a, b in runs)
-    rates["output"] = num_requests * num_output_tokens / statistics.median(b for _, b in runs)
-    return rates
-
-
-def main(job: dict[str, Any]) -> dict[str, Any]:
-    if "texts" in job:
-        scorer = LlamaCpp(job["path"], job["num_threads"])
-        return {"scores": [score for ids in job["texts"] for score in scorer.score(ids)]}
-    kind = LlamaCpp if job["peer"] == "llama.cpp" else OpenVino
-    peer = kind(job["path"], job["num_threads"])
+def main(name: str, path: str, num_threads: str) -> None:
+    peer = (LlamaCpp if name == "llama.cpp" else OpenVino)(path, int(num_threads))
     peer.time(1, 64, 8)  # warms up
-    rates = {workload["name"]: measure(peer, workload) for workload in job["workloads"]}
-    return {"version": f"{peer.package} {version(peer.package)}", "rates": rates}
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print("answer", json.dumps(getattr(peer, method)(*arguments)), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.load(sys.stdin))))
+    main(*sys.argv[1:])
