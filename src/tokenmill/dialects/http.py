@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 import pydantic_core
@@ -35,8 +35,11 @@ def server_config(http: HttpRequest) -> ServerConfig:
 
 
 def find_model(http: HttpRequest, name: str | None) -> Model:
+    return choose_model(served_models(http), name)
+
+
+def choose_model(models: Sequence[Model], name: str | None) -> Model:
     """Without a name, the first one."""
-    models = served_models(http)
     for model in models:
         if model.name == name:
             return model

@@ -32,6 +32,7 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=2 * _SHUTDOWN_GRACE_S,
             )
         )
+        self.shutdown_grace_s = _SHUTDOWN_GRACE_S
         self._models = models
         self._on_ready = on_ready
 
@@ -42,5 +43,5 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Replies that outlast the grace period get an error, rather than a cut connection.
         for model in self._models:
-            asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, model.close)
+            asyncio.get_running_loop().call_later(self.shutdown_grace_s, model.close)
         await super().shutdown(sockets)
