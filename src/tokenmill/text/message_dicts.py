@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tokenmill.errors import InvalidRequestError
@@ -16,7 +16,7 @@ _READ_KEYS = frozenset(
 _REQUIRED: Any = object()
 
 
-class _Node:
+class Node:
     """A value of unknown type, which knows its place in the request. None counts as absent."""
 
     def __init__(self, value: Any, field: str, path: str = "") -> None:
@@ -24,12 +24,12 @@ class _Node:
         self._field = field
         self._path = path
 
-    def __getitem__(self, key: str) -> "_Node":
-        return _Node(self.mapping().get(key), self._field, f"{self._path}.{key}")
+    def __getitem__(self, key: str) -> "Node":
+        return Node(self.mapping().get(key), self._field, f"{self._path}.{key}")
 
-    def items(self) -> list["_Node"]:
+    def items(self) -> list["Node"]:
         values = self._expect(list | tuple, "a list", ())
-        return [_Node(v, self._field, f"{self._path}[{i}]") for i, v in enumerate(values)]
+        return [Node(v, self._field, f"{self._path}[{i}]") for i, v in enumerate(values)]
 
     def text(self, default: Any = _REQUIRED) -> Any:
         return self._expect(str, "a string", default)
@@ -53,22 +53,22 @@ class _Node:
 def to_messages(messages: Any) -> list[Message]:
     converted = []
     last_call_id = None  # a legacy function's result answers the call before it
-    for index, node in enumerate(_Node(messages, "messages").items()):
+    for index, node in enumerate(Node(messages, "messages").items()):
         role = node["role"].value
         if role not in _ROLES:
             node["role"].refuse(f"the roles are {', '.join(_ROLES)}")
         calls = [
-            _to_call(call["function"], call["id"].text(f"call_{index}_{position}"))
+            to_call(call["function"], call["id"].text(f"call_{index}_{position}"))
             for position, call in enumerate(node["tool_calls"].items())
         ]
         if node["function_call"].value is not None:
-            calls.append(_to_call(node["function_call"], f"call_{index}"))
+            calls.append(to_call(node["function_call"], f"call_{index}"))
         last_call_id = calls[-1].id if calls else last_call_id
         is_legacy = role == "function"
         converted.append(
             Message(
                 "tool" if is_legacy else role,
-                _to_content(node["content"]),
+                to_content(node["content"], ("text",)),
                 {k: v for k, v in node.value.items() if k not in _READ_KEYS and v is not None},
                 reasoning=node["reasoning"].text("") or node["reasoning_content"].text(""),
                 tool_calls=tuple(calls),
@@ -79,7 +79,7 @@ def to_messages(messages: Any) -> list[Message]:
 
 
 def to_tools(tools: Any) -> list[Tool]:
-    functions = map(_function_of, _Node(tools, "tools").items())
+    functions = map(_function_of, Node(tools, "tools").items())
     return [
         Tool(f["name"].text(), f["description"].text(None), f["parameters"].mapping(None))
         for f in functions
@@ -87,7 +87,7 @@ def to_tools(tools: Any) -> list[Tool]:
 
 
 def to_tool_choice(choice: Any) -> ToolChoice:
-    node = _Node(choice, "tool_choice")
+    node = Node(choice, "tool_choice")
     if isinstance(choice, Mapping):
         return NamedTool(_function_of(node)["name"].text())
     if choice not in (None, "none", "auto", "required"):
@@ -96,24 +96,17 @@ def to_tool_choice(choice: Any) -> ToolChoice:
     return mode
 
 
-def _function_of(tool: _Node) -> _Node:
-    """Chat nests a function's keys. Responses and the legacy `functions` do not."""
-    if tool["type"].value not in (None, "function"):
-        tool["type"].refuse("the only type that is supported is 'function'")
-    return tool if tool["function"].value is None else tool["function"]
-
-
-def _to_content(content: _Node) -> str | list[str]:
+def to_content(content: Node, text_types: Sequence[str]) -> str | list[str]:
     if not isinstance(content.value, list | tuple):
         return str(content.text(""))
     parts = content.items()
     for part in parts:
-        if part["type"].value != "text":
-            part["type"].refuse("this model reads only text, so this must be 'text'")
+        if part["type"].value not in text_types:
+            part["type"].refuse(f"this model reads only text, so this must be {text_types[0]!r}")
     return [part["text"].text() for part in parts]
 
 
-def _to_call(function: _Node, call_id: str) -> ToolCall:
+def to_call(function: Node, call_id: str) -> ToolCall:
     arguments = function["arguments"]
     if not isinstance(arguments.value, Mapping):  # which is transformers' form
         return ToolCall(call_id, function["name"].text(), arguments.text("") or "{}")
@@ -122,3 +115,10 @@ def _to_call(function: _Node, call_id: str) -> ToolCall:
     except (TypeError, ValueError):
         arguments.refuse("this must hold only what JSON can")
     return ToolCall(call_id, function["name"].text(), encoded)
+
+
+def _function_of(tool: Node) -> Node:
+    """Chat nests a function's keys. Responses and the legacy `functions` do not."""
+    if tool["type"].value not in (None, "function"):
+        tool["type"].refuse("the only type that is supported is 'function'")
+    return tool if tool["function"].value is None else tool["function"]

@@ -1,5 +1,6 @@
 """What the bodies of the generating routes share."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import Field
@@ -7,10 +8,11 @@ from starlette.requests import Request as HttpRequest
 
 from tokenmill.dialects.failures import renaming
 from tokenmill.dialects.http import prepare, server_config
-from tokenmill.dialects.openai.logprobs import LogprobWriter
+from tokenmill.dialects.openai.logprobs import LogprobWriter, by_id
 from tokenmill.dialects.openai.sampling import SamplingFields
-from tokenmill.dialects.wire import WireModel
+from tokenmill.dialects.wire import Json, WireModel
 from tokenmill.errors import InvalidRequestError
+from tokenmill.events import Started, Token
 from tokenmill.request import Request, SamplingParams
 from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
@@ -22,14 +24,11 @@ class GenerationBody(SamplingFields):
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
 
-    def to_requests(self) -> list[Request]:
-        raise NotImplementedError
-
-    async def prepare(self, model: Model) -> Generation:
+    async def prepare(self, model: Model, to_requests: Callable[[], list[Request]]) -> Generation:
         with renaming(self.sent_as):
             if self.stream:
                 self.refuse_streamed_search()
-            return await prepare(model, self.to_requests)
+            return await prepare(model, to_requests)
 
     def logprob_writer(self, http: HttpRequest) -> LogprobWriter:
         as_ids = self.return_tokens_as_token_ids
@@ -50,6 +49,7 @@ class ChoicesBody(GenerationBody):
     max_completion_tokens: int | None = None
     logprobs: int | bool = False  # a count, or a switch that `top_logprobs` gives the count for
     echo: bool = False
+    return_token_ids: bool = False
 
     @property
     def num_logprobs(self) -> int | None:
@@ -65,6 +65,18 @@ class ChoicesBody(GenerationBody):
         if self.logprobs is True:
             names["logprobs"] = "top_logprobs"
         return names
+
+    def ids_field(self, tokens: Sequence[Token]) -> Json:
+        return {"token_ids": [token.id for token in tokens]} if self.return_token_ids else {}
+
+    def prompt_fields(self, started: Started) -> Json:
+        """vLLM's additions about the prompt, as far as they were asked for."""
+        fields: Json = {}
+        if self.return_token_ids:
+            fields["prompt_token_ids"] = started.prompt_ids
+        if self.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = by_id(started.prompt_tokens, self.prompt_logprobs)
+        return fields
 
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         if self.top_logprobs and self.top_logprobs != self.num_logprobs:

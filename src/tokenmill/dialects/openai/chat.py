@@ -32,7 +32,7 @@ class ChatBody(ChoicesBody, LegacyChatOptions):
 
 async def create_chat_completion(body: ChatBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
-    generation = await body.prepare(model)
+    generation = await body.prepare(model, body.to_requests)
     return respond(generation, _ChatRenderer(body, body.logprob_writer(http)), body, model.name)
 
 
@@ -58,14 +58,14 @@ class _ChatRenderer:
             self._choice(own.finished.choice, own.tokens, own.finished, message=self._message(own))
             for own in reply.choices
         ]
-        return {"choices": choices} | self._prompt_logprobs(reply.started)
+        return {"choices": choices} | self._body.prompt_fields(reply.started)
 
     def chunks(self, event: Event) -> Iterator[Json]:
         match event:
             case Started():
                 # Clients need every choice to appear in order, and its role only once.
                 content = self._echoed or (None if self._may_call else "")
-                extras = self._prompt_logprobs(event)
+                extras = self._body.prompt_fields(event)
                 for choice in range(self._body.num_choices):
                     yield self._chunk(choice, {"role": "assistant", "content": content}) | extras
                     extras = {}
@@ -73,7 +73,7 @@ class _ChatRenderer:
                 delta = self._reasoning(event.reasoning)
                 if event.text:
                     delta["content"] = event.text
-                if delta or self._body.logprobs:
+                if delta or self._body.logprobs or self._body.return_token_ids:
                     yield self._chunk(event.choice, delta, event.tokens)
                 for piece in event.calls:  # clients cannot join two pieces within one chunk
                     self._choices_with_calls.add(event.choice)
@@ -104,9 +104,6 @@ class _ChatRenderer:
         is_shown = text and self._body.include_reasoning
         return {"reasoning": text, "reasoning_content": text} if is_shown else {}
 
-    def _prompt_logprobs(self, started: Started) -> Json:
-        return self._logprobs.prompt_field(started.prompt_tokens, self._body.prompt_logprobs)
-
     def _chunk(
         self,
         choice: int,
@@ -120,8 +117,10 @@ class _ChatRenderer:
         self, index: int, tokens: Sequence[Token] | None, end: Finished | None, **content: Json
     ) -> Json:
         fields = {"index": index, **content, "logprobs": None, **finish_fields(end)}
-        if self._body.logprobs and tokens is not None:
-            fields["logprobs"] = {"content": self._logprobs.entries(tokens)}
+        if tokens is not None:
+            fields |= self._body.ids_field(tokens)
+            if self._body.logprobs:
+                fields["logprobs"] = {"content": self._logprobs.entries(tokens)}
         if self._body.is_legacy and fields["finish_reason"] == "tool_calls":
             fields["finish_reason"] = "function_call"
         return fields

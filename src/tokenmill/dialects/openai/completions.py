@@ -78,7 +78,7 @@ class CompletionBody(ChoicesBody):
 
 async def create_completion(body: CompletionBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
-    generation = await body.prepare(model)
+    generation = await body.prepare(model, body.to_requests)
     renderer = _CompletionRenderer(body, body.logprob_writer(http))
     return respond(generation, renderer, body, model.name)
 
@@ -96,30 +96,27 @@ class _CompletionRenderer:
         choices = []
         for reply in replies:
             text, tokens = self._echo(reply.started)
-            extras = self._prompt_logprobs(reply.started)
+            extras = self._body.prompt_fields(reply.started)
             for choice in reply.choices:
                 end = choice.finished
                 all_tokens = [*tokens, *self._after_echo(end.request, choice.tokens)]
                 fields = self._choice(end.request, end.choice, text + choice.text, all_tokens, end)
-                choices.append(fields | extras)
+                choices.append(fields | extras | self._body.ids_field(choice.tokens))
         return {"choices": choices}
 
     def chunks(self, event: Event) -> Iterator[Json]:
         body = self._body
         match event:
-            case Started() if body.echo or body.prompt_logprobs is not None:
+            case Started() if (extras := body.prompt_fields(event)) or body.echo:
                 text, tokens = self._echo(event)
-                extras = self._prompt_logprobs(event)
                 for choice in range(body.num_choices):
                     yield {"choices": [self._choice(event.request, choice, text, tokens) | extras]}
             case Delta():
                 tokens = self._after_echo(event.request, event.tokens)
-                yield {"choices": [self._choice(event.request, event.choice, event.text, tokens)]}
+                fields = self._choice(event.request, event.choice, event.text, tokens)
+                yield {"choices": [fields | body.ids_field(tokens)]}
             case Finished():
                 yield {"choices": [self._choice(event.request, event.choice, "", (), event)]}
-
-    def _prompt_logprobs(self, started: Started) -> Json:
-        return self._logprobs.prompt_field(started.prompt_tokens, self._body.prompt_logprobs)
 
     def _echo(self, started: Started) -> tuple[str, Sequence[Token]]:
         if not self._body.echo:

@@ -18,20 +18,31 @@ class JsonSchema(WireModel):
 class ResponseFormat(JsonSchema):
     """Chat nests the schema in `json_schema`. Responses and llama.cpp's clients do not."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: JsonSchema | None = None
+    value: str | dict[str, Any] | None = None  # where TGI's clients put a schema or a regex
 
     def to_options(self, field: str) -> dict[str, Any]:
         if self.type == "text":
             return {}
-        if (schema := (self.json_schema or self).body) is not None:
-            return {"json": schema}
-        if self.type == "json_schema":
+        if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise InvalidRequestError(f"{field} needs the regex as a string in value.", field)
+            return {"regex": self.value}
+        for schema in ((self.json_schema or self).body, self._schema_in_value()):
+            if schema is not None:
+                return {"json": schema}
+        if self.type != "json_object":
             raise InvalidRequestError(
-                f"{field} has the type json_schema but no schema. Add one, or use json_object.",
+                f"{field} has the type {self.type} but no schema. Add one, or use json_object.",
                 field,
             )
         return {"json_object": True}
+
+    def _schema_in_value(self) -> Any:
+        if self.type == "json_schema" and isinstance(self.value, dict):
+            return self.value.get("schema")
+        return self.value
 
 
 class StructuredOutputs(WireModel):

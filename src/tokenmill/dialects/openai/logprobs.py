@@ -30,19 +30,6 @@ class LogprobWriter:
             "text_offset": [token.text_offset for token in tokens],
         }
 
-    def prompt_field(self, tokens: Sequence[Token], num_top: int | None) -> Json:
-        """vLLM's `prompt_logprobs`, if they were asked for."""
-        if num_top is None:
-            return {}
-        positions = [
-            {
-                str(c.id): {"logprob": _logprob(c), "rank": c.rank, "decoded_token": c.text}
-                for c in _shown(token, num_top)
-            }
-            for token in tokens
-        ]
-        return {"prompt_logprobs": [position or None for position in positions]}
-
     def _entry(self, candidate: Candidate) -> Json:
         return {
             "token": self._name(candidate),
@@ -61,6 +48,18 @@ class LogprobWriter:
         if self.names_tokens_by_id:
             return f"token_id:{token.id}"
         return token.utf8.decode(errors="replace")
+
+
+def by_id(tokens: Sequence[Token], num_top: int) -> list[Json | None]:
+    """The form of vLLM's `prompt_logprobs`."""
+    return [
+        {
+            str(c.id): {"logprob": _logprob(c), "rank": c.rank, "decoded_token": c.text}
+            for c in _shown(token, num_top)
+        }
+        or None
+        for token in tokens
+    ]
 
 
 def _shown(token: Token, num_top: int) -> list[Candidate]:

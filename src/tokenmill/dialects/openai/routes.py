@@ -7,6 +7,8 @@ from tokenmill.dialects.openai import models, tokens
 from tokenmill.dialects.openai.chat import ChatBody, create_chat_completion
 from tokenmill.dialects.openai.completions import CompletionBody, create_completion
 from tokenmill.dialects.openai.errors import error_response
+from tokenmill.dialects.openai.responses import handlers as responses
+from tokenmill.dialects.openai.responses.body import ResponseBody
 from tokenmill.dialects.wire import Json
 
 
@@ -19,10 +21,14 @@ DIALECT = Dialect(
     endpoints=[
         Endpoint("POST", "/v1/chat/completions", create_chat_completion, ChatBody),
         Endpoint("POST", "/v1/completions", create_completion, CompletionBody),
+        Endpoint("POST", "/v1/responses", responses.create_response, ResponseBody),
+        Endpoint("GET", "/v1/responses/{id}", responses.retrieve_response),
+        Endpoint("DELETE", "/v1/responses/{id}", responses.delete_response),
         Endpoint("GET", "/v1/models", models.list_models),
         Endpoint("GET", "/v1/models/{name:path}", models.retrieve_model),
         Endpoint("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
         Endpoint("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
+        Endpoint("GET", "/tokenizer_info", tokens.describe_tokenizer),
         # Some clients post a chat to whichever URL they were given.
         Endpoint("POST", "/", create_chat_completion, ChatBody, when=_is_chat),
         Endpoint("POST", "/generate", create_chat_completion, ChatBody, when=_is_chat),

@@ -51,3 +51,13 @@ def detokenize(body: DetokenizeBody, http: HttpRequest) -> Json:
     prompts = find_model(http, body.model).prompts
     prompts.check_ids(body.tokens, "tokens")
     return {"prompt": prompts.tokenizer.decode(body.tokens)}
+
+
+def describe_tokenizer(http: HttpRequest) -> Json:
+    """With this, lm-evaluation-harness needs no tokenizer of its own."""
+    model = find_model(http, http.query_params.get("model"))
+    return {
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
+        **model.prompts.tokenizer.named_tokens,
+        "model_max_length": model.source.max_model_len,
+    }

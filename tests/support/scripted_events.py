@@ -1,0 +1,47 @@
+"""A model that answers with given events, to test a dialect's translation and nothing else."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from tokenmill.events import CallPiece, Delta, Finished, Started
+
+CALLS = [
+    Delta(0, 0, "", (), reasoning="Two "),
+    Delta(0, 0, "Let me", (), reasoning="cities."),
+    Delta(0, 0, " see.", (), calls=[CallPiece(0, "", "a", "weather"), CallPiece(0, '{"city"')]),
+    Delta(0, 0, "", (), calls=[CallPiece(0, ': "Oslo"}'), CallPiece(1, "{}", "b", "weather")]),
+    Finished(0, 0, "tool_calls", None, num_reasoning_tokens=2, num_unlisted_tokens=9),
+]
+CUT_OFF = [
+    Delta(0, 0, "", (), calls=[CallPiece(0, '{"ci', "a", "weather")]),
+    Finished(0, 0, "length", None),
+]
+
+
+def say(text):
+    return [Delta(0, 0, text, ()), Finished(0, 0, "stop", None)]
+
+
+@dataclass
+class ScriptedModel:
+    script: list = field(default_factory=list)  # the events after `Started`; an error is raised
+    requests: list = field(default_factory=list)
+    name = "scripted"
+    source = SimpleNamespace(is_healthy=True)
+
+    def prepare(self, request):
+        self.requests.append(request)
+        return request
+
+    def generate(self, requests, max_running):
+        return self
+
+    async def async_events(self):
+        yield Started(0, [1, 2, 3], num_cached_tokens=2, seed=0)
+        for event in self.script:
+            if isinstance(event, Exception):
+                raise event
+            yield event
+
+    def close(self):
+        pass
