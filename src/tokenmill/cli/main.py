@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.batch import batch
 from tokenmill.cli.bench import bench
 from tokenmill.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(batch)
 app.command()(bench)
 
 
