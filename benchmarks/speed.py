@@ -70,7 +70,7 @@ class Contest:
     def lead(self, heading: str) -> float:
         """Over the peer that was better in each round."""
         rounds = zip(*(self.rates[engine, heading] for engine in (US, *PEERS)), strict=True)
-        return statistics.median(ours / max(theirs) for ours, *theirs in rounds)
+        return float(statistics.median(ours / max(theirs) for ours, *theirs in rounds))
 
     def run_ours(self, server: LocalServer, workload: Workload) -> Rates:
         plan = Plan(workloads=[workload.name], num_repeats=1)
