@@ -49,7 +49,11 @@ class ModelConfig:
     trust_remote_code: bool = _setting(
         False, "Let transformers run a checkpoint's own code, for a family that we lack."
     )
-    device: Literal["auto", "cpu"] = _setting("auto", "Where the model runs.")
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where the model runs.")
+    tensor_parallel_size: int = _setting(1, "GPUs that the model is split over.")
+    gpu_memory_utilization: float = _setting(
+        0.9, "Most of a GPU's memory that the weights and the KV cache take, from 0 to 1."
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = _setting(
         "auto", "Precision of the weights. 'auto' keeps the checkpoint's."
     )
@@ -98,12 +102,23 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         _check_choices(self)
-        for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+        for name in (
+            "threads",
+            "tensor_parallel_size",
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+        ):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and value > 0):
                 raise LoadError(f"{flag(name)} must be a positive whole number, not {value!r}.")
         if (self.threads or 0) > _MAX_THREADS:
             raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
+        share = self.gpu_memory_utilization
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
+        if self.tensor_parallel_size > 1 and self.device != "cuda":
+            raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
         timeout_s = self.upstream_timeout
         if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
             raise LoadError(f"--upstream-timeout takes seconds, above 0, not {timeout_s!r}.")
