@@ -108,7 +108,7 @@ def test_beams_follow_every_option_as_in_transformers(start, tiny):
             BeamSearch(width=2 + seed, length_penalty=penalty, early_stopping=early_stopping),
             stop_ids=stop_ids,
         )
-        for seed, penalty in enumerate([1.0, 2.0, 0.0, -1.0])
+        for seed, penalty in enumerate([1.5, 2.0, 0.0, -1.0])
         for early_stopping in (True, False, "never")
     ]
     engine = start(tiny("llama"), dtype="float32")
