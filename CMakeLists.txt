@@ -34,6 +34,7 @@ add_library(tokenmill_runtime STATIC
   csrc/kernels/dispatch.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/bandwidth.cpp
+  csrc/runtime/experts.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp

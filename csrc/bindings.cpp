@@ -10,10 +10,13 @@
 #include "runtime/program.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace tokenmill {
 namespace {
 
+using Floats = std::vector<float>;
+using Matrices = std::vector<const Matrix*>;
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 // Any strides. 16-bit floats arrive as their bits, since DLPack's bf16 is unknown to numpy.
@@ -24,17 +27,37 @@ std::span<T> as_span(const Array<T>& array) {
   return {array.data(), array.size()};
 }
 
-const Matrix& pack(Program& program, const std::vector<Tensor>& tensors, Format source_format,
-                   Array<const float> bias, Array<const float> input_sizes, Format format,
-                   bool is_gated) {
-  require(source_format <= Format::bf16, "tensors come as floats");
-  const Index item_bytes = source_format == Format::f32 ? 4 : 2;
+// A quantized tensor arrives as its bytes.
+SourceTensor as_source(const Tensor& tensor, Format format) {
+  const auto* data = static_cast<const std::byte*>(tensor.data());
+  const auto num_rows = Index(tensor.shape(0)), width = Index(tensor.shape(1));
+  const auto item_bytes = Index(tensor.itemsize());
+  if (format <= Format::bf16) {
+    require(item_bytes == (format == Format::f32 ? 4 : 2),
+            "a tensor does not have the stated type");
+    return {format,
+            data,
+            num_rows,
+            width,
+            tensor.stride(0) * item_bytes,
+            tensor.stride(1) * item_bytes};
+  }
+  const Index block_bytes = format == Format::q8_0 ? 34 : format == Format::q4_0 ? 18 : 144;
+  const Index block_columns = format == Format::q4_k ? 256 : 32;
+  require(format >= Format::q8_0 && item_bytes == 1 && tensor.stride(1) == 1 &&
+              width % block_bytes == 0,
+          "a tensor does not hold whole blocks of the stated type");
+  return {format, data, num_rows, width / block_bytes * block_columns, tensor.stride(0), 1};
+}
+
+const Matrix& pack(Program& program, const std::vector<Tensor>& tensors,
+                   const std::vector<Format>& source_formats, Array<const float> bias,
+                   Array<const float> input_sizes, Format format, bool is_gated) {
+  require(tensors.size() == source_formats.size(), "each tensor needs its type");
+  require(format <= Format::int4, "floats cannot be packed in GGUF's formats");
   std::vector<SourceTensor> parts;
-  for (const Tensor& tensor : tensors) {
-    require(Index(tensor.itemsize()) == item_bytes, "a tensor does not have the stated type");
-    parts.push_back({source_format, static_cast<const std::byte*>(tensor.data()),
-                     Index(tensor.shape(0)), Index(tensor.shape(1)), tensor.stride(0) * item_bytes,
-                     tensor.stride(1) * item_bytes});
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    parts.push_back(as_source(tensors[i], source_formats[i]));
   }
   nb::gil_scoped_release release;
   return program.pack({parts, as_span(bias), as_span(input_sizes), is_gated}, format);
@@ -77,12 +100,28 @@ NB_MODULE(_native, module) {
       .value("float16", Format::f16)
       .value("bfloat16", Format::bf16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("q8_0", Format::q8_0)
+      .value("q4_0", Format::q4_0)
+      .value("q4_k", Format::q4_k);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
+
+  nb::class_<AttentionLayer>(module, "AttentionLayer")
+      .def(nb::init<Index, Index, Index, float, Index, float, Floats, Index, bool, Floats, Floats,
+                    float>(),
+           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "soft_cap"_a,
+           "alibi_slopes"_a, "log_scaling_start"_a, "has_adjacent_pairs"_a, "query_norm"_a,
+           "key_norm"_a, "norm_epsilon"_a);
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<Index, bool, bool, float, Index, Index, Floats>(), "num_chosen"_a,
+           "is_sigmoid"_a, "is_normalized"_a, "scale"_a, "num_groups"_a, "num_chosen_groups"_a,
+           "selection_bias"_a);
+  nb::class_<ExpertsLayer>(module, "ExpertsLayer")
+      .def(nb::init<Routing, Matrices, Matrices, Activation>());
 
   nb::class_<Value>(module, "Value");
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
@@ -92,10 +131,11 @@ NB_MODULE(_native, module) {
       .def("embed_tokens", &Program::embed_tokens)
       .def("add_positions", &Program::add_positions)
       .def("rope_angles", &Program::rope_angles)
+      .def("scale", &Program::scale, nb::arg(), nb::arg(), nb::arg().none())
       .def("norm", &Program::norm)
       .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg())
+      .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg())
+      .def("mix_experts", &Program::mix_experts)
       .def("picked_rows", &Program::picked_rows)
       .def("sample", &Program::sample)
       .def_prop_ro("page_bytes", &Program::page_bytes)

@@ -1,7 +1,7 @@
 // Paged attention: one kernel for prefill and decode.
 //
 // A query's result depends only on its own position. Each score is one run along the head, each
-// output one run along the visible keys, and what lies past them in a page never enters a sum.
+// output one run along the visible keys, and the rest of a page never enters a sum.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -17,6 +17,50 @@ using SpanScores = float[kTileRows][kSpanTokens];
 // Vectors per row of a tile: few rows need more of them to hide the multiplier's latency.
 template <int kRows>
 inline constexpr int kAttentionVectors = kRows <= 3 ? 4 : kPanelVectors;
+
+// Keys, counted from the start of a span.
+struct KeyRange {
+  Index first, end;
+};
+
+TOKENMILL_INLINE KeyRange visible_keys(const AttentionTask& task, Index query) {
+  const Index end = task.positions[query] + 1 - task.span * kSpanTokens;
+  return {max(end - task.window, Index{0}), min(end, kSpanTokens)};
+}
+
+// Applies the soft cap and the slope, in the few models that have them.
+void adjust_scores(const AttentionTask& task, Index query, float* scores) {
+  const float slope = task.slopes[query];
+  if (task.soft_cap == 0 && slope == 0) return;
+  const KeyRange keys = visible_keys(task, query);
+  const I32 offsets = lane_ids() + int32_t(task.span * kSpanTokens - task.positions[query]);
+  for (Index at = keys.first / kLanes * kLanes; at < keys.end; at += kLanes) {
+    F32 score = load<F32>(scores + at);
+    if (task.soft_cap != 0) score = soft_capped(score, task.soft_cap);
+    store(scores + at, multiply_add(to_float(offsets + int32_t(at)), splat(slope), score));
+  }
+}
+
+// Turns scores into weights in place, and records their maximum and sum.
+void soften(float* scores, KeyRange keys, float* state) {
+  const Index first = keys.first / kLanes * kLanes, last = (keys.end - 1) / kLanes * kLanes;
+  const auto mask = [&](Index at, I32 is_visible) {
+    store(scores + at, is_visible ? load<F32>(scores + at) : splat(-kInfinity));
+  };
+  mask(first, lane_ids() >= int32_t(keys.first - first));
+  mask(last, lane_ids() < int32_t(keys.end - last));
+  F32 peaks = load<F32>(scores + last);
+  for (Index at = first; at < last; at += kLanes) peaks = max(load<F32>(scores + at), peaks);
+  const float peak = max_of_lanes(peaks);
+  F32 total{};
+  for (Index at = first; at <= last; at += kLanes) {
+    const F32 weights = exp(load<F32>(scores + at) - peak);
+    store(scores + at, weights);
+    total += weights;
+  }
+  state[0] = peak;
+  state[1] = sum_of_lanes(total);
+}
 
 template <class Storage>
 struct Attention {
@@ -54,10 +98,13 @@ struct Attention {
   static void score(const AttentionTask& task, SpanScores& scores) {
     constexpr int kVectors = kAttentionVectors<kRows>;
     constexpr int kTilePages = (kVectors + kPageVectors - 1) / kPageVectors;
+    constexpr Index kTileKeys = kVectors * kLanes;
     const HeadCache& cache = task.cache;
     const Index first_page = task.span * (kSpanTokens / kPageTokens);
-    const Index last_page = first_page + (task.num_visible[kRows - 1] - 1) / kPageTokens;
-    for (Index first = 0; first < task.num_visible[kRows - 1]; first += kVectors * kLanes) {
+    const Index end = visible_keys(task, kRows - 1).end;
+    const Index last_page = first_page + (end - 1) / kPageTokens;
+    for (Index first = visible_keys(task, 0).first / kTileKeys * kTileKeys; first < end;
+         first += kTileKeys) {
       const Scalar* keys[kTilePages];
       const Scalar* next_keys[kTilePages];
       TOKENMILL_UNROLL
@@ -91,24 +138,6 @@ struct Attention {
     }
   }
 
-  // Turns scores into weights in place, and records their maximum and sum.
-  static void soften(float* scores, Index num_visible, float* state) {
-    const Index last = (num_visible - 1) / kLanes * kLanes;
-    const I32 is_visible = lane_ids() < int32_t(num_visible - last);
-    F32 peaks = is_visible ? load<F32>(scores + last) : splat(-kInfinity);
-    store(scores + last, peaks);
-    for (Index at = 0; at < last; at += kLanes) peaks = max(load<F32>(scores + at), peaks);
-    const float peak = max_of_lanes(peaks);
-    F32 total{};
-    for (Index at = 0; at <= last; at += kLanes) {
-      const F32 weights = exp(load<F32>(scores + at) - peak);
-      store(scores + at, weights);
-      total += weights;
-    }
-    state[0] = peak;
-    state[1] = sum_of_lanes(total);
-  }
-
   // Continues the sums of kRows states, in kVectors vectors from `column`, over keys [first, end).
   template <int kRows, int kVectors>
   static void add_values(const AttentionTask& task, const float* weights, float* states,
@@ -121,7 +150,7 @@ struct Attention {
     TOKENMILL_UNROLL
     for (int r = 0; r < kRows; ++r) {
       TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = first ? load<F32>(output(r, v)) : F32{};
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load<F32>(output(r, v));
     }
     for (Index key = first; key < end;) {
       const Index page = (task.span * kSpanTokens + key) / kPageTokens;
@@ -143,6 +172,7 @@ struct Attention {
   template <int kRows>
   static void add_all_columns(const AttentionTask& task, const float* weights, float* states,
                               Index first, Index end) {
+    if (first >= end) return;
     constexpr int kVectors = kAttentionVectors<kRows>;
     const Index width = task.cache.padded_head_size;
     Index column = 0;
@@ -154,21 +184,28 @@ struct Attention {
     }
   }
 
+  // The queries pass together over the keys that all of them see, and alone over those before
+  // and after.
   static void attend(const AttentionTask& task) {
     alignas(kCacheLineBytes) SpanScores scores;
     const Index state_size = kStateHeader + task.cache.padded_head_size;
-    const Index num_shared = task.num_visible[0];
+    const Index shared_first = visible_keys(task, task.num_queries - 1).first;
+    const Index shared_end = max(shared_first, visible_keys(task, 0).end);
+    std::memset(task.states, 0, size_t(task.num_queries * state_size) * sizeof(float));
+    with_row_count(task.num_queries, [&]<int kRows> { score<kRows>(task, scores); });
+    for (Index r = 0; r < task.num_queries; ++r) {
+      const KeyRange keys = visible_keys(task, r);
+      float* state = task.states + r * state_size;
+      adjust_scores(task, r, scores[r]);
+      soften(scores[r], keys, state);
+      add_all_columns<1>(task, scores[r], state, keys.first, min(shared_first, keys.end));
+    }
     with_row_count(task.num_queries, [&]<int kRows> {
-      score<kRows>(task, scores);
-      for (int r = 0; r < kRows; ++r) {
-        soften(scores[r], task.num_visible[r], task.states + r * state_size);
-      }
-      add_all_columns<kRows>(task, &scores[0][0], task.states, 0, num_shared);
+      add_all_columns<kRows>(task, &scores[0][0], task.states, shared_first, shared_end);
     });
     for (Index r = 1; r < task.num_queries; ++r) {
-      if (task.num_visible[r] == num_shared) continue;
-      add_all_columns<1>(task, scores[r], task.states + r * state_size, num_shared,
-                         task.num_visible[r]);
+      add_all_columns<1>(task, scores[r], task.states + r * state_size, shared_end,
+                         visible_keys(task, r).end);
     }
   }
 };

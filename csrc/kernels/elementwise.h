@@ -22,6 +22,11 @@ TOKENMILL_INLINE F32 exp(F32 x) {
   return x < -87.0f ? F32{} : series * two_to_power;
 }
 
+// cap · tanh(x / cap), within a few ulp of the cap.
+TOKENMILL_INLINE F32 soft_capped(F32 x, float cap) {
+  return cap - 2 * cap / (1.0f + exp(x * (2 / cap)));
+}
+
 TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
   switch (activation) {
     case Activation::none:

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with TOKENMILL_KERNEL_SET naming the one symbol it exports.
 #include "kernels/attention.h"
 #include "kernels/float_formats.h"
+#include "kernels/gguf_formats.h"
 #include "kernels/integer_formats.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
@@ -16,11 +17,15 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
             matmul_kernels<Bf16Format>(),
             matmul_kernels<IntegerFormat<Int8Codes>>(),
             matmul_kernels<IntegerFormat<Int4Codes>>(),
+            matmul_kernels<GgufFormat<Q8_0Codes>>(),
+            matmul_kernels<GgufFormat<Q4_0Codes>>(),
+            matmul_kernels<GgufFormat<Q4_KCodes>>(),
         },
     .add_column_squares = add_column_squares,
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
     .merge_states = merge_states,
     .normalize = normalize,
+    .cap_softly = cap_softly,
     .find_peak = find_peak,
     .exponentiate = exponentiate,
     .keep_likelier = keep_likelier,

@@ -21,9 +21,9 @@ inline constexpr Index kTileRows = 6;
 // A softmax state is its running maximum and sum, padded to this many floats, then the values.
 inline constexpr Index kStateHeader = 16;
 
-// How numbers are stored. The integer formats exist only as packed weights.
-enum class Format { f32, f16, bf16, int8, int4 };
-inline constexpr int kNumFormats = 5;
+// How numbers are stored. int8 and int4 exist only as packed weights; the last three are GGUF's.
+enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_0, q4_k };
+inline constexpr int kNumFormats = 8;
 
 enum class Activation { none, silu, gelu_tanh, relu };
 
@@ -77,11 +77,14 @@ struct HeadCache {
 struct AttentionTask {
   HeadCache cache;
   Index span;
+  Index window;  // a query sees this many keys, ending with its own
   float scale;
+  float soft_cap;  // or 0
   Index num_queries;
   const float* queries[kTileRows];
-  Index num_visible[kTileRows];  // keys of this span that each query sees, in rising order
-  float* states;                 // [num_queries][kStateHeader + padded_head_size], overwritten
+  Index positions[kTileRows];  // in rising order
+  float slopes[kTileRows];     // a score loses this much for each token that its key lies back
+  float* states;               // [num_queries][kStateHeader + padded_head_size], overwritten
 };
 
 struct AttentionKernels {
@@ -111,6 +114,7 @@ struct KernelSet {
   void (*merge_states)(float* state, const float* later, Index padded_head_size);
   void (*normalize)(const NormTask& task, const float* input, float* output);
   // The rest take whole blocks.
+  void (*cap_softly)(float* values, Index num_blocks, float cap);
   Peak (*find_peak)(const float* values, Index num_blocks);
   // weights = exp((values - shift) * scale), or 0 where values < floor; sums each block.
   void (*exponentiate)(const float* values, Index num_blocks, float shift, float scale, float floor,

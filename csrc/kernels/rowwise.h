@@ -34,6 +34,12 @@ void normalize(const NormTask& task, const float* input, float* output) {
   }
 }
 
+void cap_softly(float* values, Index num_blocks, float cap) {
+  for (Index at = 0; at < num_blocks * kBlock; at += kLanes) {
+    store(values + at, soft_capped(load<F32>(values + at), cap));
+  }
+}
+
 Peak find_peak(const float* values, Index num_blocks) {
   Peak peak{-kInfinity, 0, false};
   I32 is_nan{};

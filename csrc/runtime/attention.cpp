@@ -1,6 +1,8 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 namespace tokenmill {
 namespace {
@@ -10,12 +12,23 @@ constexpr Index kGroupQueries = 8 * kTileRows;
 // With fewer groups than this, threads share the spans of each group too.
 constexpr Index kMinGroupsPerThread = 8;
 
+// Rotates the pairs of first[i * kStride] and second[i * kStride].
+template <Index kStride>
 void rotate(float* __restrict first, float* __restrict second, const float* angles, Index count) {
   for (Index i = 0; i < count; ++i) {
-    const float cosine = angles[i], sine = angles[count + i], a = first[i], b = second[i];
-    first[i] = a * cosine - b * sine;
-    second[i] = b * cosine + a * sine;
+    const float cosine = angles[i], sine = angles[count + i];
+    const float a = first[i * kStride], b = second[i * kStride];
+    first[i * kStride] = a * cosine - b * sine;
+    second[i * kStride] = b * cosine + a * sine;
   }
+}
+
+Index window_of(const AttentionLayer& layer) {
+  return layer.window ? layer.window : std::numeric_limits<int32_t>::max();
+}
+
+Index first_span_of(const AttentionLayer& layer, Index position) {
+  return std::max(position + 1 - window_of(layer), Index{0}) / kSpanTokens;
 }
 
 }  // namespace
@@ -38,43 +51,55 @@ struct AttentionRunner::Call {
     return (group.first_query + query) / heads_per_kv_head;
   }
 
+  Index position_of(const Group& group, Index query) const {
+    return places[size_t(row_of(group, query))].position;
+  }
+
+  Index head_of(const Group& group, Index query) const {
+    return group.kv_head * heads_per_kv_head + (group.first_query + query) % heads_per_kv_head;
+  }
+
   Index column_of(const Group& group, Index query) const {
-    const Index head_in_group = (group.first_query + query) % heads_per_kv_head;
-    return (group.kv_head * heads_per_kv_head + head_in_group) * layer.head_size;
+    return head_of(group, query) * layer.head_size;
   }
 
-  Index num_visible(const Group& group, Index query, Index span) const {
-    const Index length = places[size_t(row_of(group, query))].position + 1;
-    return std::min(length - span * kSpanTokens, kSpanTokens);
-  }
-
-  // Queries before this one lie before the span.
-  Index first_to_see(const Group& group, Index span) const {
-    Index query = 0;
-    while (num_visible(group, query, span) <= 0) ++query;
-    return query;
+  // The range of queries that see the span. Earlier ones precede it; later ones have left it
+  // behind.
+  std::pair<Index, Index> viewers(const Group& group, Index span) const {
+    Index first = 0, end = group.num_queries;
+    while (position_of(group, first) < span * kSpanTokens) ++first;
+    while (first_span_of(layer, position_of(group, end - 1)) > span) --end;
+    return {first, end};
   }
 
   void attend(const Group& group, Index span, float* states) const {
     AttentionTask task{};
     task.cache = head_cache(group.kv_head, row_of(group, 0));
     task.span = span;
+    task.window = window_of(layer);
     task.scale = layer.scale;
-    for (Index first = first_to_see(group, span); first < group.num_queries; first += kTileRows) {
-      task.num_queries = std::min(kTileRows, group.num_queries - first);
+    task.soft_cap = layer.soft_cap;
+    for (auto [first, end] = viewers(group, span); first < end; first += kTileRows) {
+      task.num_queries = std::min(kTileRows, end - first);
       task.states = states + first * state_size;
       for (Index r = 0; r < task.num_queries; ++r) {
         task.queries[r] = qkv[row_of(group, first + r)] + column_of(group, first + r);
-        task.num_visible[r] = num_visible(group, first + r, span);
+        task.positions[r] = position_of(group, first + r);
+        if (layer.alibi_slopes.empty()) continue;
+        task.slopes[r] = layer.alibi_slopes[size_t(head_of(group, first + r))];
       }
       runner.kernels_.attend(task);
     }
   }
 
   void merge(const Group& group, Index span, float* states, const float* later) const {
-    for (Index query = first_to_see(group, span); query < group.num_queries; ++query) {
-      runner.machine_.kernels.merge_states(states + query * state_size, later + query * state_size,
-                                           state_size - kStateHeader);
+    for (auto [query, end] = viewers(group, span); query < end; ++query) {
+      const Index at = query * state_size;
+      if (first_span_of(layer, position_of(group, query)) == span) {
+        std::copy_n(later + at, state_size, states + at);
+      } else {
+        runner.machine_.kernels.merge_states(states + at, later + at, state_size - kStateHeader);
+      }
     }
   }
 
@@ -107,10 +132,29 @@ void AttentionRunner::run(const AttentionLayer& layer, const Step& step,
 void AttentionRunner::rotate_and_store(const Call& call) {
   const AttentionLayer& layer = call.layer;
   const Index size = layer.head_size, num_pairs = layer.num_rotated_pairs;
+  const Index padded_size = std::ssize(layer.query_norm);
+  const Rows padded{padded_heads_.reserve(call.qkv.count * padded_size), call.qkv.count,
+                    padded_size};
   for_each_row(machine_, call.qkv.count, [&](Index row) {
-    for (Index head = 0; num_pairs && head < layer.num_heads + layer.num_kv_heads; ++head) {
+    for (Index head = 0; head < layer.num_heads + layer.num_kv_heads; ++head) {
       float* values = call.qkv[row] + head * size;
-      rotate(values, values + num_pairs, call.angles[row], num_pairs);
+      if (const auto& norm = head < layer.num_heads ? layer.query_norm : layer.key_norm;
+          !norm.empty()) {
+        std::copy_n(values, size, padded[row]);
+        machine_.kernels.normalize({norm.data(), nullptr, size, layer.norm_epsilon, false},
+                                   padded[row], padded[row]);
+        std::copy_n(padded[row], size, values);
+      }
+      if (layer.has_adjacent_pairs) {
+        rotate<2>(values, values + 1, call.angles[row], num_pairs);
+      } else {
+        rotate<1>(values, values + num_pairs, call.angles[row], num_pairs);
+      }
+    }
+    if (const Index length = call.places[size_t(row)].position + 1;
+        layer.log_scaling_start && length > layer.log_scaling_start) {
+      const auto factor = float(std::log(length) / std::log(layer.log_scaling_start));
+      for (float& value : std::span(call.qkv[row], size_t(layer.num_heads * size))) value *= factor;
     }
     for (Index head = 0; head < layer.num_kv_heads; ++head) {
       const float* key = call.qkv[row] + (layer.num_heads + head) * size;
@@ -133,9 +177,11 @@ void AttentionRunner::plan_groups(const AttentionLayer& layer, const Step& step,
            first += kGroupQueries) {
         const Index count = std::min(kGroupQueries, end - first);
         const Index last_row = (first + count - 1) / heads_per_kv_head;
-        const Index num_spans = places[size_t(last_row)].position / kSpanTokens + 1;
-        groups_.push_back({kv_head, first, count, num_spans});
-        first_task_of_group_.push_back(first_task_of_group_.back() + num_spans);
+        const Index first_span =
+            first_span_of(layer, places[size_t(first / heads_per_kv_head)].position);
+        const Index end_span = places[size_t(last_row)].position / kSpanTokens + 1;
+        groups_.push_back({kv_head, first, count, first_span, end_span});
+        first_task_of_group_.push_back(first_task_of_group_.back() + end_span - first_span);
       }
     }
   }
@@ -147,8 +193,8 @@ void AttentionRunner::attend_by_group(const Call& call) {
   machine_.pool.run(std::ssize(groups_), [&](Index task, int thread) {
     const Group& group = groups_[size_t(task)];
     float* states = all_states + thread * 2 * group_size;
-    call.attend(group, 0, states);
-    for (Index span = 1; span < group.num_spans; ++span) {
+    call.attend(group, group.first_span, states);
+    for (Index span = group.first_span + 1; span < group.end_span; ++span) {
       call.attend(group, span, states + group_size);
       call.merge(group, span, states, states + group_size);
     }
@@ -164,13 +210,14 @@ void AttentionRunner::attend_by_span(const Call& call) {
   machine_.pool.run(first_tasks.back(), [&](Index task, int) {
     const auto group =
         size_t(std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1);
-    call.attend(groups_[group], task - first_tasks[group], all_states + task * task_size);
+    call.attend(groups_[group], groups_[group].first_span + task - first_tasks[group],
+                all_states + task * task_size);
   });
   machine_.pool.run(std::ssize(groups_), [&](Index task, int) {
     const Group& group = groups_[size_t(task)];
     float* states = all_states + first_tasks[size_t(task)] * task_size;
-    for (Index span = 1; span < group.num_spans; ++span) {
-      call.merge(group, span, states, states + span * task_size);
+    for (Index span = group.first_span + 1; span < group.end_span; ++span) {
+      call.merge(group, span, states, states + (span - group.first_span) * task_size);
     }
     call.write(group, states);
   });

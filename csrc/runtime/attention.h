@@ -1,4 +1,4 @@
-// One layer's attention over a step: rope, the cache write, and sharing the work among threads.
+// One layer's attention over a step: head norms, rope, the cache write, and sharing out the work.
 #pragma once
 
 #include <vector>
@@ -9,13 +9,23 @@
 
 namespace tokenmill {
 
+// tokenmill/models/spec.py documents the fields. Zero or empty turns an option off.
 struct AttentionLayer {
-  Index num_heads;
-  Index num_kv_heads;
-  Index head_size;
-  float scale;
-  Index num_rotated_pairs;  // dimension i pairs with i + num_rotated_pairs
-  Index cache_offset;
+  Index num_heads = 0;
+  Index num_kv_heads = 0;
+  Index head_size = 0;
+  float scale = 1;
+  Index window = 0;
+  float soft_cap = 0;
+  std::vector<float> alibi_slopes{};
+  Index log_scaling_start = 0;
+  bool has_adjacent_pairs = false;
+  std::vector<float> query_norm{}, key_norm{};  // RMS norms' weights, padded to whole blocks
+  float norm_epsilon = 0;
+
+  // Filled in when the layer is recorded.
+  Index num_rotated_pairs = 0;
+  Index cache_offset = 0;
 };
 
 // Where each row of a step belongs.
@@ -40,7 +50,7 @@ class AttentionRunner {
     Index kv_head;
     Index first_query;
     Index num_queries;
-    Index num_spans;
+    Index first_span, end_span;  // those that any of the queries sees
   };
   struct Call;
 
@@ -55,6 +65,7 @@ class AttentionRunner {
   std::vector<Group> groups_;
   std::vector<Index> first_task_of_group_;
   Scratch<float> states_;
+  Scratch<float> padded_heads_;  // one per row
 };
 
 }  // namespace tokenmill

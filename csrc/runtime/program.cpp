@@ -16,7 +16,8 @@ constexpr Index kMaxLogitRows = 8 * kTileRows;
 Program::Program(const std::string& kernel_set, int num_threads, Format cache_format)
     : machine_{find_kernel_set(kernel_set), ThreadPool(std::max(num_threads, 1))},
       cache_(cache_format == Format::f32 ? Format::f32 : Format::f16),
-      attention_(machine_, cache_) {}
+      attention_(machine_, cache_),
+      experts_(machine_) {}
 
 const Matrix& Program::pack(const MatrixSource& source, Format format) {
   return matrices_.emplace_back(machine_, arena_, source, format);
@@ -34,6 +35,10 @@ Value Program::record(Index width, bool is_per_pick,
   return {id};
 }
 
+bool Program::has_shape(Value value, Index width, bool is_per_pick) const {
+  return info(value).width == width && info(value).is_per_pick == is_per_pick;
+}
+
 Rows Program::rows(Value value) const {
   const ValueInfo& v = values_[value.id];
   return {buffers_[v.buffer].data(),
@@ -49,26 +54,40 @@ Value Program::embed_tokens(const Matrix& table) {
   });
 }
 
-Value Program::add_positions(Value input, const Matrix& table) {
-  require(info(input).width == table.num_inputs() && !info(input).is_per_pick,
+Value Program::add_positions(Value input, const Matrix& table, Index offset) {
+  require(has_shape(input, table.num_inputs(), false) && offset >= 0,
           "the position table does not fit its input");
-  max_positions_ = std::min(max_positions_, table.num_outputs());
-  return record(table.num_inputs(), false, {input}, [this, input, &table](Rows output) {
+  max_positions_ = std::min(max_positions_, table.num_outputs() - offset);
+  return record(table.num_inputs(), false, {input}, [=, this, &table](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
-      table.read_row(places_[size_t(row)].position, output[row]);
+      table.read_row(places_[size_t(row)].position + offset, output[row]);
       std::transform(output[row], output[row + 1], rows(input)[row], output[row], std::plus{});
     });
   });
 }
 
-Value Program::rope_angles(std::vector<float> frequencies) {
-  return record(2 * std::ssize(frequencies), false, {}, [this, frequencies](Rows output) {
+Value Program::rope_angles(std::vector<float> frequencies, float magnitude) {
+  return record(2 * std::ssize(frequencies), false, {}, [=, this](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
       for (size_t i = 0; i < frequencies.size(); ++i) {
         const float angle = float(places_[size_t(row)].position) * frequencies[i];
-        output[row][i] = std::cos(angle);
-        output[row][frequencies.size() + i] = std::sin(angle);
+        output[row][i] = std::cos(angle) * magnitude;
+        output[row][frequencies.size() + i] = std::sin(angle) * magnitude;
       }
+    });
+  });
+}
+
+Value Program::scale(Value input, float factor, std::optional<Value> residual) {
+  const Index width = info(input).width;
+  const bool is_per_pick = info(input).is_per_pick;
+  require(!residual || has_shape(*residual, width, is_per_pick), "the residual does not fit");
+  return record(width, is_per_pick, {input, residual}, [=, this](Rows output) {
+    for_each_row(machine_, output.count, [&](Index row) {
+      std::transform(rows(input)[row], rows(input)[row + 1], output[row],
+                     [factor](float value) { return value * factor; });
+      if (!residual) return;
+      std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
     });
   });
 }
@@ -93,8 +112,7 @@ Value Program::matmul(Value input, const Matrix& matrix, Activation activation,
                       std::optional<Value> residual) {
   const bool is_per_pick = info(input).is_per_pick;
   require(info(input).width == matrix.num_inputs(), "the matrix does not fit its input");
-  require(!residual || (info(*residual).width == matrix.num_outputs() &&
-                        info(*residual).is_per_pick == is_per_pick),
+  require(!residual || has_shape(*residual, matrix.num_outputs(), is_per_pick),
           "the residual does not fit the product");
   return record(matrix.num_outputs(), is_per_pick, {input, residual},
                 [=, this, &matrix](Rows output) {
@@ -103,18 +121,47 @@ Value Program::matmul(Value input, const Matrix& matrix, Activation activation,
                 });
 }
 
-Value Program::attention(Value qkv, std::optional<Value> angles, Index num_heads,
-                         Index num_kv_heads, Index head_size, float scale) {
-  const Index num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
+Value Program::attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
+  const Index num_heads = layer.num_heads, num_kv_heads = layer.num_kv_heads;
+  const Index head_size = layer.head_size;
+  layer.num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
   require(num_kv_heads > 0 && num_heads > 0 && num_heads % num_kv_heads == 0 &&
-              info(qkv).width == (num_heads + 2 * num_kv_heads) * head_size &&
-              !info(qkv).is_per_pick && 2 * num_rotated_pairs <= head_size,
+              has_shape(qkv, (num_heads + 2 * num_kv_heads) * head_size, false) &&
+              2 * layer.num_rotated_pairs <= head_size && layer.window >= 0,
           "the heads do not fit their input");
-  const AttentionLayer layer{num_heads,         num_kv_heads,
-                             head_size,         scale,
-                             num_rotated_pairs, cache_.add_layer(num_kv_heads, head_size)};
+  require(layer.alibi_slopes.empty() || std::ssize(layer.alibi_slopes) == num_heads,
+          "the slopes do not fit the heads");
+  if (!layer.query_norm.empty() || !layer.key_norm.empty()) {
+    for (std::vector<float>* norm : {&layer.query_norm, &layer.key_norm}) {
+      require(std::ssize(*norm) == head_size, "the norms do not fit the heads");
+      norm->resize(size_t(round_up(head_size, kBlock)));
+    }
+  }
+  layer.cache_offset = cache_.add_layer(num_kv_heads, head_size);
   return record(num_heads * head_size, false, {qkv, angles}, [=, this](Rows output) {
     attention_.run(layer, step_, places_, rows(qkv), angles ? rows(*angles) : Rows{}, output);
+  });
+}
+
+Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer, Value residual) {
+  const Index width = info(input).width, num_experts = std::ssize(layer.inputs);
+  const bool is_per_pick = info(input).is_per_pick;
+  const Routing& routing = layer.routing;
+  require(has_shape(logits, num_experts, is_per_pick) && routing.num_chosen > 0 &&
+              routing.num_groups > 0 && num_experts % routing.num_groups == 0 &&
+              routing.num_chosen <= num_experts / routing.num_groups * routing.num_chosen_groups &&
+              (routing.selection_bias.empty() || std::ssize(routing.selection_bias) == num_experts),
+          "the routing does not fit the experts");
+  const auto fits = [&](const Matrix* first, const Matrix* second) {
+    const Index expert_size = layer.inputs[0]->num_outputs();
+    return first->num_inputs() == width && first->num_outputs() == expert_size &&
+           second->num_inputs() == expert_size && second->num_outputs() == width;
+  };
+  require(std::ranges::equal(layer.inputs, layer.outputs, fits) &&
+              has_shape(residual, width, is_per_pick),
+          "the experts do not fit their input");
+  return record(width, is_per_pick, {input, logits, residual}, [=, this](Rows output) {
+    experts_.run(layer, rows(input), rows(logits), rows(residual), output);
   });
 }
 
@@ -127,13 +174,14 @@ Value Program::picked_rows(Value input) {
   });
 }
 
-void Program::sample(Value input, const Matrix& head) {
-  require(!head_ && info(input).is_per_pick && info(input).width == head.num_inputs() &&
+void Program::sample(Value input, const Matrix& head, float soft_cap) {
+  require(!head_ && has_shape(input, head.num_inputs(), true) &&
               head.num_outputs() == num_embedded_ids_,
           "the head does not fit its input or the embeddings");
   values_[input.id].last_reader = values_.size();
   head_input_ = input;
   head_ = &head;
+  logit_soft_cap_ = soft_cap;
   assign_buffers();
   for (int thread = 0; thread < machine_.pool.num_threads(); ++thread) {
     samplers_.emplace_back(machine_.kernels, head.num_outputs());
@@ -192,6 +240,9 @@ void Program::sample_picks(const StepOutput& output) {
     head_->multiply(machine_, matmul_scratch_, {hidden[first], count, hidden.stride},
                     Activation::none, nullptr, logits);
     machine_.pool.run(count, [&](Index row, int thread) {
+      if (logit_soft_cap_ != 0) {
+        machine_.kernels.cap_softly(logits[row], stride / kBlock, logit_soft_cap_);
+      }
       samplers_[size_t(thread)].run(step_, first + row, logits[row], output);
     });
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/attention.h"
+#include "runtime/experts.h"
 #include "runtime/matrix.h"
 #include "runtime/sampler.h"
 
@@ -28,17 +29,18 @@ class Program {
 
   // The operations. tokenmill/models/ops.py says what each computes.
   Value embed_tokens(const Matrix& table);
-  Value add_positions(Value input, const Matrix& table);
-  Value rope_angles(std::vector<float> frequencies);
+  Value add_positions(Value input, const Matrix& table, Index offset);
+  Value rope_angles(std::vector<float> frequencies, float magnitude);
+  Value scale(Value input, float factor, std::optional<Value> residual);
   Value norm(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
              bool subtracts_mean);
   Value matmul(Value input, const Matrix& matrix, Activation activation,
                std::optional<Value> residual);
-  Value attention(Value qkv, std::optional<Value> angles, Index num_heads, Index num_kv_heads,
-                  Index head_size, float scale);
+  Value attention(Value qkv, std::optional<Value> angles, AttentionLayer layer);
+  Value mix_experts(Value input, Value logits, ExpertsLayer layer, Value residual);
   Value picked_rows(Value input);
-  // Ends the recording.
-  void sample(Value input, const Matrix& head);
+  // Ends the recording. A soft cap of 0 is none.
+  void sample(Value input, const Matrix& head, float soft_cap);
 
   Index page_bytes() const { return cache_.page_bytes(); }
   void allocate_cache(Index num_pages);
@@ -58,6 +60,7 @@ class Program {
   Value record(Index width, bool is_per_pick, std::initializer_list<std::optional<Value>> inputs,
                Operation operation);
   const ValueInfo& info(Value value) const { return values_.at(value.id); }
+  bool has_shape(Value value, Index width, bool is_per_pick) const;
   Rows rows(Value value) const;
   void assign_buffers();
   void place_rows();
@@ -68,10 +71,12 @@ class Program {
   std::deque<Matrix> matrices_;
   KvCache cache_;
   AttentionRunner attention_;
+  ExpertsRunner experts_;
   std::vector<ValueInfo> values_;
   std::vector<Operation> operations_;
   Value head_input_{};
   const Matrix* head_ = nullptr;
+  float logit_soft_cap_ = 0;
   Index num_embedded_ids_ = 0;
   Index max_positions_ = std::numeric_limits<int32_t>::max();
 

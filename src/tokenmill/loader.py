@@ -13,8 +13,8 @@ from tokenmill.engine.engine import Engine
 from tokenmill.errors import LoadError
 from tokenmill.models.families import describe
 from tokenmill.models.options import Options
+from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.models.weights import plan_weights
 from tokenmill.resources import available_memory_bytes, format_bytes
 from tokenmill.text.assembly import TextHandling
 from tokenmill.text.model import Model
@@ -45,7 +45,7 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
     checkpoint = locate(config, vet=lambda found: describe(found.read_config()))
     if checkpoint.commit:
         logger.info("Loading %s at commit %s.", config.model, checkpoint.commit)
-    spec = describe(checkpoint.read_config())
+    spec = describe(checkpoint.read_config(), config.max_model_len)
     context = wanted_context(config, spec.max_positions)
     tensors = _open_tensors(config, checkpoint, spec)
     weights = plan_weights(spec, tensors)

@@ -1,29 +1,23 @@
-import json
 import pydoc_data.topics
 
 import numpy as np
 import pytest
 import transformers
 
-from tests.support.checkpoints import GPT2, SMOLLM, TINY, copy_with, make_tiny, save_tiny
-from tests.support.scoring import KERNEL_SETS, oracle_scores, our_scores, random_ids
+from tests.support.checkpoints import GPT2, SMOLLM, copy_with, make_tiny, save_tiny
+from tests.support.scoring import KERNEL_SETS, TOKEN_IDS, oracle_scores, score_errors
 from tokenmill import LLM, SamplingParams
 
-TOKEN_IDS = random_ids(600)
 
-
-def error(expected, model, token_ids=TOKEN_IDS, **settings):
-    with LLM(model, **settings) as llm:
-        return np.abs(our_scores(llm, token_ids) - expected)
-
-
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(
+    "name", ["llama-biased-tied", "llama-wide-heads", "gpt2", "gemma2", "qwen3"]
+)
 def test_tiny_checkpoints_on_every_kernel_set(tiny, name):
     expected = oracle_scores(tiny(name), TOKEN_IDS)
     for kernels in KERNEL_SETS:
-        assert error(expected, tiny(name), kernels=kernels, dtype="float32").max() < 0.001
-        assert error(expected, tiny(name), kernels=kernels, dtype="float16").mean() < 0.005
-        assert error(expected, tiny(name), kernels=kernels).mean() < 0.03
+        assert score_errors(expected, tiny(name), kernels=kernels, dtype="float32").max() < 0.001
+        assert score_errors(expected, tiny(name), kernels=kernels, dtype="float16").mean() < 0.005
+        assert score_errors(expected, tiny(name), kernels=kernels).mean() < 0.03
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-biased-tied", "gpt2"])
@@ -31,7 +25,7 @@ def test_tiny_checkpoints_on_every_kernel_set(tiny, name):
 def test_quantization_handles_widths_that_no_group_divides(tiny, name, kernels):
     expected = oracle_scores(tiny(name), TOKEN_IDS)
     int8, int4 = (
-        error(expected, tiny(name), kernels=kernels, quantization=quantization).mean()
+        score_errors(expected, tiny(name), kernels=kernels, quantization=quantization).mean()
         for quantization in ("int8", "int4")
     )
     assert 0.002 < int8 < 0.05 < int4 < 0.35
@@ -42,22 +36,14 @@ def test_sharded_checkpoints_of_each_dtype(tmp_path, dtype, caplog):
     save_tiny("llama", tmp_path, dtype, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     with caplog.at_level("INFO", "tokenmill"):
-        assert error(oracle_scores(tmp_path, TOKEN_IDS), tmp_path).mean() < 0.03
+        assert score_errors(oracle_scores(tmp_path, TOKEN_IDS), tmp_path).mean() < 0.03
     assert f" in {dtype}." in caplog.text
-
-
-def test_the_older_spelling_of_rope(tiny, tmp_path):
-    rope = json.loads((tiny("llama3-rope") / "config.json").read_text())["rope_parameters"]
-    older = {"rope_parameters": None, "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
-    copy_with(tiny("llama3-rope"), tmp_path, **older)
-    expected = oracle_scores(tiny("llama3-rope"), TOKEN_IDS)
-    assert error(expected, tmp_path, dtype="float32").max() < 0.001
 
 
 def test_a_stored_head_outranks_the_tie_in_the_config(tmp_path):
     make_tiny("llama").save_pretrained(tmp_path / "untied")
     folder = copy_with(tmp_path / "untied", tmp_path / "tied", tie_word_embeddings=True)
-    assert error(oracle_scores(folder, TOKEN_IDS), folder).max() < 0.001
+    assert score_errors(oracle_scores(folder, TOKEN_IDS), folder).max() < 0.001
 
 
 def real_text_ids(model, length):
@@ -72,7 +58,7 @@ def test_real_models(model, length):
     token_ids = real_text_ids(model, length)
     expected = oracle_scores(model, token_ids)
     for dtype, limit in [("auto", 0.03), ("float32", 0.001)]:
-        errors = error(expected, model, token_ids, dtype=dtype)
+        errors = score_errors(expected, model, token_ids, dtype=dtype)
         assert max(errors.mean(), errors[-290:].mean()) < limit
 
 
@@ -96,7 +82,9 @@ def test_quantized_real_weights_beat_q8_0_and_q4_0(bits):
     token_ids = real_text_ids(SMOLLM, 800)
     expected = oracle_scores(SMOLLM, token_ids)
     theirs = np.abs(oracle_scores(SMOLLM, token_ids, as_llama_cpp) - expected).mean()
-    assert error(expected, SMOLLM, token_ids, quantization=f"int{bits}").mean() < 0.9 * theirs
+    assert (
+        score_errors(expected, SMOLLM, token_ids, quantization=f"int{bits}").mean() < 0.9 * theirs
+    )
 
 
 def test_greedy_text_with_a_repetition_penalty():

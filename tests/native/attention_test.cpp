@@ -10,13 +10,29 @@ namespace tokenmill {
 namespace {
 
 constexpr Index kHeads = 4, kKvHeads = 2, kLength = 290, kPages = divide_up(kLength, kPageTokens);
-constexpr float kScale = 0.3f;
+
+AttentionLayer plain_layer(Index head_size) {
+  return {.num_heads = kHeads, .num_kv_heads = kKvHeads, .head_size = head_size, .scale = 0.3f};
+}
+
+AttentionLayer layer_with_every_option(Index head_size, Index window) {
+  AttentionLayer layer = plain_layer(head_size);
+  layer.window = window;
+  layer.soft_cap = 3;
+  layer.alibi_slopes = {0.5f, 0.1f, 0.01f, 0};
+  layer.log_scaling_start = 50;
+  layer.query_norm = PaddedRows(random_floats(head_size, 1), head_size).data;
+  layer.key_norm = PaddedRows(random_floats(head_size, 2), head_size).data;
+  layer.norm_epsilon = 0.1f;
+  return layer;
+}
 
 // Attends over `qkv` in chunks, through scattered pages that were full of NaN.
-Floats attend(Machine& machine, Format format, Index head_size, const Floats& qkv, Index chunk) {
+Floats attend(Machine& machine, Format format, AttentionLayer layer, const Floats& qkv,
+              Index chunk) {
   KvCache cache(format);
-  const AttentionLayer layer{kHeads, kKvHeads, head_size,
-                             kScale, 0,        cache.add_layer(kKvHeads, head_size)};
+  const Index head_size = layer.head_size;
+  layer.cache_offset = cache.add_layer(kKvHeads, head_size);
   cache.allocate(kPages);
   std::vector<int32_t> pages(kPages);
   std::iota(pages.rbegin(), pages.rend(), 0);
@@ -39,19 +55,35 @@ Floats attend(Machine& machine, Format format, Index head_size, const Floats& qk
   return output.data;
 }
 
-std::vector<double> slow_attention(const Floats& qkv, Index head_size, Index position, Index head) {
-  const auto at = [&](Index row, Index slot) {
-    return &qkv[size_t((row * (kHeads + 2 * kKvHeads) + slot) * head_size)];
+using Doubles = std::vector<double>;
+
+double dot(const Doubles& a, const Doubles& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+Doubles slow_attention(const Floats& qkv, const AttentionLayer& layer, Index position, Index head) {
+  const auto read = [&](Index row, Index slot, const Floats& norm) {
+    const float* first = &qkv[size_t((row * (kHeads + 2 * kKvHeads) + slot) * layer.head_size)];
+    Doubles values(first, first + layer.head_size);
+    const double rms = std::sqrt(dot(values, values) / double(values.size()) + layer.norm_epsilon);
+    for (size_t d = 0; !norm.empty() && d < values.size(); ++d) values[d] *= norm[d] / rms;
+    return values;
   };
   const Index key_slot = kHeads + head / (kHeads / kKvHeads);
-  const float* query = at(position, head);
-  std::vector<double> sums(static_cast<size_t>(head_size));
-  double total = 0;
-  for (Index row = 0; row <= position; ++row) {
-    const double weight =
-        std::exp(kScale * std::inner_product(query, query + head_size, at(row, key_slot), 0.0));
+  const Doubles query = read(position, head, layer.query_norm);
+  double scale = layer.scale, total = 0;
+  if (const Index start = layer.log_scaling_start) {
+    scale *= std::max(1.0, std::log(position + 1) / std::log(start));
+  }
+  Doubles sums(query.size());
+  for (Index row = position; row >= 0 && !(layer.window && row == position - layer.window); --row) {
+    double score = scale * dot(query, read(row, key_slot, layer.key_norm));
+    if (layer.soft_cap != 0) score = layer.soft_cap * std::tanh(score / layer.soft_cap);
+    if (!layer.alibi_slopes.empty()) score -= layer.alibi_slopes[size_t(head)] * (position - row);
+    const double weight = std::exp(score);
     total += weight;
-    for (size_t d = 0; d < sums.size(); ++d) sums[d] += weight * at(row, key_slot + kKvHeads)[d];
+    const Doubles values = read(row, key_slot + kKvHeads, {});
+    for (size_t d = 0; d < sums.size(); ++d) sums[d] += weight * values[d];
   }
   for (double& sum : sums) sum /= total;
   return sums;
@@ -61,20 +93,26 @@ std::vector<double> slow_attention(const Floats& qkv, Index head_size, Index pos
 
 void test_attention_matches_the_slow_twin(const std::string& kernel_set) {
   Machine machine{find_kernel_set(kernel_set), ThreadPool(2)};
-  for (const auto& [format, head_size] : {std::pair{Format::f32, Index{6}}, {Format::f16, 70}}) {
+  // One window is narrower than a tile of queries. Both leave the first span behind.
+  const std::pair<Format, AttentionLayer> cases[] = {{Format::f32, plain_layer(6)},
+                                                     {Format::f16, plain_layer(70)},
+                                                     {Format::f32, layer_with_every_option(6, 2)},
+                                                     {Format::f32, layer_with_every_option(9, 21)}};
+  for (const auto& [format, layer] : cases) {
+    const Index head_size = layer.head_size;
     const Floats qkv = random_floats(kLength * (kHeads + 2 * kKvHeads) * head_size, 5);
-    const Floats whole = attend(machine, format, head_size, qkv, kLength);
+    const Floats whole = attend(machine, format, layer, qkv, kLength);
     const Index stride = std::ssize(whole) / kLength;
-    for (const Index position : {0, 1, 15, 16, 100, 255, 256, 257, 289}) {
+    for (const Index position : {0, 1, 15, 16, 100, 255, 256, 257, 275, 276, 289}) {
       for (Index head = 0; head < kHeads; ++head) {
         const float* result = &whole[size_t(position * stride + head * head_size)];
-        for (const double expected : slow_attention(qkv, head_size, position, head)) {
+        for (const double expected : slow_attention(qkv, layer, position, head)) {
           check(std::abs(*result++ - expected) < 1e-5, "attention is off");
         }
       }
     }
     for (const Index chunk : {1, 5}) {
-      check(attend(machine, format, head_size, qkv, chunk) == whole, "attention depends on chunks");
+      check(attend(machine, format, layer, qkv, chunk) == whole, "attention depends on chunks");
     }
   }
 }

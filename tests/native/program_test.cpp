@@ -30,12 +30,20 @@ Picked run_model(const std::string& kernel_set, Format format, int num_threads, 
     return program.pack({{&tensor, 1}, {}, {}, is_gated}, format);
   };
   const Matrix& table = matrix(kVocab, kWidth);
-  Value hidden = program.add_positions(program.embed_tokens(table), matrix(kLength, kWidth));
+  Value hidden = program.scale(program.embed_tokens(table), 3, {});
+  hidden = program.add_positions(hidden, matrix(kLength + 2, kWidth), 2);
   hidden = program.norm(hidden, Floats(kWidth, 1), Floats(kWidth, 0.1f), 1e-5f, true);
   const Value qkv = program.matmul(hidden, matrix(40, kWidth), Activation::none, {});
-  const Value attended = program.attention(qkv, program.rope_angles({1, 0.1f}), 2, 1, 10, 0.3f);
+  const Value attended = program.attention(
+      qkv, program.rope_angles({1, 0.1f}, 1.1f),
+      {.num_heads = 2, .num_kv_heads = 1, .head_size = 10, .has_adjacent_pairs = true});
   hidden = program.matmul(attended, matrix(2 * kWidth, 20, true), Activation::silu, hidden);
-  program.sample(program.picked_rows(hidden), table);
+  const Matrix *up = &matrix(18, kWidth, true), *down = &matrix(kWidth, 9);
+  const Value logits = program.matmul(hidden, matrix(3, kWidth), Activation::none, {});
+  hidden = program.mix_experts(
+      hidden, logits, {{.num_chosen = 2}, {up, up, up}, {down, down, down}, Activation::silu},
+      hidden);
+  program.sample(program.picked_rows(program.scale(hidden, 0.5f, hidden)), table, 5);
   program.allocate_cache(5);
 
   std::vector<int32_t> token_ids(kLength);
@@ -88,7 +96,52 @@ Picked run_model(const std::string& kernel_set, Format format, int num_threads, 
   return picked;
 }
 
+// Expert e passes on only column e of a row of ones, so an output spells out the chosen weights.
+Floats mix(Machine& machine, const Routing& routing, const Floats& logits) {
+  constexpr Index kExperts = 6;
+  Arena arena;
+  std::deque<Matrix> matrices;
+  const auto matrix = [&](const Floats& weights) {
+    const SourceTensor tensor = as_tensor(weights, kExperts);
+    return &matrices.emplace_back(machine, arena, MatrixSource{{&tensor, 1}, {}, {}, false},
+                                  Format::f32);
+  };
+  ExpertsLayer layer{routing, {}, {}, Activation::none};
+  for (Index expert = 0; expert < kExperts; ++expert) {
+    Floats keeps_one(kExperts * kExperts);
+    keeps_one[size_t(expert * (kExperts + 1))] = 1;
+    layer.inputs.push_back(matrix(keeps_one));
+    layer.outputs.push_back(layer.inputs.back());
+  }
+  PaddedRows ones(Floats(logits.size(), 1), kExperts), zeros(Floats(logits.size()), kExperts);
+  PaddedRows output = ones;
+  ExpertsRunner(machine).run(layer, ones.all(), PaddedRows(logits, kExperts).all(), zeros.all(),
+                             output.all());
+  return output.data;
+}
+
 }  // namespace
+
+void test_rows_get_the_experts_they_choose(const std::string& kernel_set) {
+  Machine machine{find_kernel_set(kernel_set), ThreadPool(2)};
+  const auto expect = [&](const Routing& routing, const Floats& logits, const Floats& weights) {
+    check(std::ranges::equal(mix(machine, routing, logits), PaddedRows(weights, 6).data,
+                             [](float a, float b) { return std::abs(a - b) < 1e-6f; }),
+          "the experts or their weights are off");
+  };
+  const float ln3 = std::log(3.0f);
+  // In each row, a tie goes to the lower id.
+  const Floats ties = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, ln3, 0};
+  expect({.num_chosen = 2}, ties, {1 / 6.f, 1 / 6.f, 0, 0, 0, 0, 1 / 8.f, 0, 0, 0, 3 / 8.f, 0});
+  expect({.num_chosen = 2, .is_normalized = true, .scale = 4}, ties,
+         {2, 2, 0, 0, 0, 0, 1, 0, 0, 0, 3, 0});
+  // The bias chooses but does not weigh, and the best expert is in the lesser group.
+  expect({.num_chosen = 2,
+          .is_sigmoid = true,
+          .num_groups = 2,
+          .selection_bias = {0, 0, 0, 0, 0, 0.3f}},
+         {9, -9, -9, 0, ln3, 0}, {0, 0, 0, 0, 0.75f, 0.5f});
+}
 
 void test_a_whole_step_is_the_same_however_it_is_split(const std::string& kernel_set) {
   for (const Format format : {Format::f32, Format::f16, Format::bf16, Format::int8, Format::int4}) {
@@ -119,6 +172,12 @@ void test_row_kernels_match_their_slow_twins(const std::string& kernel_set) {
           ((values[i] - mean) / std::sqrt(variance) + subtracts_mean) * weight.data[i];
       check(std::abs(output[i] - expected) < 1e-5, "the norm is off");
     }
+  }
+
+  output = values;
+  kernels.cap_softly(output.data(), kBlocks, 2);
+  for (size_t i = 0; i < values.size(); ++i) {
+    check(std::abs(output[i] - 2 * std::tanh(values[i] / 2.0)) < 1e-6, "the soft cap is off");
   }
 
   const Peak peak = kernels.find_peak(values.data(), kBlocks);

@@ -129,7 +129,7 @@ class StoredTensors:
             if entry.shape != shape:
                 raise self._mismatch(f"give {name} the shape {entry.shape} instead of {shape}")
         for name in self._entries:
-            if name not in shapes and not any(fnmatch.fnmatchcase(name, f"*{p}") for p in ignored):
+            if name not in shapes and not any(fnmatch.fnmatchcase(name, glob) for glob in ignored):
                 raise self._mismatch(f"hold a tensor {name} that the model has no use for")
 
     def read(self, name: str, shape: Shape) -> Tensor:

@@ -1,10 +1,9 @@
 """The operations that a backend provides for the decoder."""
 
-from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from tokenmill.models.spec import Activation
-from tokenmill.models.weights import Matrix, Norm
+from tokenmill.models.spec import Activation, Attention, Rope
+from tokenmill.models.weights import Experts, Matrix, Norm
 
 # A backend's handle on a [rows, width] activation, with one row per token of the step.
 Rows = TypeVar("Rows")
@@ -15,11 +14,14 @@ class Ops(Protocol[Rows]):
 
     def embed_tokens(self, table: Matrix) -> Rows: ...
 
-    def add_positions(self, rows: Rows, table: Matrix) -> Rows:
-        """Adds the table's row for each token's position."""
+    def add_positions(self, rows: Rows, table: Matrix, offset: int) -> Rows:
+        """Adds the table's row at each token's position plus `offset`."""
 
-    def rope_angles(self, frequencies: Sequence[float]) -> Rows:
+    def rope_angles(self, rope: Rope) -> Rows:
         """The cosines, then the sines, of each token's position times the frequencies."""
+
+    def scale(self, rows: Rows, factor: float, residual: Rows | None = None) -> Rows:
+        """rows * factor + residual."""
 
     def norm(self, rows: Rows, norm: Norm) -> Rows: ...
 
@@ -36,18 +38,24 @@ class Ops(Protocol[Rows]):
         self,
         qkv: Rows,
         angles: Rows | None,
-        num_heads: int,
-        num_kv_heads: int,
-        head_size: int,
-        scale: float,
+        attention: Attention,
+        head_norms: tuple[Norm, Norm] | None,
     ) -> Rows:
-        """Rotates queries and keys, caches keys and values, and attends causally.
+        """Normalizes and rotates queries and keys, caches keys and values, and attends causally.
 
         Consumes `qkv`. Each call in a pass has its own layer of the cache.
+        """
+
+    def mix_experts(
+        self, rows: Rows, logits: Rows, experts: Experts, activation: Activation, residual: Rows
+    ) -> Rows:
+        """Adds to `residual` each row's chosen experts, weighted, in the order of their choice.
+
+        `logits` are the router's.
         """
 
     def picked_rows(self, rows: Rows) -> Rows:
         """One row for each of the step's picks."""
 
-    def sample(self, rows: Rows, head: Matrix) -> None:
+    def sample(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
         """Computes the picked rows' logits and makes the picks. Ends the pass."""

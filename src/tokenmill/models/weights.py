@@ -1,13 +1,13 @@
-"""Which tensors a decoder needs, and their shapes. Nothing is read until a backend asks."""
+"""A decoder's weights, as names and shapes. Nothing is read until a backend asks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from tokenmill.checkpoints.tensors import Shape, Tensor, Tensors, to_float32
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.spec import Routing
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Norm:
     width: int
     kind: Literal["rms", "layer"]  # a layer norm subtracts the mean and has a bias
     epsilon: float
+    weight_offset: float = 0
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         yield f"{self.module}.weight", (self.width,)
@@ -25,7 +26,7 @@ class Norm:
     def read(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
         """The weight and the bias, which may be empty, in float32."""
         weight, *bias = (to_float32(tensors.read(*item)) for item in self.shapes())
-        return weight, _join(bias)
+        return weight + np.float32(self.weight_offset), _join(bias)
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,11 @@ class Matrix:
     modules: tuple[str, ...]
     num_rows: tuple[int, ...]
     num_columns: int
-    role: Literal["layer", "vocabulary", "positions"] = "layer"
+    role: Literal["layer", "router", "vocabulary", "positions"] = "layer"
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second
     is_transposed: bool = False
+    has_unit_rows: bool = False  # each is brought to a length of 1 as it is read
     # For the head, its weights tell how large each input column runs, which guides quantization.
     # Inside the layers they are a poor guide.
     input_norm: Norm | None = None
@@ -58,105 +60,89 @@ class Matrix:
         """Each module's rows, as stored, and the whole bias, which may be empty, in float32."""
         stored = [tensors.read(*item) for item in self.shapes()]
         parts = [part.T if self.is_transposed else part for part in stored if part.ndim == 2]
+        if self.has_unit_rows:
+            parts = [_to_unit_rows(part) for part in parts]
         return parts, _join([to_float32(part) for part in stored if part.ndim == 1])
+
+
+@dataclass(frozen=True)
+class Vector:
+    name: str
+    width: int
+
+    def shapes(self) -> Iterator[tuple[str, Shape]]:
+        yield self.name, (self.width,)
+
+    def read(self, tensors: Tensors) -> Tensor:
+        return to_float32(tensors.read(self.name, (self.width,)))
+
+
+Weight = Matrix | Norm | Vector
+
+
+@dataclass(frozen=True)
+class Mlp:
+    input: Matrix
+    output: Matrix
+
+
+@dataclass(frozen=True)
+class Experts:
+    routing: Routing
+    router: Matrix
+    selection_bias: Vector | None
+    mlps: tuple[Mlp, ...]
 
 
 @dataclass(frozen=True)
 class LayerWeights:
     attention_norm: Norm
     qkv: Matrix
+    head_norms: tuple[Norm, Norm] | None
     attention_output: Matrix
+    attention_output_norm: Norm | None
     mlp_norm: Norm
-    mlp_input: Matrix
-    mlp_output: Matrix
+    mlp: Mlp | None  # beside experts, it is the shared one
+    mlp_output_norm: Norm | None
+    experts: Experts | None
 
 
 @dataclass(frozen=True)
 class DecoderWeights:
     embeddings: Matrix
+    embeddings_input: Matrix | None
     position_embeddings: Matrix | None
     layers: tuple[LayerWeights, ...]
-    final_norm: Norm
+    final_norm: Norm | None
+    embeddings_output: Matrix | None
     head: Matrix  # the embeddings themselves, if tied
 
-    def all(self) -> list[Matrix | Norm]:
-        in_layers = [weight for layer in self.layers for weight in vars(layer).values()]
-        weights = [
-            self.embeddings,
-            self.position_embeddings,
-            *in_layers,
-            self.final_norm,
-            self.head,
-        ]
-        return [weight for weight in dict.fromkeys(weights) if weight is not None]
+    def all(self) -> list[Weight]:
+        return list(dict.fromkeys(_weights_in(self)))
+
+    def shares_read_per_token(self) -> dict[Matrix, float]:
+        """How much of each matrix a token reads. Of a table, it reads only a row."""
+        matrices = (weight for weight in self.all() if isinstance(weight, Matrix))
+        shares = {m: float(m.role in ("layer", "router") or m is self.head) for m in matrices}
+        for experts in filter(None, (layer.experts for layer in self.layers)):
+            for mlp in experts.mlps:
+                share = experts.routing.num_chosen / experts.routing.num_experts
+                shares[mlp.input] = shares[mlp.output] = share
+        return shares
 
 
-def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
-    """Raises LoadError, before any weight is read, unless `tensors` fit `spec`."""
-    names = spec.names
-    embeddings = Matrix((names.embeddings,), (spec.vocab_size,), spec.hidden_size, "vocabulary")
-    positions = None
-    if names.position_embeddings:
-        positions = Matrix(
-            (names.position_embeddings,), (spec.max_positions,), spec.hidden_size, "positions"
-        )
-    final_norm = Norm(names.final_norm, spec.hidden_size, spec.norm, spec.norm_epsilon)
-    head = replace(embeddings, modules=(names.head,), input_norm=final_norm)
-    ignored_suffixes = names.ignored_suffixes
-    if spec.is_head_tied and _has_no_own_values(head, embeddings, tensors):
-        head = embeddings = replace(head, modules=embeddings.modules)
-        ignored_suffixes += (f"{names.head}.weight",)
-    weights = DecoderWeights(
-        embeddings=embeddings,
-        position_embeddings=positions,
-        layers=tuple(_plan_layer(spec, layer) for layer in range(spec.num_layers)),
-        final_norm=final_norm,
-        head=head,
-    )
-    shapes = {name: shape for weight in weights.all() for name, shape in weight.shapes()}
-    tensors.check(shapes, ignored_suffixes)
-    return weights
+def _weights_in(part: object) -> Iterator[Weight]:
+    if isinstance(part, Weight):
+        yield part
+    elif isinstance(part, tuple | Mlp | Experts | LayerWeights | DecoderWeights):
+        for inner in part if isinstance(part, tuple) else vars(part).values():
+            yield from _weights_in(inner)
 
 
-def _has_no_own_values(head: Matrix, embeddings: Matrix, tensors: Tensors) -> bool:
-    """Like transformers, keep a stored head that differs, even if the config ties it."""
-    shapes = dict([*head.shapes(), *embeddings.shapes()])
-    if not all(name in tensors for name in shapes):
-        return True
-    tensors.check(shapes, ["*"])
-    first, second = (tensors.read(*item).view(np.uint16) for item in shapes.items())
-    return np.array_equal(first, second)
-
-
-def _plan_layer(spec: DecoderSpec, layer: int) -> LayerWeights:
-    def norm(name: str) -> Norm:
-        return Norm(name.format(layer), spec.hidden_size, spec.norm, spec.norm_epsilon)
-
-    def matrix(
-        names: tuple[str, ...], num_rows: tuple[int, ...], num_columns: int, has_bias: bool
-    ) -> Matrix:
-        return Matrix(
-            modules=tuple(name.format(layer) for name in names),
-            num_rows=num_rows if len(names) > 1 else (sum(num_rows),),
-            num_columns=num_columns,
-            has_bias=has_bias,
-            is_transposed=spec.names.is_transposed,
-        )
-
-    names, hidden = spec.names, spec.hidden_size
-    query_size, key_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-    mlp_rows = (spec.mlp_size,) * (2 if spec.is_mlp_gated else 1)
-    mlp_input = matrix(names.mlp_input, mlp_rows, hidden, spec.has_mlp_bias)
-    return LayerWeights(
-        attention_norm=norm(names.attention_norm),
-        qkv=matrix(names.qkv, (query_size, key_size, key_size), hidden, spec.has_qkv_bias),
-        attention_output=matrix(
-            (names.attention_output,), (hidden,), query_size, spec.has_attention_output_bias
-        ),
-        mlp_norm=norm(names.mlp_norm),
-        mlp_input=replace(mlp_input, is_gated=spec.is_mlp_gated),
-        mlp_output=matrix((names.mlp_output,), (hidden,), spec.mlp_size, spec.has_mlp_bias),
-    )
+def _to_unit_rows(part: Tensor) -> Tensor:
+    rows = to_float32(part)
+    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)[:, None]
+    return rows
 
 
 def _join(vectors: list[Tensor]) -> Tensor:

@@ -15,6 +15,9 @@ class Format(enum.Enum):
     bfloat16 = 2
     int8 = 3
     int4 = 4
+    q8_0 = 5
+    q4_0 = 6
+    q4_k = 7
 
 class Activation(enum.Enum):
     none = 0
@@ -28,12 +31,51 @@ class Matrix:
     @property
     def num_bytes(self) -> int: ...
 
+class AttentionLayer:
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_size: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        alibi_slopes: Sequence[float],
+        log_scaling_start: int,
+        has_adjacent_pairs: bool,
+        query_norm: Sequence[float],
+        key_norm: Sequence[float],
+        norm_epsilon: float,
+    ) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        num_chosen: int,
+        is_sigmoid: bool,
+        is_normalized: bool,
+        scale: float,
+        num_groups: int,
+        num_chosen_groups: int,
+        selection_bias: Sequence[float],
+    ) -> None: ...
+
+class ExpertsLayer:
+    def __init__(
+        self,
+        routing: Routing,
+        inputs: Sequence[Matrix],
+        outputs: Sequence[Matrix],
+        activation: Activation,
+        /,
+    ) -> None: ...
+
 class Program:
     def __init__(self, kernel_set: str, num_threads: int, cache_format: Format, /) -> None: ...
     def pack(
         self,
         parts: Sequence[NDArray[Any]],
-        source_format: Format,
+        source_formats: Sequence[Format],
         bias: NDArray[Any],
         input_sizes: NDArray[Any],
         format: Format,
@@ -41,8 +83,9 @@ class Program:
         /,
     ) -> Matrix: ...
     def embed_tokens(self, table: Matrix, /) -> Value: ...
-    def add_positions(self, input: Value, table: Matrix, /) -> Value: ...
-    def rope_angles(self, frequencies: Sequence[float], /) -> Value: ...
+    def add_positions(self, input: Value, table: Matrix, offset: int, /) -> Value: ...
+    def rope_angles(self, frequencies: Sequence[float], magnitude: float, /) -> Value: ...
+    def scale(self, input: Value, factor: float, residual: Value | None, /) -> Value: ...
     def norm(
         self,
         input: Value,
@@ -55,18 +98,12 @@ class Program:
     def matmul(
         self, input: Value, matrix: Matrix, activation: Activation, residual: Value | None, /
     ) -> Value: ...
-    def attention(
-        self,
-        qkv: Value,
-        angles: Value | None,
-        num_heads: int,
-        num_kv_heads: int,
-        head_size: int,
-        scale: float,
-        /,
+    def attention(self, qkv: Value, angles: Value | None, layer: AttentionLayer, /) -> Value: ...
+    def mix_experts(
+        self, input: Value, logits: Value, layer: ExpertsLayer, residual: Value, /
     ) -> Value: ...
     def picked_rows(self, input: Value, /) -> Value: ...
-    def sample(self, input: Value, head: Matrix, /) -> None: ...
+    def sample(self, input: Value, head: Matrix, soft_cap: float, /) -> None: ...
     @property
     def page_bytes(self) -> int: ...
     def allocate_cache(self, num_pages: int, /) -> None: ...

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.formats import WeightFormats
+from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.backends.step import Masks, Step, StepOutput
 from tokenmill.checkpoints.tensors import Tensors
@@ -12,11 +14,9 @@ from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
 from tokenmill.models.decoder import forward
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.models.weights import DecoderWeights, Matrix
+from tokenmill.models.weights import DecoderWeights
 from tokenmill.resources import available_memory_bytes, format_bytes, usable_cores
 
-# The integer formats have a 16-bit scale for every 32 weights.
-_BITS_PER_WEIGHT = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}
 _BANDWIDTH_TEST_BYTES = 2**29  # past any cache that a few cores have to themselves
 _NO_MASKS = np.empty(0, np.uint32)
 
@@ -30,27 +30,24 @@ class CpuBackend:
         self.kernel_set = _choose_kernel_set(config.kernels)
         self.num_threads = config.threads or usable_cores()
         self.num_pages = 0
-        self._dtype_name = config.forced_dtype or tensors.dtype_name
-        self._quantization = config.quantization
+        self._formats = WeightFormats(
+            config.forced_dtype or tensors.dtype_name, config.quantization
+        )
         self._check_memory(weights)
 
         self._program = _native.Program(
-            self.kernel_set, self.num_threads, _native.Format[self._dtype_name]
+            self.kernel_set, self.num_threads, _native.Format[self._formats.dtype_name]
         )
-        recorder = Recorder(self._program, tensors, self._format_of)
-        forward(recorder, spec, weights)
-        sizes = {matrix: packed.num_bytes for matrix, packed in recorder.packed.items()}
+        packer = Packer(self._program, tensors, self._formats)
+        forward(Recorder(self._program, tensors, packer), spec, weights)
+        sizes = {matrix: packed.num_bytes for matrix, packed in packer.packed.items()}
         self.weight_bytes = sum(sizes.values())
-        # Of an embedding table, a token reads one row.
-        self.bytes_read_per_token = sum(
-            size
-            for matrix, size in sizes.items()
-            if matrix.role == "layer" or matrix is weights.head
-        )
+        shares = weights.shares_read_per_token()
+        self.bytes_read_per_token = round(sum(sizes[m] * share for m, share in shares.items()))
 
     @property
     def weight_format(self) -> str:
-        return self._dtype_name if self._quantization == "none" else self._quantization
+        return self._formats.name
 
     @property
     def page_bytes(self) -> int:
@@ -68,17 +65,10 @@ class CpuBackend:
         num_bytes = min(_BANDWIDTH_TEST_BYTES, available_memory_bytes() // 2)
         return _native.measure_read_bandwidth(self.kernel_set, self.num_threads, num_bytes)
 
-    def _format_of(self, matrix: Matrix) -> str:
-        if self._quantization == "none" or matrix.role == "positions":
-            return self._dtype_name
-        # Errors in the head go straight into the logprobs.
-        return "int8" if matrix.role == "vocabulary" else self._quantization
-
     def _check_memory(self, weights: DecoderWeights) -> None:
-        matrices = [weight for weight in weights.all() if isinstance(weight, Matrix)]
-        needed = sum(m.size * _BITS_PER_WEIGHT[self._format_of(m)] / 8 for m in matrices)
+        needed = self._formats.total_bytes(weights)
         if needed > (available := available_memory_bytes()):
-            shrink = "" if self._quantization == "int4" else "use --quantization int8 or int4, "
+            shrink = "" if self.weight_format == "int4" else "use --quantization int8 or int4, "
             raise LoadError(
                 f"The weights need {format_bytes(needed)} of memory in {self.weight_format}, and "
                 f"{format_bytes(available)} is free. Free some, {shrink}or choose a smaller model."

@@ -1,26 +1,71 @@
-"""One file per family, each turning a config.json into a `DecoderSpec`."""
+"""One file per line of models, each turning a config.json into a `DecoderSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenmill.errors import LoadError
-from tokenmill.models.families import gpt2, llama
+from tokenmill.models.families import (
+    baichuan,
+    chatglm,
+    gemma,
+    glm,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+    qwen_v1,
+    smollm3,
+)
 from tokenmill.models.options import Options
 from tokenmill.models.spec import DecoderSpec
 
 # By `model_type`.
-_FAMILIES = {
+FAMILIES: Mapping[str, Callable[[Options], DecoderSpec]] = {
+    "baichuan": baichuan.describe,
+    "chatglm": chatglm.describe,
+    "gemma2": gemma.describe_gemma2,
+    "gemma3": gemma.describe_gemma3,
+    "gemma3_text": gemma.describe_gemma3_text,
+    "glm": glm.describe_glm,
+    "glm4": glm.describe_glm4,
+    "glm4_moe": glm.describe_glm4_moe,
     "gpt2": gpt2.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
+    "mistral": mistral.describe_mistral,
+    "mixtral": mistral.describe_mixtral,
+    "opt": opt.describe,
+    "phi3": phi3.describe,
+    "qwen": qwen_v1.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+    "qwen3_moe": qwen.describe_qwen3_moe,
+    "smollm3": smollm3.describe,
+    "xverse": llama.describe_xverse,
 }
 
 
-def describe(config: Mapping[str, Any]) -> DecoderSpec:
-    options = Options(config)
-    describe_family = options.choice("model_type", _FAMILIES)
-    if "quantization_config" in options:
-        raise LoadError(
-            "This checkpoint is already quantized (config.json has quantization_config). "
-            "Use the original one, with --quantization int8 or int4."
-        )
+def describe(config: Mapping[str, Any], context: int | None = None) -> DecoderSpec:
+    """`context` is the one to be served, if the user chose it. Some kinds of rope depend on it."""
+    options = Options(config, context)
+    describe_family = options.choice("model_type", FAMILIES)
+    _refuse_quantized(options)
+    options.refuse_unless(is_causal=True, per_layer_config=None)
     return describe_family(options)
+
+
+def _refuse_quantized(options: Options) -> None:
+    if "quantization_config" in options:
+        method = options.section("quantization_config").values.get("quant_method")
+        sign = f"quantization_config, for {method!s:.40}" if method else "quantization_config"
+    elif options.count("quantization_bit", 0, least=0):
+        sign = "quantization_bit"
+    else:
+        return
+    raise LoadError(
+        f"This checkpoint is already quantized (config.json has {sign}). "
+        "Use the original one with --quantization int8 or int4, or a GGUF file."
+    )

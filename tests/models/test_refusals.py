@@ -1,0 +1,95 @@
+"""What the decoder lacks is refused by name, so that transformers can be tried instead."""
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+
+from tests.support.checkpoints import copy_with
+from tests.support.tiny_configs import TINY
+from tokenmill import LLM, LoadError
+from tokenmill.errors import UnsupportedModelError
+from tokenmill.models.families import describe
+
+CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("llama", "model_type", "bert"),
+        ("llama", "hidden_act", "mish"),
+        ("llama", "is_causal", False),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "per_layer_config", {"1": {"intermediate_size": 7}}),
+        ("mistral", "layer_types", ["chunked_attention"] * 32),
+        ("gemma2", "hidden_activation", "gelu"),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "attn_logit_softcapping", 50),
+        ("opt", "layer_norm_elementwise_affine", False),
+        ("chatglm", "multi_query_attention", False),
+        ("chatglm", "position_encoding_2d", True),
+        ("chatglm", "pre_seq_len", 128),
+        ("qwen", "visual", {"layers": 48}),
+        ("xverse", "num_experts", 64),
+    ],
+)
+def test_an_option_that_the_decoder_lacks(model_type, key, value):
+    with pytest.raises(UnsupportedModelError, match=f"has {key} = .* Choose a model"):
+        describe(CHATGLM | {"model_type": model_type, key: value})
+
+
+def test_a_kind_of_rope_that_the_decoder_lacks():
+    with pytest.raises(UnsupportedModelError, match=r"'proportional'.*longrope, yarn"):
+        describe({"model_type": "llama", "rope_scaling": {"type": "proportional"}})
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        *(
+            (TINY["qwen3"] | {"quantization_config": {"quant_method": method}}, f"{method}.*int4")
+            for method in ("awq", "gptq", "fp8")
+        ),
+        (CHATGLM | {"quantization_bit": 4}, "already quantized.*quantization_bit"),
+        (TINY["mixtral"] | {"num_experts_per_tok": 6}, "num_experts_per_tok is 6.* 1 to 5"),
+        (TINY["glm4_moe"] | {"n_group": 5}, "n_group must divide"),
+        (TINY["qwen2"] | {"layer_types": ["full_attention"]}, "layer_types .* list of 2"),
+        (TINY["phi3"] | {"head_dim": 32}, "long_factor .* list of 12"),
+        (TINY["llama"] | {"head_dim": 21}, "even head size"),
+        (TINY["llama"] | {"num_hidden_layers": 10**9}, "num_hidden_layers .* 1 to 1024"),
+    ],
+)
+def test_a_config_that_nothing_here_can_run(config, message):
+    with pytest.raises(LoadError, match=message) as caught:
+        describe(config)
+    assert not isinstance(caught.value, UnsupportedModelError)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mixtral", {"num_local_experts": 6}, r"gate.weight the shape \(5, 78\) instead of \(6"),
+        ("qwen3_moe", {"mlp_only_layers": []}, "lack the tensor layers.1.mlp.gate.weight"),
+        ("glm4_moe", {"use_qk_norm": False}, "_norm.weight that the model has no use for"),
+        ("glm4", {"model_type": "glm"}, "post_.*_layernorm.weight that the model has no use for"),
+    ],
+)
+def test_tensors_that_do_not_fit(tiny, tmp_path, name, changes, message):
+    with pytest.raises(LoadError, match=message):
+        LLM(copy_with(tiny(name), tmp_path, **changes))
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(st.data())
+def test_any_value_of_any_key_is_taken_or_refused(data):
+    config = data.draw(st.sampled_from(list(TINY.values())))
+    odd = st.sampled_from([None, True, 0, 1, -1, 0.5, 1e30, 2**31 - 1, 10**400, "", [], [[]], {}])
+    rope = config.get("rope_parameters")
+    if rope and data.draw(st.booleans()):
+        changes = {"rope_parameters": rope | {data.draw(st.sampled_from([*rope])): data.draw(odd)}}
+    else:
+        changes = {data.draw(st.sampled_from([*config])): data.draw(odd)}
+    try:
+        assert describe(config | changes).num_layers > 0
+    except LoadError as error:
+        assert "config.json" in str(error)

@@ -1,0 +1,112 @@
+"""Configs of tiny models with awkward sizes, and with every option of a family made to matter."""
+
+VOCAB_SIZE = 211
+
+_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 75,
+    "intermediate_size": 133,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 1,
+    "head_dim": 22,
+    "max_position_embeddings": 700,
+}
+_GROUPED = _LLAMA | {"hidden_size": 78, "num_attention_heads": 6, "num_key_value_heads": 2}
+_GPT2 = {"model_type": "gpt2", "n_embd": 69, "n_layer": 2, "n_head": 3, "n_positions": 700}
+_OPT = {
+    "model_type": "opt",
+    "hidden_size": 69,
+    "ffn_dim": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 700,
+}
+_GEMMA = _GROUPED | {"query_pre_attn_scalar": 9, "sliding_window": 45}
+_GEMMA3 = _GEMMA | {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 2,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
+_GLM = _GROUPED | {"head_dim": 20}
+_EXPERTS = {"num_hidden_layers": 3, "moe_intermediate_size": 37, "num_experts_per_tok": 3}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+
+
+def _rope(rope_type, **parameters):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 5000.0, **parameters}}
+
+
+# One for each `model_type`.
+FAMILIES = {
+    "llama": _LLAMA,
+    "gpt2": _GPT2,
+    "opt": _OPT,
+    # Its window spans three spans of keys at times, and leaves the first behind.
+    "mistral": _GROUPED | {"model_type": "mistral", "sliding_window": 270},
+    "qwen2": _GROUPED
+    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 3}
+    | {"max_window_layers": 1},
+    "qwen3": _GROUPED
+    | {"model_type": "qwen3", "head_dim": 70}
+    | _rope("yarn", factor=4.0, original_max_position_embeddings=175),
+    "gemma2": _GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA3,
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": _GEMMA3 | {"vocab_size": VOCAB_SIZE},
+        "vision_config": _VISION | {"num_attention_heads": 1},
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": _GROUPED
+    | {"model_type": "phi3", "hidden_size": 96, "head_dim": 16, "sliding_window": 100}
+    | {"original_max_position_embeddings": 128}
+    | _rope(
+        "longrope",
+        partial_rotary_factor=0.75,
+        short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        long_factor=[1.0, 1.5, 2.0, 3.5, 4.0, 5.5],
+    ),
+    "glm": _GLM | {"model_type": "glm"},
+    "glm4": _GLM | {"model_type": "glm4"},
+    "smollm3": _GROUPED
+    | {"model_type": "smollm3", "no_rope_layer_interval": 2}
+    | {"use_sliding_window": True, "sliding_window": 33},
+    "granite": _GROUPED
+    | {"model_type": "granite", "embedding_multiplier": 12.0, "attention_multiplier": 0.11}
+    | {"residual_multiplier": 0.22, "logits_scaling": 1.7},
+    "mixtral": _GROUPED | {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 70},
+    "qwen3_moe": _GROUPED
+    | _EXPERTS
+    | {"model_type": "qwen3_moe", "num_experts": 7, "mlp_only_layers": [1]},
+    "glm4_moe": _GLM
+    | _EXPERTS
+    | {"model_type": "glm4_moe", "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+    | {"n_shared_experts": 2, "routed_scaling_factor": 1.5}
+    | {"use_qk_norm": True, "attention_bias": True},
+}
+TINY = FAMILIES | {
+    "llama-biased-tied": _LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.1},
+    "llama-wide-heads": _LLAMA | {"num_key_value_heads": 5, "head_dim": 80, "hidden_act": "relu"},
+    "llama3-rope": _LLAMA
+    | _rope(
+        "llama3",
+        factor=4.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=64,
+    ),
+    "linear-rope": _LLAMA | _rope("linear", factor=2.5),
+    "gpt2-rescaled": _GPT2
+    | {"n_inner": 90, "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+    "opt-350m": _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 41},
+    "qwen3_moe-sparser": FAMILIES["qwen3_moe"]
+    | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": True}
+    | {"use_sliding_window": True, "sliding_window": 20},
+}
