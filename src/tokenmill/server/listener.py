@@ -6,12 +6,12 @@ import socket
 from tokenmill.errors import LoadError
 
 _CURES = {
-    errno.EADDRINUSE: "Stop the program that uses it, or choose another --port.",
-    errno.EACCES: "Choose a --port above 1023.",
+    errno.EADDRINUSE: "Stop the program that uses it, or choose another {flag}.",
+    errno.EACCES: "Choose a {flag} above 1023.",
 }
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Clients that connect early wait in the backlog until the server is ready."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -19,7 +19,9 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cure = _CURES.get(error.errno or 0, "Give --host an address of this machine.")
         cause = str(error.strerror).partition(" (while")[0]
-        raise LoadError(f"Cannot listen on {host} port {port}: {cause}. {cure}") from error
+        raise LoadError(
+            f"Cannot listen on {host} port {port}: {cause}. {cure.format(flag=flag)}"
+        ) from error
 
 
 def url_of(listener: socket.socket) -> str:
