@@ -1,0 +1,117 @@
+"""Writes events as the output tensors of either backend."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tokenmill.dialects.triton.queries import Query
+from tokenmill.dialects.triton.schema import OUTPUTS
+from tokenmill.events import Candidate, Delta, Event, Started, Token, fold
+from tokenmill.kserve.tensors import Tensor
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Outputs(NamedTuple):
+    tensors: list[Tensor]
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class _Row:
+    """What one reply says of one choice."""
+
+    choice: int
+    text: str = ""
+    tokens: Sequence[Token] = ()
+    num_unlisted_tokens: int = 0
+    logprob_so_far: float = 0.0
+    finish_reason: str | None = None
+
+
+def whole_outputs(query: Query, events: Sequence[Event]) -> list[Tensor]:
+    (reply,) = fold(events)
+    rows = [
+        _Row(
+            choice.finished.choice,
+            query.prompt * query.repeats_prompt + choice.text,
+            choice.tokens,
+            choice.finished.num_unlisted_tokens,
+            sum(_logprobs_of(choice.tokens)),
+            choice.finished.reason,
+        )
+        for choice in reply.choices
+    ]
+    return _tensors(query, rows, len(reply.started.prompt_ids))
+
+
+async def stream_outputs(
+    query: Query, events: AsyncIterator[Event]
+) -> AsyncGenerator[Outputs, None]:
+    """Each of vLLM's replies has a row for every choice, and TensorRT-LLM's for one."""
+    if not query.is_streamed:
+        yield Outputs(whole_outputs(query, [event async for event in events]), is_last=True)
+        return
+    idle = [_Row(choice) for choice in range(query.sampling.num_choices)]  # with nothing new
+    num_prompt_tokens = 0
+    async for event in events:
+        if isinstance(event, Started):
+            num_prompt_tokens = len(event.prompt_ids)
+            continue
+        choice, before = event.choice, idle[event.choice]
+        if isinstance(event, Delta):
+            logprob = before.logprob_so_far + sum(_logprobs_of(event.tokens))
+            idle[choice] = replace(before, logprob_so_far=logprob)
+            row = replace(idle[choice], text=event.text, tokens=event.tokens)
+        else:
+            idle[choice] = replace(before, finish_reason=event.reason)
+            row = replace(idle[choice], num_unlisted_tokens=event.num_unlisted_tokens)
+        rows = [row] if query.is_tensorrt else [*idle[:choice], row, *idle[choice + 1 :]]
+        is_last = all(row.finish_reason for row in idle)
+        yield Outputs(_tensors(query, rows, num_prompt_tokens), is_last)
+
+
+def _tensors(query: Query, rows: Sequence[_Row], num_prompt_tokens: int) -> list[Tensor]:
+    tensors = []
+    for name in query.outputs:
+        datatype, _ = OUTPUTS[name]
+        if name == "num_input_tokens":
+            shape, values = [1], [num_prompt_tokens]
+        elif name == "output_log_probs":
+            shape, values = _padded([_logprobs_of(row.tokens) for row in rows])
+        else:
+            shape, values = [len(rows)], [_element(name, row) for row in rows]
+        if query.is_tensorrt and name != "text_output":
+            shape, datatype = [1, *shape], datatype.replace("UINT", "INT")
+        tensors.append(Tensor(name, datatype, shape, values))
+    return tensors
+
+
+def _element(name: str, row: _Row) -> Any:
+    match name:
+        case "text_output":
+            return row.text
+        case "finish_reason":
+            return str(row.finish_reason)  # "None" while it runs, as vLLM's backend has it
+        case "num_output_tokens":
+            return len(row.tokens) + row.num_unlisted_tokens
+        case "logprobs":
+            return json.dumps([{c.id: _describe(c) for c in t.candidates} for t in row.tokens])
+        case "sequence_index":
+            return row.choice
+    return row.logprob_so_far
+
+
+def _describe(candidate: Candidate) -> dict[str, Any]:
+    logprob = max(candidate.logprob, _LOWEST_LOGPROB)
+    return {"logprob": logprob, "rank": candidate.rank, "decoded_token": candidate.text}
+
+
+def _logprobs_of(tokens: Sequence[Token]) -> list[float]:
+    return [max(token.score.logprob, _LOWEST_LOGPROB) for token in tokens if token.score]
+
+
+def _padded(rows: Sequence[list[float]]) -> tuple[list[int], list[Any]]:
+    width = max(map(len, rows))
+    return [len(rows), width], [x for row in rows for x in row + [0.0] * (width - len(row))]

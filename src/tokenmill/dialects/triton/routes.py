@@ -1,0 +1,140 @@
+"""The routes under /v2."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tokenmill.dialects.dialect import Dialect, Endpoint
+from tokenmill.dialects.failures import Failure
+from tokenmill.dialects.http import (
+    EventStream,
+    WholeResponse,
+    find_model,
+    json_response,
+    served_models,
+    sse_frame,
+)
+from tokenmill.dialects.triton import schema
+from tokenmill.dialects.triton.infer import JSON_LENGTH_HEADER, read_infer, write_infer
+from tokenmill.dialects.triton.queries import Query, read_query, values_of
+from tokenmill.dialects.triton.replies import stream_outputs, whole_outputs
+from tokenmill.dialects.wire import Json, WireModel, read_body
+from tokenmill.errors import InvalidRequestError
+from tokenmill.events import Event
+from tokenmill.kserve.tensors import Tensor
+from tokenmill.text.model import Model
+
+_MODEL = "/v2/models/{name:path}"  # with any /versions/N
+
+
+class GenerateBody(WireModel):
+    """At either level, a key is an input if the model has one of its name, or else a parameter."""
+
+    id: str = ""
+    text_input: str | list[str]
+    parameters: Json = Field(default_factory=dict)
+
+    def to_query(self) -> Query:
+        # Among the parameters, `max_tokens` is vLLM's. At the top, it is TensorRT-LLM's tensor.
+        extras = self.model_extra or {}
+        names = schema.INPUTS if "max_tokens" in extras else schema.VLLM_INPUTS
+        given = self.parameters | extras | {"text_input": self.text_input}
+        values = {name: value for name, value in given.items() if name in names}
+        return read_query(values, {k: value for k, value in given.items() if k not in names})
+
+
+async def live(http: HttpRequest) -> Response:
+    return Response()
+
+
+async def ready(http: HttpRequest) -> Response:
+    models = [_model_of(http)] if http.path_params else served_models(http)
+    return Response(status_code=200 if all(model.source.is_healthy for model in models) else 503)
+
+
+async def describe_server(http: HttpRequest) -> Json:
+    return schema.server_metadata()
+
+
+async def list_models(http: HttpRequest) -> list[Json]:
+    return list(map(schema.index_entry, served_models(http)))
+
+
+async def describe_model(http: HttpRequest) -> Json:
+    return schema.model_metadata(_model_of(http))
+
+
+async def show_config(http: HttpRequest) -> Json:
+    return schema.model_config(_model_of(http))
+
+
+async def infer(http: HttpRequest) -> Response:
+    model = _model_of(http)
+    if http.headers.get("content-encoding", "identity") != "identity":
+        raise InvalidRequestError("Content-Encoding is not supported. Send the body as it is.")
+    json_length = http.headers.get(JSON_LENGTH_HEADER)
+    body, inputs = await run_in_threadpool(read_infer, await read_body(http), json_length)
+    query = read_query(values_of(inputs), body.parameters, [entry.name for entry in body.outputs])
+    query.refuse_stream("generate_stream")
+    envelope = schema.envelope(model, body.id)
+    return WholeResponse(
+        await query.prepare(model),
+        lambda events: write_infer(body, envelope, whole_outputs(query, events)),
+    )
+
+
+async def generate(body: GenerateBody, http: HttpRequest) -> Response:
+    model, query = _model_of(http), body.to_query()
+    query.refuse_stream("generate_stream")
+    return WholeResponse(
+        await query.prepare(model),
+        lambda events: schema.envelope(model, body.id) | _unwrap(whole_outputs(query, events)),
+    )
+
+
+async def generate_stream(body: GenerateBody, http: HttpRequest) -> Response:
+    model, query = _model_of(http), body.to_query()
+
+    async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
+        async for outputs in stream_outputs(query, events):
+            yield sse_frame(schema.envelope(model, body.id) | _unwrap(outputs.tensors))
+
+    return EventStream(
+        await query.prepare(model), frames, lambda failure: sse_frame({"error": failure.message})
+    )
+
+
+def _model_of(http: HttpRequest) -> Model:
+    name, _, version = http.path_params["name"].partition("/versions/")
+    schema.check_version(version)
+    return find_model(http, name)
+
+
+def _unwrap(tensors: Sequence[Tensor]) -> Json:
+    return {t.name: t.values[0] if len(t.values) == 1 else t.values for t in tensors}
+
+
+def _error_response(failure: Failure) -> Response:
+    return json_response({"error": failure.message}, failure.status)
+
+
+DIALECT = Dialect(
+    name="Triton",
+    endpoints=[
+        Endpoint("GET", "/v2", describe_server),
+        Endpoint("GET", "/v2/health/live", live),
+        Endpoint("GET", "/v2/health/ready", ready),
+        Endpoint("POST", "/v2/repository/index", list_models),
+        Endpoint("GET", f"{_MODEL}/ready", ready),
+        Endpoint("GET", f"{_MODEL}/config", show_config),
+        Endpoint("POST", f"{_MODEL}/infer", infer),
+        Endpoint("POST", f"{_MODEL}/generate", generate, GenerateBody),
+        Endpoint("POST", f"{_MODEL}/generate_stream", generate_stream, GenerateBody),
+        Endpoint("GET", _MODEL, describe_model),
+    ],
+    error_response=_error_response,
+    prefixes=("/v2",),
+)

@@ -1,0 +1,191 @@
+"""The gRPC service. Importing this takes the `triton` extra."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+from tokenmill.dialects.failures import Failure, describe
+from tokenmill.dialects.http import choose_model
+from tokenmill.dialects.triton import schema
+from tokenmill.dialects.triton.queries import read_query, values_of
+from tokenmill.dialects.triton.replies import stream_outputs
+from tokenmill.errors import InvalidRequestError, TokenmillError, UnknownModelError
+from tokenmill.kserve import protobuf
+from tokenmill.kserve.protobuf import grpc, messages, stubs
+from tokenmill.kserve.tensors import MAX_TENSORS
+from tokenmill.text.model import Model
+
+logger = logging.getLogger(__name__)
+
+_MAX_OPEN_REQUESTS = 1024  # on one stream; it is not read further until one has ended
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.NOT_FOUND,
+    502: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+
+_Method = Callable[..., Awaitable[Any]]
+
+
+def _unary(method: _Method) -> _Method:
+    """The method takes only the request, and its errors become statuses."""
+
+    @functools.wraps(method)
+    async def answer(service: "InferenceService", request: Any, context: Any) -> Any:
+        try:
+            return await method(service, request)
+        except Exception as error:
+            failure = _describe(error)
+        code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+        return await context.abort(code, failure.message)
+
+    return answer
+
+
+class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc]
+    def __init__(self, models: Sequence[Model]) -> None:
+        self._models = models
+
+    @_unary
+    async def ServerLive(self, request: Any) -> Any:
+        return messages.ServerLiveResponse(live=True)
+
+    @_unary
+    async def ServerReady(self, request: Any) -> Any:
+        return messages.ServerReadyResponse(ready=all(m.source.is_healthy for m in self._models))
+
+    @_unary
+    async def ModelReady(self, request: Any) -> Any:
+        try:
+            is_ready = self._model(request.name, request.version).source.is_healthy
+        except UnknownModelError:
+            is_ready = False
+        return messages.ModelReadyResponse(ready=is_ready)
+
+    @_unary
+    async def ServerMetadata(self, request: Any) -> Any:
+        return messages.ServerMetadataResponse(**schema.server_metadata())
+
+    @_unary
+    async def RepositoryIndex(self, request: Any) -> Any:
+        return messages.RepositoryIndexResponse(models=map(schema.index_entry, self._models))
+
+    @_unary
+    async def ModelMetadata(self, request: Any) -> Any:
+        model = self._model(request.name, request.version)
+        return messages.ModelMetadataResponse(**schema.model_metadata(model))
+
+    @_unary
+    async def ModelConfig(self, request: Any) -> Any:
+        model = self._model(request.name, request.version)
+        return messages.ModelConfigResponse(config=schema.model_config(model))
+
+    @_unary
+    async def ModelInfer(self, request: Any) -> Any:
+        (reply,) = [r async for r in self._replies(request, can_stream=False)]
+        return reply
+
+    async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
+        """Its requests run side by side. Cancelling the stream cancels them all."""
+        stream = _Stream(context)
+        async with asyncio.TaskGroup() as group:
+            async for request in requests:
+                if _is_stop_signal(request):
+                    await stream.stop(request)
+                else:
+                    await stream.start(group, request, self._replies(request))
+
+    def _model(self, name: str, version: str) -> Model:
+        schema.check_version(version)
+        return choose_model(self._models, name)
+
+    async def _replies(self, request: Any, can_stream: bool = True) -> AsyncGenerator[Any, None]:
+        model = self._model(request.model_name, request.model_version)
+        parameters = protobuf.read_parameters(request)
+        if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
+            raise InvalidRequestError(f"A request can name at most {MAX_TENSORS} tensors.")
+        inputs = protobuf.read_tensors(request.inputs, request.raw_input_contents, errors="strict")
+        query = read_query(values_of(inputs), parameters, [entry.name for entry in request.outputs])
+        if not can_stream:
+            query.refuse_stream("ModelStreamInfer")
+        ends_empty = can_stream and bool(parameters.get(protobuf.EMPTY_FINAL_FLAG))
+        generation = await query.prepare(model)
+        async with contextlib.aclosing(generation.async_events()) as events:
+            async for outputs in stream_outputs(query, events):
+                reply = _reply_to(request, is_final=outputs.is_last and not ends_empty)
+                protobuf.write_tensors(reply.outputs, reply.raw_output_contents, outputs.tensors)
+                yield reply
+        if ends_empty:
+            yield _reply_to(request, is_final=True)
+
+
+class _Stream:
+    """The replies of one call of ModelStreamInfer."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._write_lock = asyncio.Lock()
+        self._seats = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
+        self._request_ids: dict[asyncio.Task[None], str] = {}
+
+    async def start(
+        self, group: asyncio.TaskGroup, request: Any, replies: AsyncGenerator[Any, None]
+    ) -> None:
+        await self._seats.acquire()
+        task = group.create_task(self._relay(request, replies))
+        self._request_ids[task] = request.id
+        task.add_done_callback(self._request_ids.pop)
+        task.add_done_callback(lambda _: self._seats.release())
+
+    async def stop(self, signal: Any) -> None:
+        """Cancels the request that has the signal's id, between two writes."""
+        async with self._write_lock:
+            for task, request_id in self._request_ids.items():
+                if request_id == signal.id:
+                    task.cancel()
+        await self._write(infer_response=_reply_to(signal, is_final=True))
+
+    async def _relay(self, request: Any, replies: AsyncGenerator[Any, None]) -> None:
+        async with contextlib.aclosing(replies):
+            while True:
+                try:
+                    reply = await anext(replies)
+                except StopAsyncIteration:
+                    return
+                except Exception as error:
+                    last = _reply_to(request, is_final=True)
+                    await self._write(infer_response=last, error_message=_describe(error).message)
+                    return
+                await self._write(infer_response=reply)
+
+    async def _write(self, **fields: Any) -> None:
+        async with self._write_lock:
+            await self._context.write(messages.ModelStreamInferResponse(**fields))
+
+
+def _reply_to(request: Any, is_final: bool) -> Any:
+    reply = messages.ModelInferResponse(
+        model_name=request.model_name, model_version=schema.MODEL_VERSION, id=request.id
+    )
+    protobuf.write_parameters(reply, {protobuf.FINAL_FLAG: is_final})
+    return reply
+
+
+def _is_stop_signal(request: Any) -> bool:
+    """TensorRT-LLM's clients send it to the engine inside the ensemble, whatever its name."""
+    for index, entry in enumerate(request.inputs[:MAX_TENSORS]):
+        if (entry.name, entry.datatype) == ("stop", "BOOL"):
+            raws = request.raw_input_contents
+            return any(raws[index] if index < len(raws) else entry.contents.bool_contents)
+    return False
+
+
+def _describe(error: Exception) -> Failure:
+    if not isinstance(error, TokenmillError):
+        logger.error("A gRPC request failed.", exc_info=error)
+    return describe(error)
