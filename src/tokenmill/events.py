@@ -78,6 +78,7 @@ class Delta:
     tokens: Sequence[Token]
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
+    is_last: bool = False  # the choice's `Finished` follows at once
 
 
 @dataclass(frozen=True, slots=True)

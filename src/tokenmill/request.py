@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,11 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_IDS = 2**18  # in `logit_bias` or `stop_token_ids`
+MAX_CONSTRAINT_CHARACTERS = 2**16  # of a regex, a grammar, or all choices together
+MAX_TOOLS = 256
+
+INSTRUCTION_ROLES = ("system", "developer")
+TOOL_NAME_CHARACTER = r"[-\w.:/]"
 
 _INT64_MAX = 2**63 - 1
 
@@ -84,8 +90,31 @@ class StructuredOutputsParams:
     grammar: str | None = None  # Lark or GBNF
     whitespace_pattern: str | None = None  # between the tokens of JSON
 
+    def __post_init__(self) -> None:
+        forms = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
+        choice = [""] if self.choice is None else self.choice
+        if sum(form is not None for form in forms) != 1:
+            fault = "takes exactly one of json, json_object, regex, choice and grammar"
+        elif self.whitespace_pattern is not None and not self.is_json:
+            fault = "takes a whitespace_pattern only for JSON"
+        elif isinstance(choice, str) or not choice:
+            fault = "takes a list of at least one string as its choice"
+        else:
+            given = (self.regex, self.grammar, self.whitespace_pattern)
+            texts = [*choice, *(text for text in given if text is not None)]
+            if _are_strings(texts) and sum(map(len, texts)) <= MAX_CONSTRAINT_CHARACTERS:
+                return
+            fault = (
+                f"takes a regex, grammar or choice as up to {MAX_CONSTRAINT_CHARACTERS} characters"
+            )
+        raise InvalidRequestError(f"A structured output {fault}.", "structured_outputs")
 
-@dataclass(frozen=True, kw_only=True)
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or self.json_object
+
+
+@dataclass(kw_only=True)  # not frozen, since scripts for vLLM assign to it
 class SamplingParams:
     """How to generate. The names are vLLM's; docs/reference.md describes each.
 
@@ -145,19 +174,66 @@ class SamplingParams:
         for token_id, bias in (self.logit_bias or {}).items():
             _TOKEN_ID.check("logit_bias", token_id)
             _Range(-1e30, 1e30).check("logit_bias", bias)
-        stops = self.stop_strings
-        if len(stops) > MAX_STOP_STRINGS or not all(
-            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops
-        ):
+        _check_phrases("stop", self.stop_strings)
+        _check_phrases("bad_words", self.bad_words or ())
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise InvalidRequestError(
-                f"stop takes up to {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_LENGTH} "
-                "characters.",
-                "stop",
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
             )
+        self._check_search()
 
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+    @property
+    def num_samples(self) -> int:
+        """How many replies are generated, to return `n` of them."""
+        return self.n if self.use_beam_search else self.best_of or self.n
+
+    def _check_search(self) -> None:
+        if (self.best_of or self.n) < self.n:
+            raise InvalidRequestError(
+                f"best_of ({self.best_of}) cannot be less than n ({self.n}).", "best_of"
+            )
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise InvalidRequestError(
+                'early_stopping must be true, false or "never".', "early_stopping"
+            )
+        if self.use_beam_search:
+            cure = "cannot be combined with beam search. Leave out one of the two."
+            faults = {
+                "temperature": self.temperature not in (None, 0, 1),
+                "top_p": self.top_p not in (None, 1),
+                "top_k": self.top_k not in (None, -1, 0),
+                "min_p": bool(self.min_p),
+                "stop": bool(self.stop_strings),
+            }
+        else:
+            cure = "has no effect without use_beam_search. Leave it out."
+            faults = {
+                "early_stopping": self.early_stopping is not False,
+                "length_penalty": self.length_penalty != 1 and self.num_samples == self.n,
+            }
+        for name in filter(faults.get, faults):
+            raise InvalidRequestError(f"{name} {cure}", name)
+
+
+def _are_strings(values: Sequence[Any]) -> bool:
+    return not isinstance(values, str) and all(isinstance(value, str) for value in values)
+
+
+def _check_phrases(name: str, phrases: Sequence[str]) -> None:
+    if not (
+        len(phrases) <= MAX_STOP_STRINGS
+        and _are_strings(phrases)
+        and all(0 < len(phrase) <= MAX_STOP_LENGTH for phrase in phrases)
+    ):
+        raise InvalidRequestError(
+            f"{name} takes up to {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_LENGTH} "
+            "characters.",
+            name,
+        )
 
 
 @dataclass(frozen=True)
@@ -187,6 +263,14 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema; None takes no arguments
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,128}}", self.name):
+            raise InvalidRequestError(
+                f"A tool cannot be named {reprlib.repr(self.name)}. Use 1 to 128 letters, digits "
+                "and any of _-.:/",
+                "tools",
+            )
 
 
 @dataclass(frozen=True)
@@ -237,6 +321,24 @@ class Chat:
     thinking: bool | None = None
     reasoning_effort: str | None = None
 
+    def __post_init__(self) -> None:
+        names = {tool.name for tool in self.tools}
+        if not len(names) == len(self.tools) <= MAX_TOOLS:
+            raise InvalidRequestError(
+                f"tools takes up to {MAX_TOOLS} tools, each with a name of its own.", "tools"
+            )
+        if self.tool_choice == "required" and not names:
+            raise InvalidRequestError("tool_choice needs at least one of tools.", "tool_choice")
+        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.name not in names:
+            raise InvalidRequestError(
+                f"tool_choice names {reprlib.repr(self.tool_choice.name)}, which is not in tools.",
+                "tool_choice",
+            )
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
 
 Prompt = Text | TokenIds | Chat | Infill
 
@@ -246,3 +348,7 @@ class Request:
     prompt: Prompt
     params: SamplingParams
     echo: bool = False  # report the prompt's text and tokens before the reply
+
+    def __post_init__(self) -> None:
+        if self.echo and isinstance(self.prompt, Infill):
+            raise InvalidRequestError("echo cannot be combined with a suffix.", "echo")

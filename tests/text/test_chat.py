@@ -1,17 +1,13 @@
-import codecs
-
 import pytest
 import transformers
 
 from tests.support.checkpoints import SHARED, SMOLLM
 from tokenmill import InvalidRequestError, LoadError, SamplingParams
-from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.jobs import Job, Prefilled, Sampling
 from tokenmill.request import Chat, Message, Request, Text
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.replies import PreparedRequest, ReplyDecoder
-from tokenmill.text.template_source import find_template_source
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -132,16 +128,7 @@ def test_content_is_never_run_as_a_template():
     assert "{{ 7 * 7 }}" in ChatTemplate(CHATML, {}).render(Chat([Message("user", "{{ 7 * 7 }}")]))
 
 
-def test_a_template_comes_from_a_file_as_saved_or_from_text(tmp_path):
-    checkpoint, path = Checkpoint(tmp_path), tmp_path / "mine.jinja"
-    path.write_bytes(codecs.BOM_UTF8 + CHATML.replace("\n", "\r\n").encode())
-    assert find_template_source(checkpoint, str(path)) == CHATML
-    assert find_template_source(checkpoint, CHATML * 50) == CHATML * 50
-    assert find_template_source(checkpoint, None) is None
-    path.rename(tmp_path / "chat_template.jinja")
-    assert find_template_source(checkpoint, None) == CHATML
-    with pytest.raises(LoadError, match="neither a file nor a Jinja template"):
-        find_template_source(checkpoint, str(path))
+def test_a_malformed_template_stops_the_load():
     with pytest.raises(LoadError, match="line 1"):
         ChatTemplate("{% if %}", {})
 

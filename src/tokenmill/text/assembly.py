@@ -25,6 +25,7 @@ class TextHandling:
     commit: str | None
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for chats with tools; most often the same
     defaults: GenerationDefaults
 
     @classmethod
@@ -35,11 +36,19 @@ class TextHandling:
         chat_format = find_chat_format(checkpoint, tokenizer, config.chat_template)
         if chat_format and chat_format.name:
             logger.info("Chat format: %s, built in.", chat_format.name)
-        source = chat_format.source if chat_format else None
-        template = ChatTemplate(source, tokenizer.named_tokens) if source and tokenizer else None
+        template = tool_template = None
+        if chat_format and tokenizer:
+            settings = (tokenizer.named_tokens, config.tool_call_parser)
+            template = tool_template = ChatTemplate(chat_format.source, *settings)
+            if chat_format.tool_source:
+                tool_template = ChatTemplate(chat_format.tool_source, *settings)
         stop_tokens = chat_format.stop_tokens if chat_format else ()
         defaults = GenerationDefaults.load(checkpoint, tokenizer, vocab_size, stop_tokens)
-        return cls(config, checkpoint.commit, tokenizer, template, defaults)
+        return cls(config, checkpoint.commit, tokenizer, template, tool_template, defaults)
+
+    @property
+    def tool_format_name(self) -> str | None:
+        return self.tool_template.tool_format.name if self.tool_template else None
 
     def join(self, source: TokenSource) -> Model:
         config = self.config
@@ -50,6 +59,7 @@ class TextHandling:
             max_model_len=source.max_model_len,
             allow_control_tokens=config.allow_control_tokens,
             truncate=config.truncate,
+            tool_template=self.tool_template,
         )
         return Model(
             source,

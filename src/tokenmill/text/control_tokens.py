@@ -1,6 +1,7 @@
 """Keeps a control token that a message spells from acting as that token."""
 
 import functools
+import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import tokenizers
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.request import Chat, Message
+from tokenmill.request import Chat, Message, Tool, ToolCall
+from tokenmill.text.special_tokens import specials_of
 from tokenmill.text.tokenizer import Tokenizer, encode_with
+from tokenmill.text.tools.history import arguments_of
 
 
 class ControlTokenGuard:
@@ -24,23 +27,23 @@ class ControlTokenGuard:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._id_of = {token.content: id for id, token in tokenizer.special_tokens.items()}
-        longest_first = sorted(self._id_of, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
+        specials = specials_of(tokenizer)
+        self._id_of, self._spelling = specials.id_of, specials.spelling
         # Digits, which no template's filter changes. Nobody can guess them, and none is ever shown.
         self._mark = str(10**38 + secrets.randbits(126))
         self._hidden = re.compile(rf"{self._mark}(\d{{10}})")
 
     def render(self, chat: Chat, render: Callable[[Chat], str]) -> str:
         """Text for `encode`. Every role is guarded, as a model can repeat what a user spelled."""
-        messages = [
-            Message(message.role, self._hide_content(message.content), self._hide(message.extras))
-            for message in chat.messages
-        ]
+        hidden = replace(
+            chat,
+            messages=list(map(self._hide_message, chat.messages)),
+            template_kwargs=self._hide(chat.template_kwargs),
+            tools=[Tool(t.name, *self._hide([t.description, t.parameters])) for t in chat.tools],
+            reasoning_effort=self._hide(chat.reasoning_effort),
+        )
         try:
-            return render(
-                replace(chat, messages=messages, template_kwargs=self._hide(chat.template_kwargs))
-            )
+            return render(hidden)
         except InvalidRequestError as error:  # which may quote a message
             raise InvalidRequestError(self._reveal(str(error)), error.field) from None
 
@@ -51,15 +54,39 @@ class ControlTokenGuard:
         text = self._reveal(self._spelling.sub(lambda m: self._alias(self._id_of[m[0]]), rendered))
         return [real_ids.get(id, id) for id in encode_with(backend, text, add_special_tokens)]
 
+    def _hide_message(self, message: Message) -> Message:
+        calls = [
+            ToolCall(
+                self._hide(call.id),
+                self._hide(call.name),
+                # Decoded first, since JSON's escapes can spell a token too.
+                json.dumps(self._hide(arguments_of(call))),
+            )
+            for call in message.tool_calls
+        ]
+        return Message(
+            message.role,
+            self._hide_content(message.content),
+            self._hide(message.extras),
+            self._hide(message.reasoning),
+            calls,
+            self._hide(message.tool_call_id),
+        )
+
     def _hide(self, value: Any) -> Any:
         """Copies JSON-like data, with the spellings in its strings hidden."""
         if isinstance(value, str):
             return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", value)
         if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
+            return {self._hide_key(key): self._hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(item) for item in value]
         return value
+
+    def _hide_key(self, key: Any) -> Any:
+        """Some templates write `<parameter=KEY>`, whose last character could complete a token."""
+        hidden = self._hide(key)
+        return self._hide(f"{hidden}>") if self._spelling.search(f"{hidden}>") else hidden
 
     def _hide_content(self, content: str | Sequence[str]) -> Any:
         """Templates join parts, some after trimming, so those that spell a token together merge."""

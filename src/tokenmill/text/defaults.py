@@ -53,7 +53,8 @@ class GenerationDefaults:
     def resolve(self, params: SamplingParams, vocab_size: int) -> Sampling:
         given = {name: value for name in _NEUTRAL if (value := getattr(params, name)) is not None}
         values = self.values | given
-        seed = secrets.randbits(64) if params.seed in (None, _UNSEEDED) else params.seed
+        is_seeded = params.seed not in (None, _UNSEEDED)
+        seed = params.seed if is_seeded else secrets.randbits(64)
         return Sampling(
             seed=int(seed or 0) % 2**64,
             temperature=values["temperature"] if values["temperature"] >= _GREEDY_BELOW else 0.0,
@@ -68,4 +69,5 @@ class GenerationDefaults:
                 token_id: min(max(bias, -_MAX_BIAS), _MAX_BIAS)
                 for token_id, bias in (params.logit_bias or {}).items()
             },
+            given=frozenset([*given, "seed"] if is_seeded else given),
         )

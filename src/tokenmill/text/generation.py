@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Seque
 
 from tokenmill.errors import GenerationError
 from tokenmill.events import Event, Finished
-from tokenmill.jobs import JobHandle, TokenSource, Update
+from tokenmill.jobs import JobHandle, Prefilled, TokenSource, Update
+from tokenmill.text.best_of import SampleSelector
 from tokenmill.text.replies import PreparedRequest, ReplyDecoder
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -31,6 +32,11 @@ class Generation:
         self._requests = requests
         self._max_running = max_running
         self._decoders = [ReplyDecoder(i, request, tokenizer) for i, request in enumerate(requests)]
+        self._selectors = {
+            index: SampleSelector(params)
+            for index, params in enumerate(request.request.params for request in requests)
+            if params.num_samples > params.n
+        }
         self._handles: list[JobHandle] = []
         self._num_running = 0  # choices that were submitted and have not finished
 
@@ -61,7 +67,8 @@ class Generation:
             post((index, update))
 
         for index in range(len(self._handles), len(self._requests)):
-            job, num_choices = self._requests[index].job, self._requests[index].request.params.n
+            job = self._requests[index].job
+            num_choices = len(job.generated_ids)
             if self._num_running and self._num_running + num_choices > self._max_running:
                 break
             self._handles.append(self._source.submit(job, functools.partial(deliver, index)))
@@ -74,9 +81,9 @@ class Generation:
         for event in self._decoders[index].decode(update):
             if isinstance(event, Finished):
                 self._num_running -= 1
-                if isinstance(event.stop_reason, str):  # the engine knows nothing of stop strings
-                    self._handles[index].cancel(event.choice)
-            yield event
+                if not isinstance(update, Prefilled) and update.ended_by is None:
+                    self._handles[index].cancel(event.choice)  # it knows nothing of stop strings
+            yield from self._selectors[index].select(event) if index in self._selectors else [event]
 
     def _cancel(self) -> None:
         if self._num_running:

@@ -2,16 +2,22 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.jobs import BeamSearch, Job, TokenSource
-from tokenmill.request import Request, SamplingParams, Text
+from tokenmill.request import Chat, Infill, Prompt, Request, SamplingParams, Text
+from tokenmill.text.constraints import build_constraint
 from tokenmill.text.defaults import GenerationDefaults
 from tokenmill.text.generation import Generation
+from tokenmill.text.layout import Layout, plan_layout
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.replies import PreparedRequest
+from tokenmill.text.special_tokens import ids_of, specials_of
 from tokenmill.text.tokenizer import Tokenizer
+
+_NUM_ENDING_TOKENS = 64  # of a prompt, in which to look for the marker of thinking
 
 
 class Model:
@@ -33,40 +39,42 @@ class Model:
         self.commit = commit
         self.loaded_at = int(time.time())
         self._tokenizer = tokenizer
+        self._specials = specials_of(tokenizer)
         self._defaults = defaults
 
     def prepare(self, request: Request) -> PreparedRequest:
         """Tokenizes, and raises every InvalidRequestError. Keep it off the event loop."""
-        params, vocab_size = request.params, self.source.vocab_size
-        if params.stop_strings and self._tokenizer is None:
-            raise InvalidRequestError("stop needs a tokenizer. Use stop_token_ids.", "stop")
-        self.prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
-        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias")
-        stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._defaults.end_ids
+        prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
+        self._check(params)
+        prompt_ids, is_cut = self.prompts.encode_to_fit(request)
+        layout = self._layout_of(prompt, params, prompt_ids) if isinstance(prompt, Chat) else None
+
+        end_ids = self._end_ids_of(prompt)
+        stop_ids = frozenset(params.stop_token_ids or ()).union(
+            () if params.ignore_eos else end_ids
+        )
         if params.min_tokens and len(stop_ids) == vocab_size:
             raise InvalidRequestError("With min_tokens, not every id can stop.", "stop_token_ids")
-
-        prompt_ids, is_cut = self.prompts.encode_to_fit(request)
         max_tokens = self._defaults.max_tokens if params.max_tokens is None else params.max_tokens
         room = self.source.max_model_len - len(prompt_ids)
+        num_logprobs = params.logprobs and min(params.logprobs, vocab_size)
+        sampling = self._defaults.resolve(params, vocab_size)
         job = Job(
             prompt_ids=prompt_ids,
-            sampling=self._defaults.resolve(params, vocab_size),
+            sampling=replace(sampling, banned_sequences=self._encode_bad_words(params)),
             max_tokens=room if max_tokens is None else min(max_tokens, room),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
-            generated_ids=((),) * params.n,
-            num_logprobs=params.logprobs and min(params.logprobs, vocab_size),
+            generated_ids=((),) * params.num_samples,
+            # Samples are ranked by their logprobs.
+            num_logprobs=num_logprobs or 0 if params.num_samples > params.n else num_logprobs,
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
+            constraint=build_constraint(layout, params.structured_outputs, self._specials, end_ids),
             beams=_beams_of(params),
         )
         self.source.check(job)
-        prompt = request.prompt
-        return PreparedRequest(
-            request, job, prompt.text if isinstance(prompt, Text) and not is_cut else None
-        )
+        text = prompt.text if isinstance(prompt, Text) and not is_cut else None
+        return PreparedRequest(request, job, text, layout)
 
     def generate(
         self, requests: Sequence[PreparedRequest], max_running: int | None = None
@@ -76,6 +84,40 @@ class Model:
 
     def close(self) -> None:
         self.source.close()
+
+    def _check(self, params: SamplingParams) -> None:
+        if params.stop_strings and self._tokenizer is None:
+            raise InvalidRequestError("stop needs a tokenizer. Use stop_token_ids.", "stop")
+        if params.bad_words and self._tokenizer is None:
+            raise InvalidRequestError("bad_words needs a tokenizer. Use logit_bias.", "bad_words")
+        self.prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias")
+
+    def _layout_of(
+        self, chat: Chat, params: SamplingParams, prompt_ids: list[int]
+    ) -> Layout | None:
+        template = self.prompts.template_for(chat)
+        utf8 = b"".join(map(self.prompts.tokenizer.token_bytes, prompt_ids[-_NUM_ENDING_TOKENS:]))
+        ending = utf8.decode(errors="replace")
+        return plan_layout(
+            chat, params.structured_outputs, template.tool_format, template.reasoning, ending
+        )
+
+    def _end_ids_of(self, prompt: Prompt) -> frozenset[int]:
+        own: Iterable[int] = ()
+        if isinstance(prompt, Infill):
+            own = self.prompts.infill.stop_ids
+        elif isinstance(prompt, Chat) and prompt.tools:
+            spellings = self.prompts.template_for(prompt).tool_format.end_tokens
+            own = ids_of(self.prompts.tokenizer, *spellings)
+        return self._defaults.end_ids.union(id for id in own if id < self.source.vocab_size)
+
+    def _encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """Each as it starts a line, and as it follows a space."""
+        words = (word.lstrip(" ") or word for word in params.bad_words or ())
+        texts = dict.fromkeys(space + word for word in words for space in ("", " "))
+        encoded = (self.prompts.tokenizer.encode(text, False) for text in texts)
+        return [ids for ids in encoded if ids and max(ids) < self.source.vocab_size]
 
 
 def _beams_of(params: SamplingParams) -> BeamSearch | None:

@@ -1,6 +1,7 @@
 """Turns any prompt into token ids that fit the context."""
 
 import bisect
+import functools
 import numbers
 import reprlib
 from collections.abc import Sequence
@@ -8,12 +9,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.request import Chat, Infill, Prompt, Request, Text, TokenIds
+from tokenmill.request import INSTRUCTION_ROLES, Chat, Infill, Prompt, Request, Text, TokenIds
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.control_tokens import ControlTokenGuard
+from tokenmill.text.infill import InfillEncoder
 from tokenmill.text.tokenizer import Tokenizer
 
-_INSTRUCTION_ROLES = ("system", "developer")
 # Tokenizing takes some 200 bytes of memory per character, so long texts are measured in pieces.
 _PIECE_CHARACTERS = 2**18
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -34,9 +35,11 @@ class PromptEncoder:
         max_model_len: int,
         allow_control_tokens: bool,
         truncate: bool,
+        tool_template: ChatTemplate | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template
+        self._tool_template = tool_template or template
         self._guard = (
             ControlTokenGuard(tokenizer) if tokenizer and not allow_control_tokens else None
         )
@@ -49,6 +52,14 @@ class PromptEncoder:
         return self._template is not None
 
     @property
+    def template_source(self) -> str | None:
+        return self._template.source if self._template else None
+
+    @functools.cached_property
+    def infill(self) -> InfillEncoder:
+        return InfillEncoder(self.tokenizer)
+
+    @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise InvalidRequestError(
@@ -56,16 +67,20 @@ class PromptEncoder:
             )
         return self._tokenizer
 
+    def template_for(self, chat: Chat) -> ChatTemplate:
+        template = self._tool_template if chat.tools else self._template
+        if template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template.",
+                "messages",
+            )
+        return template
+
     def encode(self, prompt: Text | Chat) -> list[int]:
         """All of it, even if it does not fit the context."""
         text = self._to_text(prompt)
-        limit = max(4 * _PIECE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self._max_model_len)
-        if len(text) > limit:
-            raise InvalidRequestError(
-                f"The text has {len(text)} characters, and at most {limit} are tokenized at once. "
-                "Split it.",
-                _field_of(prompt),
-            )
+        self._check_size(prompt, len(text))
         return self._tokenize(prompt, text)
 
     def encode_to_fit(self, request: Request) -> Encoded:
@@ -111,13 +126,23 @@ class PromptEncoder:
                     field,
                 )
 
+    def _check_size(self, prompt: Prompt, num_characters: int) -> None:
+        limit = max(4 * _PIECE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self._max_model_len)
+        if num_characters > limit:
+            raise InvalidRequestError(
+                f"The text has {num_characters} characters, and at most {limit} are tokenized at "
+                "once. Split it.",
+                _field_of(prompt),
+            )
+
     def _encode_ending(self, prompt: Prompt) -> Encoded:
         """The whole prompt; or, of one that is far too long, an ending that is still too long."""
         if isinstance(prompt, TokenIds):
             self.check_ids(prompt.ids, "prompt")
             return Encoded([int(token_id) for token_id in prompt.ids])
         if isinstance(prompt, Infill):
-            raise InvalidRequestError("This model cannot fill in the middle.", "suffix")
+            self._check_size(prompt, len(prompt.prefix) + len(prompt.suffix))
+            return Encoded(self.infill.encode(prompt))
         text = self._to_text(prompt)
         start, num_tokens = len(text), 0
         while start > _PIECE_CHARACTERS and num_tokens <= 2 * self._max_model_len + 64:
@@ -129,16 +154,15 @@ class PromptEncoder:
     def _to_text(self, prompt: Text | Chat) -> str:
         if isinstance(prompt, Text):
             return prompt.text
-        if self._template is None:
-            raise InvalidRequestError(
-                "This model has no chat template. Use /v1/completions, or start the server with "
-                "--chat-template.",
-                "messages",
-            )
+        render = self.template_for(prompt).render
         if not prompt.messages:
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-        render = self._template.render
-        return self._guard.render(prompt, render) if self._guard else render(prompt)
+        try:
+            return self._guard.render(prompt, render) if self._guard else render(prompt)
+        except RecursionError:
+            raise InvalidRequestError(
+                "The messages or the tools are nested too deeply. Flatten them.", "messages"
+            ) from None
 
     def _tokenize(self, prompt: Text | Chat, text: str) -> list[int]:
         encoder = self._guard if self._guard and isinstance(prompt, Chat) else self.tokenizer
@@ -149,6 +173,13 @@ class PromptEncoder:
         token_ids = encoded.token_ids
         if len(token_ids) <= limit:
             return encoded
+        if isinstance(prompt, Infill):
+            raise InvalidRequestError(
+                f"The prompt and the suffix have {len(token_ids)} tokens, over the limit of "
+                f"{limit}, and cannot be truncated. Shorten them.",
+                "suffix",
+                code="context_length_exceeded",
+            )
         added = self._tokenize(prompt, "") if isinstance(prompt, Text) and limit > 1 else []
         kept = token_ids[:1] if token_ids[:1] == added[:1] else []
         return Encoded(kept + token_ids[len(token_ids) - limit + len(kept) :], is_cut=True)
@@ -157,7 +188,7 @@ class PromptEncoder:
         """A turn starts at a user's message. Instructions and the last turn always stay."""
 
         def encode_from(start: int) -> list[int]:
-            instructions = [m for m in chat.messages[:start] if m.role in _INSTRUCTION_ROLES]
+            instructions = [m for m in chat.messages[:start] if m.role in INSTRUCTION_ROLES]
             shorter = replace(chat, messages=[*instructions, *chat.messages[start:]])
             return self._encode_ending(shorter).token_ids
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from tokenmill.events import Candidate, Delta, Event, Finished, Started, Token
+from tokenmill.events import Candidate, Delta, Event, Finished, FinishReason, Started, Token
 from tokenmill.jobs import Generated, GeneratedText, Job, Prefilled, Score
 from tokenmill.request import Request
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.stop_strings import StopScanner
+from tokenmill.text.layout import Layout
+from tokenmill.text.reply_text import ReplyText
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -19,13 +20,7 @@ class PreparedRequest:
     request: Request
     job: Job
     prompt_text: str | None  # as it was sent, if it was text and none of it was cut
-
-
-@dataclass
-class _OpenChoice:
-    detokenizer: Detokenizer
-    scanner: StopScanner
-    num_tokens: int = 0
+    layout: Layout | None = None  # None if the whole reply is the answer
 
 
 class ReplyDecoder:
@@ -35,25 +30,16 @@ class ReplyDecoder:
         self._job = prepared.job
         self._prompt_text = prepared.prompt_text
         self._tokenizer = tokenizer
-        self._params = params = prepared.request.params
+        self._params = prepared.request.params
         self._open = {
-            choice: _OpenChoice(
-                Detokenizer(
-                    tokenizer,
-                    skips_special=params.skip_special_tokens,
-                    spaces_special=params.spaces_between_special_tokens,
-                ),
-                StopScanner(params.stop_strings, params.include_stop_str_in_output),
-            )
-            for choice in range(params.n)
+            choice: ReplyText(self._params, prepared.layout, tokenizer)
+            for choice in range(len(self._job.generated_ids))
         }
 
     def decode(self, update: Prefilled | Generated | GeneratedText) -> Iterator[Event]:
         if isinstance(update, Prefilled):
             yield self._start(update)
-        elif (
-            isinstance(update, Generated) and update.choice in self._open
-        ):  # else it ran on past a stop string
+        elif update.choice in self._open:  # else it ran on past a stop string
             yield from self._continue(update, self._open[update.choice])
 
     def _start(self, update: Prefilled) -> Started:
@@ -72,39 +58,64 @@ class ReplyDecoder:
             tokens = [replace(t, text_offset=max(t.text_offset - shift, 0)) for t in tokens]
         return Started(self._index, prompt_ids, update.num_cached_tokens, seed, text, tokens)
 
-    def _continue(self, update: Generated, choice: _OpenChoice) -> Iterator[Event]:
-        detokenizer, scanner, params = choice.detokenizer, choice.scanner, self._params
-        text, tokens = "", []
-        for token_id, score in zip_longest(update.token_ids, update.scores):
-            tokens.append(_describe(token_id, score, detokenizer))
-            choice.num_tokens += 1
-            if self._shows(token_id, detokenizer):
-                may_stop = choice.num_tokens >= params.min_tokens
-                text += scanner.add(detokenizer.add(token_id), may_stop)
-            if scanner.match is not None:
-                break
-
-        finished = None
-        if scanner.match is not None:
-            finished = Finished(self._index, update.choice, "stop", scanner.match)
-        elif update.ended_by:
-            text += scanner.flush() + detokenizer.flush()
-            if update.ended_by == "length":
-                finished = Finished(self._index, update.choice, "length", None)
-            else:
-                stop_id = tokens[-1].id if self._is_requested_stop(tokens[-1].id) else None
-                finished = Finished(self._index, update.choice, "stop", stop_id)
-        if tokens:
-            yield Delta(self._index, update.choice, text, tokens)
+    def _continue(self, update: Generated | GeneratedText, reply: ReplyText) -> Iterator[Event]:
+        if isinstance(update, Generated):
+            tokens = self._add_tokens(update, reply)
+        else:
+            tokens = []
+            reply.add_text(update.text, update.num_tokens, self._job.stop_ids)
+        is_last = reply.has_stopped or update.ended_by is not None
+        finished = self._finish(update, reply) if is_last else None
+        reasoning, text, calls = reply.take()
+        if tokens or reasoning or text or calls:
+            yield Delta(self._index, update.choice, text, tokens, reasoning, calls, is_last)
         if finished:
             del self._open[update.choice]
             yield finished
 
-    def _shows(self, token_id: int, detokenizer: Detokenizer) -> bool:
+    def _add_tokens(self, update: Generated, reply: ReplyText) -> list[Token]:
+        tokens = []
+        for token_id, score in zip_longest(update.token_ids, update.scores):
+            tokens.append(_describe(token_id, score, reply.detokenizer))
+            is_stop = update.ended_by == "stop_id" and len(tokens) == len(update.token_ids)
+            reply.add_token(token_id, is_shown=not is_stop or self._shows_stop(token_id, reply))
+            if reply.has_stopped:
+                break
+        return tokens
+
+    def _finish(self, update: Generated | GeneratedText, reply: ReplyText) -> Finished:
+        reason: FinishReason = "stop"
+        stop_reason: str | int | None = None
+        if not reply.has_stopped:
+            reply.close()
+            last_ids = update.token_ids[-1:] if isinstance(update, Generated) else ()
+            if update.ended_by == "length":
+                reason = "length"
+            else:
+                stop_reason = next(filter(self._is_requested_stop, last_ids), None)
+        if reply.stop_string is not None:
+            reason, stop_reason = "stop", reply.stop_string
+        elif reply.has_broken_call:
+            reason = "length"
+        elif reply.has_calls and reason == "stop":
+            reason, stop_reason = "tool_calls", None
+        num_unlisted = reply.num_tokens if isinstance(update, GeneratedText) else 0
+        return Finished(
+            self._index,
+            update.choice,
+            reason,
+            stop_reason,
+            reply.num_reasoning_tokens,
+            num_unlisted,
+        )
+
+    def _shows_stop(self, token_id: int, reply: ReplyText) -> bool:
         """The end of text stays out of the text, and so does a stop id that is a special token."""
-        if token_id not in self._job.stop_ids or self._params.include_stop_str_in_output:
-            return True
-        return self._is_requested_stop(token_id) and not detokenizer.is_special(token_id)
+        if self._params.structured_outputs:
+            return False
+        return self._params.include_stop_str_in_output or (
+            self._is_requested_stop(token_id) and not reply.detokenizer.is_special(token_id)
+        )
 
     def _is_requested_stop(self, token_id: int) -> bool:
         return token_id in (self._params.stop_token_ids or ())

@@ -1,0 +1,95 @@
+"""Writes a grammar in llguidance's Lark syntax. Whatever a user wrote enters it quoted.
+
+llguidance's lexer is greedy and never goes back. So free text and the marker that ends it are one
+terminal: as two, the text would swallow the start of the marker.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tokenmill.text.special_tokens import SpecialTokens
+
+ANY_TEXT = "/(?s:.*)/"
+# A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
+_JSON_WHITESPACE = r" |\n[ \t]{0,40}"
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def regex(pattern: str) -> str:
+    import llguidance
+
+    return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(alternatives)})"
+
+
+def without(markers: Iterable[str], text: str = ANY_TEXT) -> str:
+    """Those of the texts that hold none of the markers."""
+    quoted = list(map(quote, markers))
+    return f"({text} & ~({ANY_TEXT} {either(quoted)} {ANY_TEXT}))" if quoted else text
+
+
+def json_of(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
+    pattern = _JSON_WHITESPACE if whitespace is None else whitespace
+    options = {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def find_fault(grammar: str) -> str:
+    """Why llguidance cannot compile it, if it cannot, without its listing of the source."""
+    import llguidance
+
+    fault = llguidance.LLMatcher.validate_grammar(grammar)
+    return fault.split("\n   1 |")[0].removeprefix("at 1(8): failed to compile JSON schema: ")[:500]
+
+
+class Lark:
+    """Its methods take expressions and return expressions."""
+
+    def __init__(self, specials: SpecialTokens) -> None:
+        self._specials = specials
+        self._names: dict[tuple[str, str], str] = {}
+        self._definitions: dict[str, str] = {}
+
+    def rule(self, body: str) -> str:
+        return self._name("r", body)
+
+    def terminal(self, body: str) -> str:
+        return self._name("T", body)
+
+    def reserve(self) -> str:
+        """The name of a rule that may refer to itself. `define` gives its body."""
+        return self.define(f"r{len(self._definitions)}", "")
+
+    def define(self, name: str, body: str) -> str:
+        self._definitions[name] = body
+        return name
+
+    def marker(self, text: str) -> str:
+        """A format's own text, in which a special token's spelling stands for the token."""
+        return _join(self._specials.split(text)) or '""'
+
+    def up_to(self, text: str, marker: str) -> str:
+        """`text`, a terminal's expression, and then the marker."""
+        parts = self._specials.split(marker)
+        start = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        return f"{self.terminal(f'{text} {quote(str(start))}')} {_join(parts)}"
+
+    def finish(self, start: str) -> str:
+        definitions = {"start": start, **self._definitions}
+        return "".join(f"{name}: {body}\n" for name, body in definitions.items())
+
+    def _name(self, prefix: str, body: str) -> str:
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = self.define(f"{prefix}{len(self._definitions)}", body)
+        return self._names[prefix, body]
+
+
+def _join(parts: Iterable[str | int]) -> str:
+    return " ".join(f"<[{part}]>" if isinstance(part, int) else quote(part) for part in parts)

@@ -1,0 +1,146 @@
+"""Checks a user's JSON schema before llguidance sees it. That refuses what it cannot enforce."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA_CHARACTERS = 2**18
+MAX_DEPTH = 64
+MAX_PROPERTIES = 256  # of one object
+MAX_REFERENCED = 256
+
+_DATA = frozenset({"const", "enum", "default", "examples", "required"})
+_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+# `$schema` would make llguidance skip the keywords of other drafts; `x-guidance` can loosen it.
+_LEFT_OUT = frozenset({"$schema", "$id", "x-guidance"})
+_VACUOUS: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),
+}
+# Any other is a mere annotation, as the standard has it.
+_ENFORCED_FORMATS = (
+    *("date-time", "date", "time", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
+)
+
+
+class SchemaError(ValueError):
+    """Its message is a clause about the schema."""
+
+
+def clean_schema(given: str | Mapping[str, Any]) -> Schema:
+    """A copy that is within the limits and refers only to itself."""
+    try:
+        text = given if isinstance(given, str) else json.dumps(given, default=dict)
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise SchemaError(f"it has over {MAX_SCHEMA_CHARACTERS} characters")
+        parsed = json.loads(text.removeprefix("\ufeff"))
+    except (json.JSONDecodeError, TypeError) as error:
+        raise SchemaError(f"it is not JSON ({error})") from error
+    except RecursionError:
+        raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
+    if not isinstance(parsed, dict):
+        raise SchemaError("it must be a JSON object")
+    _check_depth(parsed)
+
+    references: set[str] = set()
+    root: Schema = map_schemas(parsed, lambda schema: _clean(schema, references, schema is parsed))
+    if len(references) > MAX_REFERENCED:
+        raise SchemaError(f"it refers to over {MAX_REFERENCED} definitions")
+    _check_has_end(root, {reference: resolve(root, reference) for reference in references})
+    return root
+
+
+def map_schemas(value: Any, change: Callable[[Schema], Schema]) -> Any:
+    """Changes a schema and every schema within it."""
+    if isinstance(value, list):
+        return [map_schemas(item, change) for item in value]
+    if not isinstance(value, dict):
+        return value
+    changed = dict(change(value))
+    for key, item in changed.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(item, dict):
+            changed[key] = {name: map_schemas(schema, change) for name, schema in item.items()}
+        elif key not in _DATA:
+            changed[key] = map_schemas(item, change)
+    return changed
+
+
+def resolve(root: Schema, reference: str) -> Any:
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name) if isinstance(target, list) else name]
+    except (LookupError, TypeError, ValueError):
+        raise SchemaError(f"the $ref {reprlib.repr(reference)} points at nothing") from None
+    return target
+
+
+def _check_depth(root: Schema) -> None:
+    level: list[Any] = [root]
+    for _ in range(MAX_DEPTH):
+        items = (i for own in level for i in (own.values() if isinstance(own, dict) else own))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return
+    raise SchemaError(f"it is nested over {MAX_DEPTH} deep")
+
+
+def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
+    if (reference := schema.get("$ref")) is not None:
+        if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
+            raise SchemaError(
+                f"the $ref {reprlib.repr(reference)} is not a pointer into the schema, and nothing "
+                "is ever fetched. Put the definition under $defs"
+            )
+        references.add(reference)
+    if "$id" in schema and not is_root and '"$ref"' in json.dumps(schema):
+        raise SchemaError("a $ref within a nested $id is not supported")
+    if any(len(_listed(schema, key)) > MAX_PROPERTIES for key in ("properties", "required")):
+        raise SchemaError(f"an object has over {MAX_PROPERTIES} properties")
+    fewest = schema.get("minProperties")
+    if isinstance(fewest, int | float) and fewest > max(len(_listed(schema, "required")), 1):
+        # A grammar cannot keep a key from coming twice.
+        raise SchemaError("minProperties cannot be enforced. List the properties in required")
+    return {
+        key: value
+        for key, value in schema.items()
+        if key not in _LEFT_OUT
+        and value not in _VACUOUS.get(key, ())
+        and (key != "format" or value in _ENFORCED_FORMATS)
+    }
+
+
+def _check_has_end(root: Schema, targets: Mapping[str, Any]) -> None:
+    """Refuses a recursion that no finite value satisfies, since llguidance would follow it."""
+    finite: set[str] = set()
+
+    def has_end(schema: Any) -> bool:
+        if not isinstance(schema, dict):
+            return True
+        needed = _listed(schema, "allOf")
+        if schema.get("type") == "object" and isinstance(schema.get("properties"), dict):
+            needed += [schema["properties"].get(str(key)) for key in _listed(schema, "required")]
+        if schema.get("type") == "array" and schema.get("minItems"):
+            needed.append(schema.get("items"))
+        choices = (_listed(schema, key) or [True] for key in ("anyOf", "oneOf"))
+        return (
+            (schema.get("$ref") is None or schema["$ref"] in finite)
+            and all(map(has_end, needed))
+            and all(any(map(has_end, choice)) for choice in choices)
+        )
+
+    while found := {ref for ref in targets.keys() - finite if has_end(targets[ref])}:
+        finite |= found
+    if not has_end(root) or len(finite) < len(targets):
+        raise SchemaError("it is unsatisfiable, as a $ref requires itself without end")
+
+
+def _listed(schema: Schema, key: str) -> list[Any]:
+    """Empty where the value is malformed, which llguidance reports."""
+    value = schema.get(key)
+    return list(value) if isinstance(value, list | dict) else []

@@ -1,0 +1,48 @@
+"""The grammar of a structured answer: JSON, a regex, a choice, or the user's own grammar."""
+
+import re
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.request import StructuredOutputsParams
+from tokenmill.text.lark import Lark, either, find_fault, json_of, quote, regex
+from tokenmill.text.schemas import SchemaError, clean_schema
+
+FIELD = "structured_outputs"
+# llguidance compiles by recursion, and some 3,000 levels overflow its stack.
+_MAX_RULES_AND_GROUPS = 1000
+# Strings, regexes and comments; or else what can open a level.
+_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([:(\[])')
+
+
+def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
+    if form.regex is not None:
+        return lark.terminal(regex(form.regex))
+    if form.choice is not None:
+        return lark.terminal(either(map(quote, form.choice)))
+    if form.grammar is not None:
+        return lark.rule(f"%lark {{\n{_check_grammar(form.grammar)}\n}}")
+    try:
+        schema = clean_schema({"type": "object"} if form.json is None else form.json)
+    except SchemaError as error:
+        raise InvalidRequestError(f"The JSON schema cannot be used: {error}.", FIELD) from error
+    return lark.rule(json_of(schema, form.whitespace_pattern))
+
+
+def _check_grammar(given: str) -> str:
+    """As Lark. It must compile alone, so that it cannot reach out of the braces around it."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        grammar = str(any_to_lark(given.removeprefix("\ufeff").replace("\r\n", "\n")))
+    except Exception as error:  # the converter raises nothing narrower
+        raise InvalidRequestError(
+            f"The grammar is neither Lark with a rule `start` nor GBNF with a rule `root`: {error}",
+            FIELD,
+        ) from error
+    if sum(map(bool, _LARK_TOKEN.findall(grammar))) > _MAX_RULES_AND_GROUPS:
+        raise InvalidRequestError(
+            f"The grammar has over {_MAX_RULES_AND_GROUPS} rules and groups. Simplify it.", FIELD
+        )
+    if fault := find_fault(grammar):
+        raise InvalidRequestError(f"The grammar does not compile: {fault}", FIELD)
+    return grammar

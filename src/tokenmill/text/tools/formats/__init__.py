@@ -1,0 +1,1 @@
+"""One file for each family's way of writing tool calls. `registry` lists them."""

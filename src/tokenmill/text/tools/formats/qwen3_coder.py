@@ -1,0 +1,15 @@
+"""Qwen3-Coder and Qwen3.5."""
+
+from tokenmill.text.tools.arguments.tagged import TaggedArguments
+from tokenmill.text.tools.format import ToolFormat
+
+QWEN3_CODER = ToolFormat(
+    name="qwen3_coder",
+    aliases=["qwen3_xml"],
+    signs=["<function=", "<parameter="],
+    triggers=["<tool_call>"],
+    heads=["<tool_call>\n<function=$name>\n"],
+    arguments=TaggedArguments("<parameter=$key>\n", "\n</parameter>", after="\n"),
+    tails=["</function>\n</tool_call>"],
+    separator="\n",
+)
