@@ -1,5 +1,6 @@
 """Loads a decoder onto the CPU and runs its steps."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ from tokenmill.models.spec import DecoderSpec
 from tokenmill.models.weights import DecoderWeights
 from tokenmill.resources import available_memory_bytes, format_bytes, usable_cores
 
+logger = logging.getLogger(__name__)
+
 _BANDWIDTH_TEST_BYTES = 2**29  # past any cache that a few cores have to themselves
 _NO_MASKS = np.empty(0, np.uint32)
 
@@ -30,24 +33,21 @@ class CpuBackend:
         self.kernel_set = _choose_kernel_set(config.kernels)
         self.num_threads = config.threads or usable_cores()
         self.num_pages = 0
-        self._formats = WeightFormats(
-            config.forced_dtype or tensors.dtype_name, config.quantization
-        )
-        self._check_memory(weights)
+        formats = WeightFormats(tensors, config)
+        self.weight_format = formats.commonest(weights)
+        self._check_memory(formats.total_bytes(weights))
+        if cost := formats.describe_widening(weights):
+            logger.warning(cost)
 
         self._program = _native.Program(
-            self.kernel_set, self.num_threads, _native.Format[self._formats.dtype_name]
+            self.kernel_set, self.num_threads, _native.Format[formats.dtype_name]
         )
-        packer = Packer(self._program, tensors, self._formats)
+        packer = Packer(self._program, tensors, formats)
         forward(Recorder(self._program, tensors, packer), spec, weights)
         sizes = {matrix: packed.num_bytes for matrix, packed in packer.packed.items()}
         self.weight_bytes = sum(sizes.values())
         shares = weights.shares_read_per_token()
         self.bytes_read_per_token = round(sum(sizes[m] * share for m, share in shares.items()))
-
-    @property
-    def weight_format(self) -> str:
-        return self._formats.name
 
     @property
     def page_bytes(self) -> int:
@@ -65,8 +65,7 @@ class CpuBackend:
         num_bytes = min(_BANDWIDTH_TEST_BYTES, available_memory_bytes() // 2)
         return _native.measure_read_bandwidth(self.kernel_set, self.num_threads, num_bytes)
 
-    def _check_memory(self, weights: DecoderWeights) -> None:
-        needed = self._formats.total_bytes(weights)
+    def _check_memory(self, needed: int) -> None:
         if needed > (available := available_memory_bytes()):
             shrink = "" if self.weight_format == "int4" else "use --quantization int8 or int4, "
             raise LoadError(
