@@ -11,6 +11,7 @@ from tokenmill import LLM, SamplingParams
 from tokenmill.engine.capacity import Capacity
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.models.families import FAMILIES
 
 COMMON = SamplingParams(max_tokens=24, logprobs=3, ignore_eos=True)
 GREEDY = replace(COMMON, temperature=0)
@@ -38,8 +39,10 @@ FORMATS = [
     {"quantization": "int8"},
     {"quantization": "int4"},
 ]
-SETUPS = [("llama", kernels, format) for kernels in KERNEL_SETS for format in FORMATS] + [
-    (name, KERNEL_SETS[0], {}) for name in ("gpt2", "llama-wide-heads")
+SETUPS = [
+    *(("llama", kernels, format) for kernels in KERNEL_SETS for format in FORMATS),
+    *((name, KERNEL_SETS[0], {}) for name in [*FAMILIES, "llama-wide-heads"] if name != "llama"),
+    ("glm4_moe", KERNEL_SETS[0], {"quantization": "int4"}),
 ]
 
 
@@ -63,7 +66,8 @@ def setup(request, tiny):
     name, kernels, format = request.param
 
     def load(**settings):
-        return LLM(tiny(name), kernels=kernels, **format, **{"speculation": "off"} | settings)
+        defaults = {"speculation": "off", "max_model_len": 700}
+        return LLM(tiny(name), kernels=kernels, **format, **defaults | settings)
 
     return load, alone(load(threads=1, max_num_batched_tokens=10**9), PROMPTS, PARAMS)
 

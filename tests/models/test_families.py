@@ -11,6 +11,7 @@ import safetensors.torch
 import transformers
 
 from tests.support.checkpoints import copy_with, make_tiny
+from tests.support.original_layouts import LAYOUTS
 from tests.support.scoring import TOKEN_IDS, oracle_scores, score_errors
 from tests.support.tiny_configs import FAMILIES, TINY
 from tokenmill import LLM, TokenmillError
@@ -31,7 +32,7 @@ def read_config(folder):
 
 
 def test_no_family_goes_untested():
-    assert FAMILIES.keys() | {"baichuan", "chatglm", "qwen", "xverse"} == families.FAMILIES.keys()
+    assert FAMILIES.keys() | LAYOUTS.keys() == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+from tests.support.original_layouts import LAYOUTS
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
 from tokenmill.checkpoints.locate import locate
 from tokenmill.config import ModelConfig
@@ -19,6 +20,8 @@ def make_tiny(name, **changes):
     import torch
     import transformers
 
+    if name in LAYOUTS:
+        return make_tiny(LAYOUTS[name].equivalent, **LAYOUTS[name].changes | changes)
     ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(ids | TINY[name] | changes))
     torch.manual_seed(0)
@@ -35,7 +38,10 @@ def make_tiny(name, **changes):
 def save_tiny(name, folder, dtype="bfloat16", **options):
     import torch
 
-    make_tiny(name).to(getattr(torch, dtype)).save_pretrained(folder, **options)
+    model = make_tiny(name).to(getattr(torch, dtype))
+    if name in LAYOUTS:
+        return LAYOUTS[name].save(model, folder)
+    model.save_pretrained(folder, **options)
     return folder
 
 
