@@ -17,6 +17,7 @@ from tokenmill.server.runner import Server
 
 COMMAND = [sys.executable, "-m", "tokenmill"]
 DEADLINE_S = 120
+_TLS = httpx2.create_ssl_context()  # never used, but each request would make its own
 
 
 @dataclass
@@ -30,11 +31,12 @@ class Running:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def get(self, path):
-        return httpx2.get(self.url + path, timeout=DEADLINE_S)
+        return httpx2.get(self.url + path, timeout=DEADLINE_S, verify=_TLS)
 
     def post(self, path, **body):
         # The standard encoder, since tests also send NaN.
-        return httpx2.post(self.url + path, content=json.dumps(body), timeout=DEADLINE_S)
+        content = json.dumps(body)
+        return httpx2.post(self.url + path, content=content, timeout=DEADLINE_S, verify=_TLS)
 
     def complete(self, **body):
         response = self.post("/v1/completions", **body)
@@ -67,9 +69,9 @@ def serve(model, *flags):
 
 
 @contextlib.contextmanager
-def serve_in_thread(model):
+def serve_in_thread(model, config=None):
     is_ready = threading.Event()
-    server = Server([model], is_ready.set)
+    server = Server([model], is_ready.set, config)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.config import ServerConfig
 from tokenmill.dialects.failures import Failure, describe
-from tokenmill.dialects.wire import Json as Json
-from tokenmill.errors import EngineStoppedError, GenerationError, TokenmillError, UnknownModelError
+from tokenmill.dialects.wire import Json
+from tokenmill.errors import EngineStoppedError, TokenmillError, UnknownModelError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
 from tokenmill.text.generation import Generation
@@ -49,6 +49,11 @@ def choose_model(models: Sequence[Model], name: str | None) -> Model:
     raise UnknownModelError(
         f"The model {name!r:.200} is not served here. Use: {served}.", "model", "model_not_found"
     )
+
+
+async def health(http: HttpRequest) -> Response:
+    is_healthy = all(model.source.is_healthy for model in served_models(http))
+    return Response(status_code=200 if is_healthy else 503)
 
 
 async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) -> Generation:
@@ -150,31 +155,6 @@ async def _chain(first: Event, rest: AsyncIterator[Event]) -> AsyncGenerator[Eve
     yield first
     async for event in rest:
         yield event
-
-
-class StreamedResponse(_UntilDisconnect):
-    def __init__(
-        self, frames: AsyncGenerator[bytes, None], error_frame: Callable[[GenerationError], bytes]
-    ) -> None:
-        super().__init__()
-        self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-        ]
-        self._frames = frames
-        self._error_frame = error_frame
-
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        last = b""
-        try:
-            async with contextlib.aclosing(self._frames) as frames:
-                async for frame in frames:
-                    await send({"type": "http.response.body", "body": frame, "more_body": True})
-        except GenerationError as error:
-            last = self._error_frame(error)
-        await send({"type": "http.response.body", "body": last})
 
 
 async def _first_to_finish(*coroutines: Coroutine[Any, Any, None]) -> None:

@@ -1,20 +1,18 @@
-"""Reading JSON bodies into pydantic models."""
+"""JSON on the wire: reading bodies into pydantic models, and writing what JSON lacks."""
 
-from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 import pydantic_core
-from fastapi import Request as HttpRequest
-from fastapi import Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.events import Candidate
 
 MAX_BODY_BYTES = 32 * 2**20
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -22,6 +20,15 @@ Body = TypeVar("Body", bound=BaseModel)
 # These stop at the first wrong item. A complaint for each would hold up the event loop.
 WireList = Annotated[list[T], Field(fail_fast=True)]
 WireDict = Annotated[dict[str, T], Field(fail_fast=True)]
+
+
+def _refuse(value: object) -> None:
+    if value:
+        raise ValueError("this is not supported. Leave it out")
+
+
+# A parameter that we lack, which passes as long as it asks for nothing.
+Unsupported = Annotated[Any, AfterValidator(_refuse)]
 
 
 class WireModel(BaseModel):
@@ -65,62 +72,28 @@ def validate(kind: type[Body], fields: Json) -> Body:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False)
-        raise explain(
-            RequestValidationError([p | {"loc": ("body", *p["loc"])} for p in problems])
-        ) from None
+        raise _explain(error) from None
+
+
+def logprob_of(candidate: Candidate) -> float:
+    return max(candidate.logprob, _LOWEST_LOGPROB)
 
 
 def _without_nulls(data: Json) -> Json:
     return {key: value for key, value in data.items() if value is not None}
 
 
-class JsonRoute(APIRoute):
-    """Reads a body as JSON whatever its Content-Type, as `curl -d` needs, within a size limit."""
-
-    def get_route_handler(self) -> Callable[[HttpRequest], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_json(request: HttpRequest) -> Response:
-            headers = [item for item in request.scope["headers"] if item[0] != b"content-type"]
-            request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
-            return await handle(_JsonRequest(request.scope, request.receive))
-
-        return handle_json
-
-
-class _JsonRequest(HttpRequest):
-    _content: bytes | None = None
-
-    async def body(self) -> bytes:
-        if self._content is None:
-            content = bytearray()
-            async for piece in self.stream():
-                content += piece
-                if len(content) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
-            self._content = bytes(content)
-        return self._content
-
-    async def json(self) -> Any:
-        # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
-        try:
-            return pydantic_core.from_json((await self.body()).removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise HTTPException(400, f"The body is not valid JSON: {error}.") from error
-
-
-def explain(error: RequestValidationError) -> InvalidRequestError:
+def _explain(error: ValidationError) -> InvalidRequestError:
     """Of a union's complaints, the one that got furthest is about the form that was meant."""
-    problems = error.errors()
-    same_field = [p for p in problems if p["loc"][:2] == problems[0]["loc"][:2]]
+    problems = error.errors(include_url=False, include_input=False)
+    same_field = [p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(same_field, key=_progress)
     # Leave out pydantic's labels for the branches of a union, such as `list[int]`.
-    path = [part for part in problem["loc"][1:] if isinstance(part, int) or _is_key(part)]
+    path = [part for part in problem["loc"] if isinstance(part, int) or _is_key(part)]
+    message = problem["msg"].removeprefix("Value error, ")[:300]
     if not path:
-        return InvalidRequestError("The body must be a JSON object.")
+        return InvalidRequestError(f"{message}.")
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    message = problem["msg"].removeprefix("Value error, ")
     return InvalidRequestError(f"{where[1:201]}: {message}.", str(path[0]))
 
 

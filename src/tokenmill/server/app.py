@@ -1,65 +1,62 @@
 """The ASGI application."""
 
-from collections.abc import Sequence
-from importlib import import_module
-from importlib.metadata import version
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from fastapi import APIRouter, FastAPI, Response
-from fastapi import Request as HttpRequest
-from fastapi.exceptions import RequestValidationError
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from tokenmill.config import ServerConfig
-from tokenmill.dialects.http import served_models
+from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.dialects.registry import DIALECTS
 from tokenmill.errors import TokenmillError
-from tokenmill.server.openapi import openapi_schema
+from tokenmill.loader import load
+from tokenmill.server.openapi import schema_route
 from tokenmill.server.routing import Router
 from tokenmill.text.model import Model
 
-_status = APIRouter()
+
+class App(Starlette):
+    """Every dialect, over some models. It needs no lifespan events: a mounted app gets none."""
+
+    def __init__(self, models: Sequence[Model], config: ServerConfig) -> None:
+        router = Router(DIALECTS)
+        errors = (TokenmillError, HTTPException, Exception)
+        super().__init__(
+            routes=[*router.routes(), schema_route(router)],
+            exception_handlers=dict.fromkeys(errors, router.answer_error),
+            lifespan=_close_at_shutdown,
+        )
+        self.state.models = models
+        self.state.config = config
+
+    def close(self) -> None:
+        """Stops the models. Unfinished and later requests get an error."""
+        for model in self.state.models:
+            model.close()
 
 
-@_status.get("/health")
-async def health(http: HttpRequest) -> Response:
-    is_healthy = all(model.source.is_healthy for model in served_models(http))
-    return Response(status_code=200 if is_healthy else 503)
+def build_app(models: Sequence[Model], config: ServerConfig) -> App:
+    return App(models, config)
 
 
-@_status.get("/version")
-async def show_version(http: HttpRequest) -> dict[str, str]:
-    return {"version": http.app.version}
+def create_app(model: str | os.PathLike[str], **settings: Any) -> App:
+    """Loads a model, and returns an app to run or to mount. The keywords are `serve`'s flags.
 
-
-def build_app(served: Sequence[Model], config: ServerConfig) -> FastAPI:
-    app = FastAPI(
-        title="Tokenmill",
-        version=version("tokenmill"),
-        # These pages load their scripts from another host.
-        docs_url=None,
-        redoc_url=None,
-        # Naming a range also stops FastAPI from listing its own 422, which is never sent.
-        responses={"4XX": {"description": "An error object whose `param` names the field."}},
-    )
-    app.state.models = served
-    app.state.config = config
-    router = Router(DIALECTS)
-    app.router.routes.extend(router.routes())
-    app.include_router(_status)
-
-    async def answer_error(http: HttpRequest, error: Exception) -> Response:
-        try:
-            return await router.answer_error(http, error)
-        except ValueError:
-            errors = import_module("tokenmill.dialects.openai.errors")
-            response: Response = await errors.error_response(http, error)
-            return response
-
-    for kind in (TokenmillError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, answer_error)
-    if any(dialect.name == "OpenAI" for dialect in DIALECTS):
-        app.openapi = lambda: openapi_schema(router, app.version, "")  # type: ignore[method-assign]
-    else:
-        for name in ("chat", "completions", "models", "tokens"):
-            app.include_router(import_module(f"tokenmill.dialects.openai.{name}").router)
+    The model stops on `close()`, when a server that runs the app shuts down, or with the program.
+    """
+    given = {name: value for name, value in settings.items() if value is not None}
+    config = ServerConfig.take_from(given)
+    loaded = load(ModelConfig.from_keywords(model, given)).model
+    app = App([loaded], config)
+    weakref.finalize(app, loaded.close)
     return app
+
+
+@contextlib.asynccontextmanager
+async def _close_at_shutdown(app: App) -> AsyncIterator[None]:
+    yield
+    await run_in_threadpool(app.close)

@@ -1,10 +1,15 @@
 """The OpenAPI schema. It is built when it is asked for, since that builds every body's model."""
 
+import functools
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from pydantic.json_schema import models_json_schema
-from starlette.routing import compile_path
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route, compile_path
 
+from tokenmill.dialects.http import json_response
 from tokenmill.dialects.wire import Json
 from tokenmill.server.routing import Offer, Router
 
@@ -14,7 +19,17 @@ _RESPONSES = {
 }
 
 
-def openapi_schema(router: Router, version: str, root_path: str) -> Json:
+def schema_route(router: Router) -> Route:
+    build_once = functools.cache(lambda: _schema(router))
+
+    def show_schema(http: HttpRequest) -> Response:
+        servers = [{"url": http.scope.get("root_path") or "/"}]  # where the app is mounted
+        return json_response(build_once() | {"servers": servers})
+
+    return Route("/openapi.json", show_schema)
+
+
+def _schema(router: Router) -> Json:
     bodies = {o.endpoint.body: None for offers in router.offers.values() for o in offers}
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies if body],
@@ -28,8 +43,7 @@ def openapi_schema(router: Router, version: str, root_path: str) -> Json:
         paths.setdefault(template, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Tokenmill", "version": version},
-        "servers": [{"url": root_path or "/"}],
+        "info": {"title": "Tokenmill", "version": version("tokenmill")},
         "paths": paths,
         "components": {"schemas": definitions.get("$defs", {})},
     }

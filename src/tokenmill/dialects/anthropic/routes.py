@@ -1,0 +1,92 @@
+"""The routes, and the shape of their errors."""
+
+from datetime import UTC, datetime
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tokenmill.dialects.anthropic.bodies import SENT_AS, ConversationBody, MessageBody
+from tokenmill.dialects.anthropic.rendering import MessageRenderer
+from tokenmill.dialects.dialect import Dialect, Endpoint
+from tokenmill.dialects.failures import Failure, renaming
+from tokenmill.dialects.http import (
+    EventStream,
+    WholeResponse,
+    find_model,
+    json_response,
+    prepare,
+    served_models,
+    typed_sse_frame,
+)
+from tokenmill.dialects.wire import Json
+from tokenmill.text.model import Model
+
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+
+
+async def create_message(body: MessageBody, http: HttpRequest) -> Response:
+    model = find_model(http, body.model)
+    with renaming(SENT_AS):
+        generation = await prepare(model, body.to_requests)
+    renderer = MessageRenderer(body, model.name)
+    if body.stream:
+        return EventStream(generation, renderer.frames, _error_frame)
+    return WholeResponse(generation, renderer.whole)
+
+
+def count_tokens(body: ConversationBody, http: HttpRequest) -> Json:
+    with renaming(SENT_AS):
+        return {"input_tokens": len(find_model(http, body.model).prompts.encode(body.to_chat()))}
+
+
+async def list_models(http: HttpRequest) -> Json:
+    cards = [_card(model) for model in served_models(http)]
+    return {
+        "data": cards,
+        "has_more": False,
+        "first_id": cards[0]["id"],
+        "last_id": cards[-1]["id"],
+    }
+
+
+async def retrieve_model(http: HttpRequest) -> Json:
+    return _card(find_model(http, http.path_params["name"]))
+
+
+def _card(model: Model) -> Json:
+    return {
+        "id": model.name,
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(model.loaded_at, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": model.source.max_model_len - 1,
+        "max_tokens": model.source.max_model_len - 1,
+    }
+
+
+def _has_version_header(http: HttpRequest, fields: Json) -> bool:
+    return "anthropic-version" in http.headers
+
+
+def _error_body(failure: Failure) -> Json:
+    usual = "invalid_request_error" if failure.status < 500 else "api_error"
+    error = {"type": _ERROR_TYPES.get(failure.status, usual), "message": failure.message}
+    return {"type": "error", "error": error}
+
+
+def _error_frame(failure: Failure) -> bytes:
+    return typed_sse_frame(_error_body(failure))
+
+
+DIALECT = Dialect(
+    name="Anthropic",
+    endpoints=[
+        Endpoint("POST", "/v1/messages", create_message, MessageBody),
+        Endpoint("POST", "/v1/messages/count_tokens", count_tokens, ConversationBody),
+        Endpoint("GET", "/v1/models", list_models, when=_has_version_header),
+        Endpoint("GET", "/v1/models/{name:path}", retrieve_model, when=_has_version_header),
+    ],
+    error_response=lambda failure: json_response(_error_body(failure), failure.status),
+    prefixes=("/v1/messages",),
+)
