@@ -26,6 +26,7 @@ class Running:
     model: str
     process: subprocess.Popen | None = None
     greeting: str = ""
+    grpc_address: str = ""
 
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -69,15 +70,23 @@ def serve(model, *flags):
 
 
 @contextlib.contextmanager
-def serve_in_thread(model, config=None):
+def serve_in_thread(model, config=None, with_grpc=False):
     is_ready = threading.Event()
-    server = Server([model], is_ready.set, config)
     with listen("127.0.0.1", 0) as listener:
+        running = Running(url_of(listener), model.name)
+        if with_grpc:
+            from tokenmill.server.grpc import ServerWithGrpc
+
+            claim = listen("127.0.0.1", 0)
+            running.grpc_address = url_of(claim).removeprefix("http://")
+            server = ServerWithGrpc([model], is_ready.set, config, claim)
+        else:
+            server = Server([model], is_ready.set, config)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             assert is_ready.wait(DEADLINE_S)
-            yield Running(url_of(listener), model.name)
+            yield running
         finally:
             server.should_exit = True
             thread.join()
