@@ -76,6 +76,8 @@ clean:
 	$(PYTHON) -m venv .venv-dev
 	.venv-dev/bin/pip install --quiet 'pip>=25.1'
 	.venv-dev/bin/pip install --quiet --group build --group test --group lint
+	# It pins an old huggingface_hub, but works with ours.
+	.venv-dev/bin/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@
 
 .venv-dev/installed: .venv-dev/tools $(NATIVE_SOURCES)
