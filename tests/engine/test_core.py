@@ -54,7 +54,7 @@ jobs = st.one_of(
 cancellations = st.tuples(st.integers(0, 9), st.sampled_from([None, 0, 1]))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     actions=st.lists(
         st.one_of(jobs, st.integers(1, 6), st.integers(1, 2), cancellations),

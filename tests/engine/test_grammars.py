@@ -3,12 +3,14 @@
 import re
 
 import pytest
+import tokenizers
 
 from tests.support.harness import END_ID, LETTERS, Harness, constraint
 from tests.support.scripted_backend import NUM_PICKED_IDS
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
 from tokenmill.errors import GenerationError, InvalidRequestError
 from tokenmill.grammars.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
+from tokenmill.text.tokenizer import Tokenizer
 
 STOP_AT_END = frozenset({END_ID})
 
@@ -72,6 +74,28 @@ def test_a_grammar_that_cannot_take_tokens_back_gets_no_drafts():
     grammar = 'start: body "zz"\nbody[max_tokens=30]: /[abc]*/'
     assert replies(grammar, LookupDrafter, n=1) == replies(grammar, n=1)
     assert replies(grammar, n=1)[0][0].endswith("zz<end>")
+
+
+@pytest.mark.parametrize(
+    ("text", "spellings"),
+    [
+        ("ab ab", ["ab", "▁ab"]),  # not as the tokenizer starts a text, with a space
+        ("ab</s>", [f"<0x{byte:02X}>" for byte in b"ab</s>"]),  # and not with a special token
+    ],
+)
+def test_forced_tokens_spell_the_text_exactly_in_a_sentencepiece_vocabulary(text, spellings):
+    pieces = ["▁", "a", "b", "ab", "▁ab", *(f"<0x{byte:02X}>" for byte in range(256)), "</s>"]
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    model = tokenizers.models.BPE(ids, [("a", "b"), ("▁", "ab")], byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback()]
+    )
+    backend.add_special_tokens(["</s>"])
+    compiler = GrammarCompiler(Tokenizer(backend, {}), len(pieces) + 9)
+    matcher = compiler.start(constraint(f'start: "{text}" <[0]>', ids["</s>"]), frozenset())
+    assert [pieces[id] for id in matcher.forced_ids[:-1]] == spellings
 
 
 def test_a_dead_end_fails_only_its_own_job():

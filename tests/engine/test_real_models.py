@@ -143,6 +143,7 @@ def test_beams_are_exact_in_a_small_cache_and_report_true_logprobs(start, tiny):
         ("presence_penalty", {"sampling": replace(GREEDY, presence_penalty=1)}),
         ("repetition_penalty", {"sampling": replace(GREEDY, repetition_penalty=0.5)}),
         ("tools", {"constraint": Constraint(grammar="", end_ids=frozenset({2}), field="tools")}),
+        ("stop_token_ids", {"stop_ids": frozenset(range(300))}),
         ("n", {"generated_ids": ((),) * 3}),
         (None, {"generated_ids": ((5,),)}),
     ],

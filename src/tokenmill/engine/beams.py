@@ -12,6 +12,8 @@ from typing import NamedTuple
 from tokenmill.errors import GenerationError, InvalidRequestError
 from tokenmill.jobs import BeamSearch, Generated, Job, Score, Update
 
+_MAX_STOP_IDS = 256  # each is one more token for every beam to report
+
 
 class Branch(NamedTuple):
     """A beam of the next round."""
@@ -44,6 +46,7 @@ def check_beams(job: Job, beams: BeamSearch) -> None:
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
         "typical_p": sampling.typical_p < 1,
+        f"stop_token_ids of over {_MAX_STOP_IDS} ids": len(job.stop_ids) > _MAX_STOP_IDS,
         "repetition_penalty below 1": sampling.repetition_penalty < 1,
     }
     if job.constraint:
@@ -89,10 +92,15 @@ class Search:
         if len(path.token_ids) < job.min_tokens:
             excluded_ids |= job.stop_ids
         self.reports[beam] = score
+        num_wanted = self._beams.width + len(job.stop_ids)
         for place, (id, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True)):
-            if id not in excluded_ids:
-                factor = job.sampling.repetition_penalty if id in penalized_ids else 1
-                self._candidates.append(_Candidate(-path.total - logprob * factor, beam, id, place))
+            if id in excluded_ids:
+                continue
+            factor = job.sampling.repetition_penalty if id in penalized_ids else 1
+            self._candidates.append(_Candidate(-path.total - logprob * factor, beam, id, place))
+            num_wanted -= factor == 1
+            if not num_wanted:
+                break
 
     def advance(self) -> list[Branch]:
         """Ends a complete round. The search is over if there are no branches."""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_LENGTH = 2**20
 _NUM_CACHED_GRAMMARS = 64
 _MAX_MESSAGE_LENGTH = 400
+# An object's optional property takes about four. llguidance's limit per step still bounds the time.
+_MAX_ITEMS_IN_ROW = 25_000
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class GrammarCompiler:
         tokenizer = self._get_tokenizer()
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
         parser = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         allowed = int.from_bytes(parser.compute_bitmask(), "little")  # also warms its caches
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 Mask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
 
+# Each draft needs a mask, which other replies wait for.
+_MAX_FORCED_DRAFTS = 16
+
 
 class Endings:
     """The ids that can end a job's replies."""
@@ -92,7 +95,7 @@ class Matcher:
             self._look_ahead()
 
     def _look_ahead(self) -> None:
-        self.forced_ids = self.usable_drafts(self._parser.compute_ff_tokens())
+        self.forced_ids = self.usable_drafts(self._parser.compute_ff_tokens()[:_MAX_FORCED_DRAFTS])
         self._compute_mask()
 
     def _compute_mask(self) -> None:

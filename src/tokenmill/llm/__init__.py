@@ -1,0 +1,1 @@
+"""The Python API, shaped as vLLM's."""

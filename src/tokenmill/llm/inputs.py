@@ -1,0 +1,128 @@
+"""What the Python API takes, read into requests."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.request import Chat, Prompt, Request, SamplingParams, Text, TokenIds
+from tokenmill.text.message_dicts import to_messages, to_tool_choice, to_tools
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+PromptInput = str | Sequence[int] | TextPrompt | TokensPrompt
+Prompts = PromptInput | Iterable[PromptInput]
+Conversation = Sequence[Mapping[str, Any]]  # messages in OpenAI's form
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class ChatOptions(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # has no effect: beams are ranked by the model's own logprobs
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    early_stopping: bool | Literal["never"] = False
+
+    def to_sampling_params(self) -> SamplingParams:
+        return SamplingParams(
+            use_beam_search=True,
+            n=self.beam_width,
+            max_tokens=self.max_tokens,
+            ignore_eos=self.ignore_eos,
+            length_penalty=self.length_penalty,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            early_stopping=self.early_stopping,
+            logprobs=0,
+        )
+
+
+def list_prompts(prompts: Any) -> list[Text | TokenIds]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return [_to_prompt(prompts)]
+    items = list(prompts)
+    is_one_prompt = bool(items) and isinstance(items[0], numbers.Integral)
+    return [_to_prompt(prompt) for prompt in ([items] if is_one_prompt else items)]
+
+
+def list_chats(messages: Any, options: ChatOptions) -> list[Chat]:
+    """`messages` is one conversation, or a list of them."""
+    is_list = isinstance(messages, list | tuple) and all(
+        isinstance(item, list | tuple) for item in messages
+    )
+    continues = options.get("continue_final_message", False)
+    chat = Chat(
+        messages=(),
+        add_generation_prompt=options.get("add_generation_prompt", not continues),
+        continue_final_message=continues,
+        template_kwargs=options.get("chat_template_kwargs") or {},
+        tools=to_tools(options.get("tools")),
+        tool_choice=to_tool_choice(options.get("tool_choice")),
+        parallel_tool_calls=options.get("parallel_tool_calls", True),
+    )
+    return [
+        replace(chat, messages=to_messages(own)) for own in (messages if is_list else [messages])
+    ]
+
+
+def pair_up(prompts: Sequence[Prompt], sampling_params: Any) -> list[Request]:
+    params = SamplingParams() if sampling_params is None else sampling_params
+    params_list = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if not all(isinstance(own, SamplingParams) for own in params_list):
+        raise InvalidRequestError(
+            "sampling_params must be a SamplingParams, or a list of them.", "sampling_params"
+        )
+    check_one_each(prompts, params_list, "sampling_params")
+    # A copy is checked anew, and is safe from later changes.
+    copies = {id(own): own for own in params_list}
+    copies = {key: replace(own) for key, own in copies.items()}
+    return [
+        Request(prompt, copies[id(own)]) for prompt, own in zip(prompts, params_list, strict=True)
+    ]
+
+
+def check_one_each(prompts: Sequence[Prompt], others: Sequence[object], name: str) -> None:
+    if len(others) != len(prompts):
+        raise InvalidRequestError(
+            f"There are {len(prompts)} prompts and {len(others)} {name}. Give one for each.", name
+        )
+
+
+def _to_prompt(prompt: Any) -> Text | TokenIds:
+    if isinstance(prompt, Mapping):
+        if others := {key for key in prompt if prompt[key] is not None} - {
+            "prompt",
+            "prompt_token_ids",
+        }:
+            raise InvalidRequestError(
+                f"A prompt holds 'prompt' or 'prompt_token_ids', not {others.pop()!r}.", "prompt"
+            )
+        token_ids = prompt.get("prompt_token_ids")
+        prompt = prompt.get("prompt") if token_ids is None else token_ids
+    if isinstance(prompt, str):
+        return Text(prompt)
+    try:
+        return TokenIds(list(prompt))
+    except TypeError:
+        raise InvalidRequestError(
+            "A prompt is a string or a list of token ids.", "prompt"
+        ) from None
