@@ -40,9 +40,9 @@ Picked run_model(const std::string& kernel_set, Format format, int num_threads, 
   hidden = program.matmul(attended, matrix(2 * kWidth, 20, true), Activation::silu, hidden);
   const Matrix *up = &matrix(18, kWidth, true), *down = &matrix(kWidth, 9);
   const Value logits = program.matmul(hidden, matrix(3, kWidth), Activation::none, {});
-  hidden = program.mix_experts(
-      hidden, logits, {{.num_chosen = 2}, {up, up, up}, {down, down, down}, Activation::silu},
-      hidden);
+  const Routing routing{.num_chosen = 2};
+  const ExpertsLayer experts{routing, {up, up, up}, {down, down, down}, Activation::silu};
+  hidden = program.mix_experts(hidden, logits, experts, hidden);
   program.sample(program.picked_rows(program.scale(hidden, 0.5f, hidden)), table, 5);
   program.allocate_cache(5);
 
