@@ -7,6 +7,7 @@
 
 #include "kernels/dispatch.h"
 #include "runtime/bandwidth.h"
+#include "runtime/given_logits.h"
 #include "runtime/program.h"
 
 namespace nb = nanobind;
@@ -63,7 +64,8 @@ const Matrix& pack(Program& program, const std::vector<Tensor>& tensors,
   return program.pack({parts, as_span(bias), as_span(input_sizes), is_gated}, format);
 }
 
-void run(Program& program, Array<const int32_t> token_ids, Array<const int32_t> row_starts,
+template <class Runner>
+void run(Runner& runner, Array<const int32_t> token_ids, Array<const int32_t> row_starts,
          Array<const int32_t> first_positions, Array<const int32_t> page_starts,
          Array<const int32_t> page_ids, Array<const int32_t> page_copies,
          Array<const uint64_t> pick_words, Array<const int32_t> history_ids,
@@ -77,11 +79,11 @@ void run(Program& program, Array<const int32_t> token_ids, Array<const int32_t> 
           "the outputs need one row per pick");
   const std::span picks{reinterpret_cast<const Pick*>(pick_words.data()), num_picks};
   nb::gil_scoped_release release;
-  program.run({as_span(token_ids), as_span(row_starts), as_span(first_positions),
-               as_span(page_starts), as_span(page_ids), as_span(page_copies), picks,
-               as_span(history_ids), as_span(bias_ids), as_span(bias_values), as_span(masks)},
-              {picked_ids.data(), logprobs.data(), ranks.data(), top_ids.data(),
-               top_logprobs.data(), Index(top_ids.shape(1))});
+  runner.run({as_span(token_ids), as_span(row_starts), as_span(first_positions),
+              as_span(page_starts), as_span(page_ids), as_span(page_copies), picks,
+              as_span(history_ids), as_span(bias_ids), as_span(bias_values), as_span(masks)},
+             {picked_ids.data(), logprobs.data(), ranks.data(), top_ids.data(), top_logprobs.data(),
+              Index(top_ids.shape(1))});
 }
 
 }  // namespace
@@ -140,7 +142,15 @@ NB_MODULE(_native, module) {
       .def("sample", &Program::sample)
       .def_prop_ro("page_bytes", &Program::page_bytes)
       .def("allocate_cache", &Program::allocate_cache)
-      .def("run", run);
+      .def("run", run<Program>);
+  nb::class_<GivenLogits>(module, "GivenLogits")
+      .def(
+          "__init__",
+          [](GivenLogits* self, nb::ndarray<const float, nb::ndim<2>, nb::c_contig> logits) {
+            new (self) GivenLogits({logits.data(), logits.size()}, Index(logits.shape(1)));
+          },
+          nb::arg().noconvert(), nb::keep_alive<1, 2>())
+      .def("run", run<GivenLogits>);
 }
 
 }  // namespace tokenmill

@@ -1,8 +1,9 @@
 """Assembles a model from its settings: checkpoint, backend, engine and text handling."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
@@ -10,7 +11,9 @@ from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
 from tokenmill.config import ModelConfig
 from tokenmill.engine.capacity import plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
-from tokenmill.errors import LoadError
+from tokenmill.errors import LoadError, UnsupportedModelError
+from tokenmill.fallback import assembly as fallback
+from tokenmill.fallback.models import vet as vet_fallback
 from tokenmill.models.families import describe
 from tokenmill.models.options import Options
 from tokenmill.models.plan import plan_weights
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
 
 logger = logging.getLogger(__name__)
+
+_FALLBACK_SUMMARY = "It runs through transformers."
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,46 @@ class LoadedEngine(Loaded):
 
 
 def load(config: ModelConfig) -> Loaded:
-    return load_engine(config)
+    checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
+    spec = find_spec(config, checkpoint)
+    if isinstance(spec, DecoderSpec):
+        return _load_decoder(config, checkpoint, spec)
+    logger.warning("The decoder cannot run this model: %s", spec)
+    return Loaded(fallback.serve_checkpoint(config, checkpoint), _FALLBACK_SUMMARY)
+
+
+def load_objects(model: Any, tokenizer: Any, settings: dict[str, Any]) -> Loaded:
+    """Serves a model of transformers that is in memory already."""
+    return Loaded(fallback.serve_objects(model, tokenizer, settings), _FALLBACK_SUMMARY)
 
 
 def load_engine(config: ModelConfig) -> LoadedEngine:
-    """Everything that can be refused quickly is checked before the weights are read."""
-    checkpoint = locate(config, vet=lambda found: describe(found.read_config()))
+    """Refuses what `load` would leave to transformers."""
+    checkpoint = _fetch(config, vet=lambda found: describe(found.read_config()))
+    spec = describe(checkpoint.read_config(), config.max_model_len)
+    return _load_decoder(config, checkpoint, spec)
+
+
+def find_spec(config: ModelConfig, checkpoint: Checkpoint) -> DecoderSpec | UnsupportedModelError:
+    """An error is returned if transformers can run the model instead, and else raised."""
+    try:
+        return describe(checkpoint.read_config(), config.max_model_len)
+    except UnsupportedModelError as error:
+        vet_fallback(config, checkpoint, str(error))
+        return error
+
+
+def _fetch(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+    checkpoint = locate(config, vet)
     if checkpoint.commit:
         logger.info("Loading %s at commit %s.", config.model, checkpoint.commit)
-    spec = describe(checkpoint.read_config(), config.max_model_len)
+    return checkpoint
+
+
+def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec) -> LoadedEngine:
+    """Everything that can be refused quickly is checked before the weights are read."""
     context = wanted_context(config, spec.max_positions)
-    tensors = _open_tensors(config, checkpoint, spec)
+    tensors = open_tensors(checkpoint, spec, is_dummy=config.load_format == "dummy")
     weights = plan_weights(spec, tensors)
     text = TextHandling.load(config, checkpoint, spec.vocab_size)
 
@@ -78,8 +112,8 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
     return LoadedEngine(text.join(engine), summary, backend)
 
 
-def _open_tensors(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec) -> Tensors:
-    if config.load_format != "dummy":
+def open_tensors(checkpoint: Checkpoint, spec: DecoderSpec, is_dummy: bool) -> Tensors:
+    if not is_dummy:
         return checkpoint.open_tensors(spec.names.optional_prefix)
     options = Options(checkpoint.read_config())
     key = "dtype" if "dtype" in options else "torch_dtype"

@@ -17,8 +17,7 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type = 'bert'"),
-        ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
+        ({"model_type": "novel"}, "model_type = 'novel'.*Nor does transformers"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),

@@ -1,28 +1,13 @@
-import threading
-
 import pytest
-from huggingface_hub import constants
 
+from tests.support.bin_files import save_as_bin
 from tests.support.checkpoints import copy_with, save_tiny
-from tests.support.fake_hub import REPO, FakeHub
+from tests.support.fake_hub import REPO
+from tests.support.gguf_files import write_gguf
+from tests.support.vocabularies import train_sentencepiece, write_files
 from tokenmill import LoadError
 from tokenmill.config import ModelConfig
 from tokenmill.loader import load
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with FakeHub() as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
-        monkeypatch.setattr("tokenmill.checkpoints.hub._RETRY_DELAYS_S", (0, 0, 0))
-        monkeypatch.setattr("tokenmill.checkpoints.hub._REQUEST_TIMEOUT_S", 2)
-        yield hub
-        hub.is_closing.set()
-        hub.shutdown()
 
 
 @pytest.fixture
@@ -83,8 +68,8 @@ def test_a_failed_update_keeps_the_older_copy(hub, fetch, tiny):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, fetch, tiny, tmp_path):
-    hub.publish(copy_with(tiny("llama"), tmp_path / "other", model_type="mamba"))
-    with pytest.raises(LoadError, match="mamba"):
+    hub.publish(copy_with(tiny("llama"), tmp_path / "other", model_type="novel"))
+    with pytest.raises(LoadError, match="novel"):
         fetch()
     assert hub.downloads == [("config.json", 0)]
 
@@ -120,3 +105,68 @@ def test_a_later_run_resumes_and_checks_the_whole(hub, fetch, tiny, tmp_path, is
             fetch()
     fetch()
     assert num_bytes > 0 and hub.downloads[-1] == ("model.safetensors", num_bytes * is_intact)
+
+
+def downloaded(hub):
+    return sorted({name for name, _ in hub.downloads})
+
+
+def test_an_older_checkpoint_takes_its_bin_shards_and_vocabulary_but_no_code(
+    hub, fetch, tiny, tmp_path
+):
+    folder = save_as_bin(tiny("llama"), tmp_path / "older", num_shards=2)
+    write_files(folder, {"tokenizer.model": train_sentencepiece()})
+    hub.publish(folder, **{"modeling.py": b"1", "vocab.json": b"2", "tf_model.h5": b"3"})
+    assert fetch().prompts.tokenizer.backend.get_vocab_size() == 900
+    assert downloaded(hub) == sorted(path.name for path in folder.iterdir())
+    fetch(trust_remote_code=True)
+    assert "modeling.py" in downloaded(hub)
+
+
+def test_a_tokenizer_is_fetched_without_weights(hub, fetch, tiny):
+    files = {"tokenizer.model": train_sentencepiece(), "chat_template.jinja": b"{{ messages }}"}
+    hub.publish(tiny("gpt2"), **files)
+    assert fetch(str(tiny("llama")), tokenizer=REPO).prompts.has_chat_template
+    assert downloaded(hub) == sorted([*files, "config.json", "generation_config.json"])
+    with pytest.raises(LoadError, match="has no tokenizer"):
+        fetch(str(tiny("llama")), tokenizer=str(tiny("gpt2")))
+
+
+@pytest.fixture
+def gguf_folder(tiny, tmp_path):
+    (tmp_path / "files" / "F32").mkdir(parents=True)
+    write_gguf(tiny("llama3-rope"), tmp_path / "files/F32/Tiny-F32.gguf", split_max_tensors=12)
+    for kind in ("F16", "BF16"):
+        write_gguf(tiny("llama"), tmp_path / f"files/tiny.{kind}.gguf", lambda *_, k=kind: k)
+    return write_files(tmp_path / "files", {"mmproj-F16.gguf": b"1"})
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("f16", ["tiny.F16.gguf"]),
+        ("tiny.BF16.gguf", ["tiny.BF16.gguf"]),
+        ("F32", [f"F32/Tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)]),
+    ],
+)
+def test_a_tag_chooses_a_gguf_file_which_then_needs_no_hub(hub, fetch, gguf_folder, tag, expected):
+    commit = hub.publish(gguf_folder)
+    assert fetch(f"{REPO}:{tag}").commit == commit
+    assert downloaded(hub) == expected
+    hub.faults = {"": [503]}
+    assert fetch(f"{REPO}:{tag}").commit == commit
+
+
+@pytest.mark.parametrize(("suffix", "message"), [("", "several GGUF"), (":Q4_0", "no GGUF file")])
+def test_an_unclear_choice_lists_the_files(hub, fetch, gguf_folder, suffix, message):
+    hub.publish(gguf_folder)
+    with pytest.raises(LoadError, match=rf"{message}.*F32/Tiny-F32, tiny\.BF16, tiny\.F16\.$"):
+        fetch(REPO + suffix)
+
+
+def test_an_unsupported_gguf_file_is_refused_by_its_header(hub, fetch, tiny, tmp_path):
+    path = write_gguf(tiny("llama"), tmp_path / "m.gguf", metadata={"general.architecture": "t5"})
+    hub.publish(path.parent)
+    with pytest.raises(LoadError, match="architecture 't5'"):
+        fetch()
+    assert not (tmp_path / "cache").exists()

@@ -1,5 +1,6 @@
 """As much of the Hugging Face hub as downloading needs, on loopback, with faults on request."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -19,7 +20,8 @@ class FakeHub(ThreadingHTTPServer):
         self.is_closing = threading.Event()
 
     def publish(self, folder, branch="main", **extra_files):
-        files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra_files
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        files = {str(p.relative_to(folder)): p.read_bytes() for p in paths} | extra_files
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[commit], self.branches[branch] = files, commit
         return commit
@@ -42,14 +44,14 @@ class _Handler(BaseHTTPRequestHandler):
         if f"/{REPO}/" not in self.path:
             return self.send(404, {"X-Error-Code": "RepoNotFound"})
         is_listing = self.path.startswith("/api/")
-        revision = self.path.split("/")[-1 if is_listing else -2]
+        revision, _, name = self.path.partition(f"/{REPO}/")[2].partition("/")[2].partition("/")
         commit = hub.branches.get(revision, revision)
         if commit not in hub.commits:
             return self.send(404, {"X-Error-Code": "RevisionNotFound"})
         if is_listing:
             siblings = [{"rfilename": name} for name in hub.commits[commit]]
             return self.send(200, {}, json.dumps({"sha": commit, "siblings": siblings}).encode())
-        return self.send_file(commit, self.path.split("/")[-1], is_cut=fault == "cut")
+        return self.send_file(commit, name, is_cut=fault == "cut")
 
     def send_file(self, commit, name, is_cut):
         content = self.server.commits[commit].get(name)
@@ -69,7 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(content[: len(content) // 2] if is_cut else content)
+            with contextlib.suppress(ConnectionError):  # a reader of headers hangs up early
+                self.wfile.write(content[: len(content) // 2] if is_cut else content)
 
     def log_message(self, *arguments):
         pass

@@ -46,6 +46,11 @@ class Checkpoint(Folder):
             entries |= reader.list_tensors(self.folder / name)
         return StoredTensors(self.folder, entries, optional_prefix)
 
+    def can_list_tensors(self) -> bool:
+        """False for a model on the hub whose weights have not been fetched."""
+        is_started = self.weights_name is not None and self.find(self.weights_name) is not None
+        return is_started and (self.commit is None or all(map(self.find, self.list_shards())))
+
     def list_shards(self) -> list[str]:
         weights_name = self.weights_name or _WEIGHT_FILES[0]
         if not weights_name.endswith(".json"):

@@ -15,6 +15,7 @@ def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoi
     """`vet` sees a hub model before its weights are downloaded, and may refuse it by raising."""
     needs = Needs(
         weights=config.load_format != "dummy",
+        only_safetensors=config.load_format == "safetensors",
         tokenizer=config.tokenizer is None,
         code=config.trust_remote_code,
         vet=vet,

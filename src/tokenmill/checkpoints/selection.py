@@ -26,6 +26,7 @@ class Needs:
     tag: str | None = None  # of a GGUF file
     model: bool = True  # its configuration, at least
     weights: bool = True
+    only_safetensors: bool = False
     tokenizer: bool = True
     code: bool = False
     vet: Callable[[Checkpoint], object] = lambda checkpoint: None  # refuses by raising
@@ -87,6 +88,7 @@ def select(files: Files, needs: Needs) -> Checkpoint:
                 f"{files.origin} has no weights: model.safetensors is missing, as is "
                 "pytorch_model.bin. Name a model, or a --revision, that has them."
             )
+        _check_format(files, checkpoint.weights_name, needs)
         if checkpoint.weights_name.endswith(".json"):
             files.fetch(checkpoint.weights_name)
         for name in checkpoint.list_shards():
@@ -97,6 +99,7 @@ def select(files: Files, needs: Needs) -> Checkpoint:
 def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:
     from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint  # its library is slow to load
 
+    _check_format(files, name, needs)
     names = list_parts(name)
     paths = [files.folder / part for part in names]
     if not all(path.exists() for path in paths):
@@ -108,3 +111,10 @@ def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:
         for part in names:
             files.fetch(part, is_large=True)
     return GgufCheckpoint(paths, files.commit)
+
+
+def _check_format(files: Files, weights_name: str, needs: Needs) -> None:
+    if needs.only_safetensors and not weights_name.startswith("model.safetensors"):
+        raise LoadError(
+            f"{files.origin} has weights in {weights_name}. Leave out --load-format safetensors."
+        )

@@ -100,17 +100,13 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def count_weights(self) -> Counter[str]:
-        """Of the matrices, by type."""
+    @property
+    def dtype_name(self) -> str:
         counts = Counter[str]()
         for entry in self._entries.values():
             if entry.read and len(entry.shape) == 2:
                 counts[entry.dtype_name] += math.prod(entry.shape)
-        return counts
-
-    @property
-    def dtype_name(self) -> str:
-        ((commonest, _),) = self.count_weights().most_common(1)
+        ((commonest, _),) = counts.most_common(1)
         return commonest if commonest in DTYPES else "float16"
 
     def dtype_name_of(self, name: str) -> str:

@@ -47,11 +47,6 @@ def find_chat_format(
     return CHAT_FORMATS["chatml"] if ends_as_chatml else None
 
 
-def find_template_source(checkpoint: Checkpoint, override: str | None) -> str | None:
-    found = _read_override(override) if override else _read_own(checkpoint)
-    return found.source if found else None
-
-
 def _last_names(checkpoint: Checkpoint) -> str:
     """Of its folder, which in the hub's cache lies two levels up."""
     folder = checkpoint.folder.absolute()

@@ -59,6 +59,9 @@ class GgufCheckpoint(Checkpoint):
         entries = list_tensors(self._header.tensors, self.read_config())
         return StoredTensors(self._parts[0], entries, optional_prefix)
 
+    def can_list_tensors(self) -> bool:
+        return True
+
     @functools.cached_property
     def _header(self) -> Header:
         first, *others = map(self._header_of, self._parts)
@@ -94,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
         config = build_config(
             architecture, self._section(f"{architecture}."), tensors, rope_divisors
         )
-        return config | {"_name_or_path": self._parts[0].name}
+        return config | {"_name_or_path": self._parts[0].name, "dtype": "float16"}
 
     def _make_generation_config(self) -> dict[str, Any]:
         given = self._section("general.sampling.").values

@@ -47,13 +47,16 @@ def build_config(
     given = metadata.values
     config = {"rope_theta": 10_000.0} | {new: given[k] for k, new in _RENAMED.items() if k in given}
     head_size = metadata.get("attention.key_length", int, _width_per_head(metadata))
+    num_rotated = metadata.get("rope.dimension_count", int, head_size)
     embeddings = tensors.get("token_embd.weight")
     return {
         **config,
         "vocab_size": embeddings.shape[0] if embeddings else None,
         "head_dim": head_size,
-        "partial_rotary_factor": metadata.get("rope.dimension_count", int, head_size)
-        / max(head_size, 1),
+        # The half keeps the product from being rounded down to one too few.
+        "partial_rotary_factor": (num_rotated + 0.5) / head_size
+        if 0 < num_rotated < head_size
+        else 1,
         "rope_scaling": _rope_scaling(metadata, rope_divisors),
         "tie_word_embeddings": "output.weight" not in tensors,
         **_ARCHITECTURES[architecture](metadata, tensors),

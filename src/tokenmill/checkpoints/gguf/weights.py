@@ -1,7 +1,6 @@
 """Gives a GGUF file's tensors their original names, and undoes what the converter did to them."""
 
 import functools
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,13 +11,7 @@ import numpy as np
 
 from tokenmill.checkpoints.gguf.config import ROPE_TENSORS
 from tokenmill.checkpoints.gguf.header import StoredTensor
-from tokenmill.checkpoints.tensors import DTYPES, Entry, Tensor, to_float32
-from tokenmill.resources import format_bytes
-
-logger = logging.getLogger(__name__)
-
-_KEPT_TYPES = ("q8_0", "q4_0", "q4_k")
-_INT8_BYTES_PER_WEIGHT = 34 / 32
+from tokenmill.checkpoints.tensors import Entry, Tensor, to_float32
 
 _OUTER_MODULES = {
     "token_embd": "model.embed_tokens",
@@ -78,21 +71,6 @@ def list_tensors(stored: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
             read, dtype_name = functools.partial(_read_less_one, tensor), "float32"
         entries[name] = Entry(tensor.shape, dtype_name, read)
     return entries
-
-
-def report_widening(weight_counts: Mapping[str, int]) -> None:
-    widened = {t: n for t, n in weight_counts.items() if t not in (*DTYPES, *_KEPT_TYPES)}
-    if not widened:
-        return
-    sizes = {t: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[t.upper()]] for t in widened}
-    logger.warning(
-        "%.0f%% of the weights are %s, which is widened to int8. They take %s in place of %s, and "
-        "decoding reads that much more. Q8_0, Q4_0 and Q4_K keep their size.",
-        100 * sum(widened.values()) / sum(weight_counts.values()),
-        " or ".join(sorted(widened)).upper(),
-        format_bytes(sum(widened.values()) * _INT8_BYTES_PER_WEIGHT),
-        format_bytes(sum(n / sizes[t][0] * sizes[t][1] for t, n in widened.items())),
-    )
 
 
 def _rename(

@@ -9,7 +9,7 @@ _AS_SAVED = "TokenizersBackend"
 # By `model_type`: the class that transformers takes even if the checkpoint names another,
 _IMPOSED = {
     **dict.fromkeys(("glm", "glm4", "glm4_moe", "granite", "mistral", "mixtral"), _AS_SAVED),
-    **dict.fromkeys(("phi3", "smollm3"), _AS_SAVED),
+    "phi3": _AS_SAVED,
     "qwen2": "Qwen2Tokenizer",
 }
 # and the one that it takes if the checkpoint names none.

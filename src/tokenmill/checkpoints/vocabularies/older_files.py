@@ -4,16 +4,16 @@ Where a checkpoint's own code adds tokens, they are added here, and that code is
 """
 
 import base64
-import importlib
 from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 
-from tokenmill.checkpoints.folder import Folder, missing_extra, read_file
+from tokenmill.checkpoints.folder import Folder, read_file
 from tokenmill.checkpoints.vocabularies import splitting
 from tokenmill.checkpoints.vocabularies.classes import find_class, read_named_tokens
 from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE, Pieces, surround
+from tokenmill.checkpoints.vocabularies.sentencepiece_model import SentencePieceModel
 from tokenmill.errors import LoadError
 
 # ChatGLM spells two of these "sop" and "eop", which would be found inside ordinary words.
@@ -66,36 +66,28 @@ def read_merges(path: Path, files: Folder) -> tokenizers.Tokenizer:
 
 
 def _read_sentencepiece(path: Path, files: Folder) -> tokenizers.Tokenizer:
-    try:
-        schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
-    except ImportError as error:
-        raise missing_extra(f"Reading {path.name}", "legacy") from error
-    model = schema.ModelProto.FromString(read_file(path))
-    if not model.HasField("normalizer_spec"):  # which comes last
-        raise ValueError("it ends early")
-    if model.trainer_spec.model_type != schema.TrainerSpec.BPE:
+    model = SentencePieceModel.parse(read_file(path))
+    if not model.is_bpe:
         raise LoadError(
             f"{path} is not a BPE vocabulary, the only kind of SentencePiece that is read. "
             "Use --tokenizer to name a copy that has a tokenizer.json."
         )
-    spellings, kinds, scores = zip(*((p.piece, p.type, p.score) for p in model.pieces), strict=True)
-    pieces = Pieces.from_kinds(spellings, kinds, marks_spaces=True)
+    pieces = Pieces.from_kinds(model.spellings, model.kinds, marks_spaces=True)
     _add_listed_tokens(pieces, files)
     name = find_class(files).lower()
     if name == "chatglmtokenizer":
-        for id, text in enumerate(_CHATGLM_TOKENS, len(spellings)):
+        for id, text in enumerate(_CHATGLM_TOKENS, len(model.spellings)):
             pieces.place(id, text)
     elif name == "baichuantokenizer":
         for id in _BAICHUAN_ROLE_IDS:
-            pieces.place(id, spellings[id])
+            pieces.place(id, model.spellings[id])
 
-    spec = model.normalizer_spec
     cleaners: list[normalizers.Normalizer] = []
-    if spec.precompiled_charsmap:
-        cleaners.append(normalizers.Precompiled(spec.precompiled_charsmap))
-    if spec.remove_extra_whitespaces:
+    if model.charsmap:
+        cleaners.append(normalizers.Precompiled(model.charsmap))
+    if model.collapses_spaces:
         cleaners.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
-    backend = pieces.build_sentencepiece(scores, spec.add_dummy_prefix, cleaners)
+    backend = pieces.build_sentencepiece(model.scores, model.adds_space, cleaners)
     if name == "chatglmtokenizer":
         surround(backend, _CHATGLM_OPENING)
     else:
@@ -106,10 +98,10 @@ def _read_sentencepiece(path: Path, files: Folder) -> tokenizers.Tokenizer:
 def _read_ranks(path: Path) -> Pieces:
     """Each line has a token in base64, and its rank, which is its id."""
     lines = map(str.split, read_file(path).decode("utf-8-sig").splitlines())
-    tokens = {int(rank): base64.b64decode(token) for token, rank in filter(None, lines)}
-    if len(tokens) < 256 or sorted(tokens) != list(range(len(tokens))):
+    ranked = sorted((int(rank), base64.b64decode(token)) for token, rank in filter(None, lines))
+    if len(ranked) < 256 or any(rank != id for id, (rank, _) in enumerate(ranked)):
         raise ValueError("some ranks are missing")
-    return Pieces([tokens[r].decode("latin-1").translate(LETTER_OF_BYTE) for r in sorted(tokens)])
+    return Pieces([token.decode("latin-1").translate(LETTER_OF_BYTE) for _, token in ranked])
 
 
 def _build_tiktoken(pieces: Pieces, pattern: str) -> tokenizers.Tokenizer:

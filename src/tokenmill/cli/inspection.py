@@ -1,0 +1,79 @@
+"""What loading a model would come to, found by the steps of loading that read no weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tokenmill.backends.cpu.formats import WeightFormats
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.tensors import DTYPES
+from tokenmill.config import ModelConfig
+from tokenmill.engine.capacity import wanted_context
+from tokenmill.fallback import assembly as fallback
+from tokenmill.fallback import models as fallback_models
+from tokenmill.loader import find_spec, open_tensors
+from tokenmill.models.plan import plan_weights
+from tokenmill.models.spec import DecoderSpec
+from tokenmill.text.assembly import TextHandling
+from tokenmill.text.template_source import find_chat_format
+
+
+class MemoryNeed(NamedTuple):
+    label: str  # the flag that chooses this format
+    weight_bytes: int
+    cache_bytes: int | None  # for one whole context
+
+
+@dataclass(frozen=True)
+class Report:
+    facts: dict[str, str]
+    needs: list[MemoryNeed]
+
+
+def inspect_model(config: ModelConfig) -> Report:
+    """Raises the LoadError that loading would, as far as the files at hand show it."""
+    checkpoint = locate(
+        replace(config, load_format="dummy"), lambda found: find_spec(config, found)
+    )
+    options, spec = checkpoint.read_config(), find_spec(config, checkpoint)
+    if isinstance(spec, DecoderSpec):
+        how = f"on the engine, as {options['model_type']}"
+        context, vocab_size = wanted_context(config, spec.max_positions), spec.vocab_size
+        needs = _measure_decoder(checkpoint, spec, context)
+    else:
+        how = f"through transformers: {fallback.LACKS}"
+        outline = fallback_models.outline_model(config, checkpoint)
+        context = fallback.choose_context(config, outline)
+        vocab_size, size = outline.config.get_text_config().vocab_size, outline.num_parameters()
+        needs = [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
+        needs += [MemoryNeed(f"--dtype {n}", size * t.itemsize, None) for n, t in DTYPES.items()]
+
+    text = TextHandling.load(config, checkpoint, vocab_size)
+    chat = text.tokenizer and find_chat_format(checkpoint, text.tokenizer, config.chat_template)
+    own_chat = "--chat-template" if config.chat_template else "the checkpoint's template"
+    facts = {
+        "Model": config.model + (f" at {checkpoint.commit}" if checkpoint.commit else ""),
+        "Runs": how if checkpoint.weights_name else f"only with --load-format dummy, {how}",
+        "Weights": checkpoint.weights_name or "none",
+        "Context": f"{context} tokens",
+        "Tokenizer": "yes" if text.tokenizer else "none, so prompts must be token ids",
+        "Chat format": (chat.name or own_chat) if chat else "none; see --chat-template",
+        "Tool format": text.tool_format_name or "none",
+    }
+    return Report(facts, needs)
+
+
+def _measure_decoder(checkpoint: Checkpoint, spec: DecoderSpec, context: int) -> list[MemoryNeed]:
+    tensors = open_tensors(checkpoint, spec, is_dummy=not checkpoint.can_list_tensors())
+    weights = plan_weights(spec, tensors)
+
+    def measure(label: str, **settings: Any) -> MemoryNeed:
+        formats = WeightFormats(tensors, ModelConfig(model="", **settings))
+        cache_bytes = context * spec.cache_values_per_token * DTYPES[formats.dtype_name].itemsize
+        return MemoryNeed(label, formats.total_bytes(weights), cache_bytes)
+
+    return [
+        measure("as stored"),
+        *(measure(f"--dtype {name}", dtype=name) for name in DTYPES),
+        *(measure(f"--quantization {name}", quantization=name) for name in ("int8", "int4")),
+    ]

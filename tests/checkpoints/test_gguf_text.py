@@ -1,0 +1,89 @@
+"""A GGUF file's own tokenizer and template."""
+
+import pytest
+import sentencepiece
+import transformers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+from tests.support.checkpoints import SMOLLM, real_folder
+from tests.support.gguf_files import describe_byte_level, write_gguf
+from tests.support.vocabularies import TEXTS, train_sentencepiece
+from tokenmill import LLM, LoadError
+from tokenmill.checkpoints.gguf import vocabulary
+from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint
+from tokenmill.checkpoints.vocabularies.sentencepiece_model import SentencePieceModel
+from tokenmill.text.template_source import find_chat_format
+from tokenmill.text.tokenizer import Tokenizer
+
+
+def describe_sentencepiece(content, **others):
+    model = SentencePieceModel.parse(content)
+    values = {
+        "model": "llama",
+        "tokens": [*model.spellings, "<|end|>", "[PAD901]"],
+        "scores": [*model.scores, 0.0, 0.0],
+        "token_type": [*model.kinds, 4, 5],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (values | others).items()}
+
+
+@pytest.fixture
+def checkpoint_with(tiny, tmp_path):
+    return lambda metadata: GgufCheckpoint(
+        [write_gguf(tiny("llama"), tmp_path / "model.gguf", metadata=metadata)]
+    )
+
+
+def test_smollm_tokenizes_as_its_original(checkpoint_with):
+    checkpoint = checkpoint_with(describe_byte_level(real_folder(SMOLLM), "smollm"))
+    ours = Tokenizer.load(checkpoint)
+    theirs = transformers.AutoTokenizer.from_pretrained(real_folder(SMOLLM))
+    for text in [*TEXTS, "Steps:\n\n1.  2<|im_end|> 345"]:
+        assert ours.encode(text, True) == theirs.encode(text), text
+    assert ours.special_tokens.keys() == theirs.added_tokens_decoder.keys()
+    assert find_chat_format(checkpoint, ours, None).source == theirs.chat_template
+
+
+def test_the_ways_to_split_are_those_that_transformers_knows():
+    patterns = {name: pattern for name, pattern in vocabulary._PATTERNS.items() if pattern}
+    assert patterns == {name: GGUF_PRE_TOKENIZER_SPLITS[name] for name in patterns}
+
+
+@pytest.mark.parametrize("adds_space", [True, False], ids=["llama", "gemma"])
+def test_sentencepiece_against_its_library(checkpoint_with, adds_space):
+    whole = [] if adds_space else ["▁▁", "▁▁▁", "<b>"]
+    content = train_sentencepiece(add_dummy_prefix=adds_space, user_defined_symbols=whole)
+    checkpoint = checkpoint_with(describe_sentencepiece(content, add_space_prefix=adds_space))
+    ours = Tokenizer.load(checkpoint)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=content)
+    for text in TEXTS:
+        # transformers takes a text's own first space for the one that it would add.
+        same = text.removeprefix(" ") if adds_space else text
+        if same or not text:
+            assert ours.encode(text, True) == theirs.encode(same, add_bos=True), text
+    assert checkpoint.read_json("generation_config.json")["eos_token_id"] == [2, 900]
+    assert 900 in ours.special_tokens and ours.token_bytes(901) == b""
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "rwkv"}, "model = 'rwkv'.*--tokenizer"),
+        ({"model": "gpt2", "pre": "novel"}, "pre = 'novel'.*--tokenizer"),
+        ({"model": "gpt2", "pre": "qwen2", "merges": ["no such"]}, "Cannot read"),
+        ({"scores": [0.0]}, "scores do not match"),
+        ({"tokens": [1, 2]}, "tokens is of the wrong type"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_used(checkpoint_with, changes, message):
+    with pytest.raises(LoadError, match=message):
+        Tokenizer.load(checkpoint_with(describe_sentencepiece(train_sentencepiece(), **changes)))
+
+
+def test_another_tokenizer_stands_in(tiny, tmp_path):
+    metadata = describe_sentencepiece(train_sentencepiece(), model="rwkv")
+    path = write_gguf(tiny("llama"), tmp_path / "model.gguf", metadata=metadata)
+    with LLM(path, tokenizer=real_folder(SMOLLM), threads=1) as llm:
+        assert llm.generate("<|im_start|>")[0].prompt_token_ids == [1]

@@ -1,0 +1,70 @@
+import re
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tests.support.checkpoints import SMOLLM, copy_with, make_tiny, real_folder
+from tests.support.fake_hub import REPO
+from tests.support.gguf_files import write_gguf
+from tests.support.vocabularies import ranks_file, train_ranks
+from tokenmill.cli.inspect import inspect
+from tokenmill.config import ModelConfig
+from tokenmill.loader import load_engine
+from tokenmill.resources import format_bytes
+
+
+@pytest.fixture
+def run(tmp_path):
+    app = typer.Typer()
+    app.command()(inspect)
+
+    def run(*arguments, exit_code=0):
+        result = CliRunner().invoke(
+            app, [*map(str, arguments), "--download-dir", f"{tmp_path}/cache"]
+        )
+        assert result.exit_code == exit_code, result.output
+        return re.sub(" +", " ", result.output)
+
+    return run
+
+
+def test_a_real_model_needs_what_loading_takes(run):
+    folder = str(real_folder(SMOLLM))
+    report = run(folder)
+    assert "Runs: on the engine, as llama\n" in report and "Context: 8192 tokens\n" in report
+    loaded = load_engine(ModelConfig(model=folder, threads=1))
+    loaded.model.close()
+    backend = loaded.backend
+    total_bytes = backend.weight_bytes + 8192 // backend.page_tokens * backend.page_bytes
+    sizes = re.search(r"as stored (\S+) MiB (\S+) MiB yes", report).groups()
+    expected = [backend.weight_bytes / 2**20, total_bytes / 2**20]
+    assert list(map(float, sizes)) == pytest.approx(expected, rel=0.01)  # pages are padded
+
+
+def test_a_hub_model_is_judged_without_its_weights(run, hub, tiny, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+    folder = copy_with(tiny("llama"), tmp_path / "large", **sizes, max_position_embeddings=2**19)
+    hub.publish(folder, **{"qwen.tiktoken": ranks_file(train_ranks())})
+    monkeypatch.setattr("tokenmill.cli.inspect.available_memory_bytes", lambda: 5 * 2**30)
+    report = run(REPO, "--chat-template", "qwen")
+    assert "Chat format: qwen\nTool format: react\n" in report
+    verdicts = re.findall(r"(as stored|int8|int4) .* GiB (.*)", report)
+    assert verdicts == [("as stored", "no"), ("int8", "with a shorter context"), ("int4", "yes")]
+    assert "model.safetensors" not in dict(hub.downloads)
+
+
+def test_a_gguf_file_on_the_hub_is_judged_by_its_header(run, hub, tiny, tmp_path):
+    path = write_gguf(tiny("llama3-rope"), tmp_path / "tiny-F32.gguf")
+    hub.publish(tmp_path)
+    on_hub, local = run(f"{REPO}:F32"), run(path)
+    assert "Weights: tiny-F32.gguf" in on_hub and not (tmp_path / "cache").exists()
+    assert on_hub.partition("\n\n")[2] == local.partition("\n\n")[2]
+
+
+def test_a_model_for_transformers_and_one_that_cannot_run(run, tiny, tmp_path):
+    report = run(copy_with(tiny("llama"), tmp_path / "other", hidden_act="mish"))
+    assert "Runs: through transformers" in report
+    assert f"as stored {format_bytes(2 * make_tiny('llama').num_parameters())} unknown" in report
+    misfit = copy_with(tiny("llama"), tmp_path / "misfit", num_hidden_layers=3)
+    assert "lack the tensor layers.2" in run(misfit, exit_code=1)
