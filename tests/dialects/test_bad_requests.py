@@ -32,9 +32,28 @@ EITHER_ROUTE = {
     "truncate_prompt_tokens": [0, -2],
     "stream_options": [1, {"include_usage": "yes"}],
     "tools": [[{"type": "web_search"}], [{"function": {}}], [{"name": "f", "parameters": 1}], "f"],
-    "tool_choice": ["any", {"type": "allowed_tools"}],
-    "response_format": [{"type": "xml"}, {"type": "json_schema", "json_schema": {"name": "a"}}],
-    "structured_outputs": [{"structural_tag": "{}"}, {"regex": 1}],
+    "tool_choice": ["any", "required", {"type": "allowed_tools"}, {"function": {"name": "f"}}],
+    "functions": [[{"name": 1}], [{"name": "f"}] * 2],
+    "function_call": [{"name": "f"}],
+    "reasoning_effort": ["some"],
+    "response_format": [
+        {"type": "xml"},
+        {"type": "regex"},
+        {"type": "json_schema", "json_schema": {"name": "a"}},
+        {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}},
+    ],
+    "structured_outputs": [{}, {"structural_tag": "{}"}, {"regex": "a", "choice": ["a"]}],
+    "guided_json": ["{", {"$ref": "#/nowhere"}],
+    "guided_regex": ["(", 1],
+    "guided_choice": [[], [1]],
+    "guided_grammar": ["start: missing"],
+    "best_of": [0, 10**6],
+    "length_penalty": [NAN],
+    "early_stopping": ["always"],
+    "typical_p": [0, 2],
+    "bad_words": ["a", [""]],
+    "suffix": ["end"],
+    "infilling": [True],
     "guided_whitespace_pattern": [" "],
     "suffix_first": [True],
     "prediction": [{"type": "content", "content": "a"}],
@@ -50,6 +69,7 @@ ONE_ROUTE = [
     *((CHAT, "messages", value) for value in [None, [], "Hi", [{}], [{"role": "<|im_end|>"}]]),
     *((CHAT, "messages", [{"role": "user", "content": value}]) for value in [1, [IMAGE], ["a"]]),
     (CHAT, "messages", [{"role": "user", "content": "word " * 600}]),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{"id": "a"}]}]),
     (CHAT, "chat_template_kwargs", {"messages": []}),
 ]
 CASES = ONE_ROUTE + [
@@ -67,6 +87,25 @@ def test_a_bad_field_gets_400_that_names_it(server, route, field, value):
         error = response.json()["error"]
         assert (response.status_code, error["type"]) == (400, "invalid_request_error")
         assert error["param"] == field and len(error["message"]) < 400
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "body"),
+    [
+        *((route, "best_of", {"best_of": 2, "stream": True}) for route in VALID),
+        *((route, "use_beam_search", {"use_beam_search": True, "stream": True}) for route in VALID),
+        (CHAT, "best_of", {"best_of": 2, "n": 3}),
+        (CHAT, "guided_regex", {"guided_regex": "a", "response_format": {"type": "json_object"}}),
+        (CHAT, "functions", {"functions": [{"name": "f"}], "tools": [{"name": "g"}]}),
+        (COMPLETIONS, "prompt", {"prompt": ["a"] * 4096, "bad_words": ["b" * 300]}),
+        (COMPLETIONS, "suffix", {"prompt": [5], "suffix": "b"}),
+        (COMPLETIONS, "infilling", {"prompt": "a<FILL_ME>b", "infilling": True}),
+        (COMPLETIONS, "infilling", {"prompt": "<FILL_ME><FILL_ME>", "infilling": True}),
+    ],
+)
+def test_a_bad_combination_gets_400_that_names_a_field_of_it(server, route, field, body):
+    response = server.post(route, **VALID[route] | body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
 
 
 def test_messages_say_where_and_why(server):

@@ -23,7 +23,7 @@ def say(text):
 
 
 @dataclass
-class ScriptedModel:
+class ScriptedEvents:
     script: list = field(default_factory=list)  # the events after `Started`; an error is raised
     requests: list = field(default_factory=list)
     name = "scripted"

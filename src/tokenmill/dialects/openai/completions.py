@@ -50,10 +50,11 @@ class CompletionBody(ChoicesBody):
                 "prompt",
             )
         num_listed_ids = len(self.logit_bias or ()) + len(self.stop_token_ids or ())
+        num_listed_ids += sum(map(len, self.bad_words or ()))  # about one for each character
         if len(prompts) * num_listed_ids > 4 * MAX_LISTED_IDS:
             raise InvalidRequestError(
-                "There are too many prompts for so long a logit_bias or stop_token_ids. Split the "
-                "request.",
+                "There are too many prompts for so long a logit_bias, stop_token_ids or bad_words. "
+                "Split the request.",
                 "prompt",
             )
         return prompts

@@ -59,5 +59,6 @@ def describe_tokenizer(http: HttpRequest) -> Json:
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **model.prompts.tokenizer.named_tokens,
+        "chat_template": model.prompts.template_source,
         "model_max_length": model.source.max_model_len,
     }
