@@ -200,6 +200,7 @@ def test_a_real_reply_is_parsed(server):
         ("conversation", "a"),
         ("prompt", {"id": "a"}),
         ("n", 2),
+        ("logprobs", True),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -17,7 +17,7 @@ from tokenmill.batch.window import answer_in_order
 from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import load
-from tokenmill.server.app import build_app
+from tokenmill.server.app import App
 
 logger = logging.getLogger(__name__)
 
@@ -65,5 +65,5 @@ def _answer_all(
         contextlib.closing(load(config).model) as model,
         show_progress(output.num_rows, num_lines) as advance,
     ):
-        transport = httpx2.ASGITransport(build_app([model], ServerConfig()))  # opens no socket
+        transport = httpx2.ASGITransport(App([model], ServerConfig()))  # opens no socket
         asyncio.run(run(httpx2.AsyncClient(transport=transport, base_url="http://batch"), advance))

@@ -62,7 +62,7 @@ class ChoicesBody(GenerationBody):
         names = super().sent_as
         if self.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-        if self.logprobs is True:
+        if self.logprobs is True and self.top_logprobs:
             names["logprobs"] = "top_logprobs"
         return names
 

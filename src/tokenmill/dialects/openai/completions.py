@@ -28,7 +28,12 @@ class CompletionBody(ChoicesBody):
 
     @property
     def sent_as(self) -> dict[str, str]:
-        return super().sent_as | ({} if self.suffix else {"suffix": "infilling"})
+        names = super().sent_as
+        if not self.suffix:
+            names["suffix"] = "infilling"
+        if self.prompt_logprobs is None:
+            names["prompt_logprobs"] = "echo"
+        return names
 
     def to_requests(self) -> list[Request]:
         params = self.sampling_params()

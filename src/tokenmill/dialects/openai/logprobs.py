@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.dialects.wire import Json
+from tokenmill.dialects.wire import Json, logprob_of
 from tokenmill.events import Candidate, Token
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class LogprobWriter:
         """The form of text completions."""
         return {
             "tokens": list(map(self._name, tokens)),
-            "token_logprobs": [token.score and _logprob(token.score) for token in tokens],
+            "token_logprobs": [token.score and logprob_of(token.score) for token in tokens],
             "top_logprobs": [self._top_by_name(token, num_top) or None for token in tokens],
             "text_offset": [token.text_offset for token in tokens],
         }
@@ -33,7 +31,7 @@ class LogprobWriter:
     def _entry(self, candidate: Candidate) -> Json:
         return {
             "token": self._name(candidate),
-            "logprob": _logprob(candidate),
+            "logprob": logprob_of(candidate),
             "bytes": list(candidate.utf8),
         }
 
@@ -41,7 +39,7 @@ class LogprobWriter:
         """Of tokens that read alike, the best one counts."""
         top: dict[str, float] = {}
         for candidate in sorted(_shown(token, num_top), key=lambda c: c.rank):
-            top.setdefault(self._name(candidate), _logprob(candidate))
+            top.setdefault(self._name(candidate), logprob_of(candidate))
         return top
 
     def _name(self, token: Token | Candidate) -> str:
@@ -54,7 +52,7 @@ def by_id(tokens: Sequence[Token], num_top: int) -> list[Json | None]:
     """The form of vLLM's `prompt_logprobs`."""
     return [
         {
-            str(c.id): {"logprob": _logprob(c), "rank": c.rank, "decoded_token": c.text}
+            str(c.id): {"logprob": logprob_of(c), "rank": c.rank, "decoded_token": c.text}
             for c in _shown(token, num_top)
         }
         or None
@@ -64,7 +62,3 @@ def by_id(tokens: Sequence[Token], num_top: int) -> list[Json | None]:
 
 def _shown(token: Token, num_top: int) -> list[Candidate]:
     return [c for c in token.candidates if c.id == token.id or c.rank <= num_top]
-
-
-def _logprob(candidate: Candidate) -> float:
-    return max(candidate.logprob, _LOWEST_LOGPROB)

@@ -56,7 +56,11 @@ class ResponseBody(GenerationBody, ChatOptions):
 
     @property
     def sent_as(self) -> dict[str, str]:
-        names = super().sent_as | {"messages": "input", "logprobs": "top_logprobs"}
+        names = super().sent_as | {"messages": "input"}
+        if self._wants_logprobs:
+            names["logprobs"] = "top_logprobs" if self.top_logprobs else "include"
+        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
+            names["truncate_prompt_tokens"] = "truncation"
         if self.max_output_tokens is not None:
             names["max_tokens"] = "max_output_tokens"
         if self.reasoning.effort:
@@ -82,10 +86,15 @@ class ResponseBody(GenerationBody, ChatOptions):
             "reasoning": self.reasoning.model_dump(),
         }
 
+    @property
+    def _wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
     def _params(self) -> SamplingParams:
         refuse_unsupported(self.text)
         for name, is_asked in {
             "n": self.num_choices != 1,
+            "logprobs": bool((self.model_extra or {}).get("logprobs")),
             "prompt": "prompt" in self.model_fields_set,  # a template that OpenAI keeps
             "prompt_logprobs": self.prompt_logprobs is not None,
         }.items():
@@ -95,7 +104,7 @@ class ResponseBody(GenerationBody, ChatOptions):
         if limit == 0:
             raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
         overrides: dict[str, int | None] = {"max_tokens": limit}
-        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+        if self._wants_logprobs:
             overrides["logprobs"] = self.top_logprobs or 0
         if self.truncation == "auto" and self.truncate_prompt_tokens is None:
             overrides["truncate_prompt_tokens"] = -1
