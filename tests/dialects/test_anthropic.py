@@ -141,6 +141,15 @@ def test_a_call_that_is_cut_off_is_not_tool_use(served):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
+def test_arguments_that_no_grammar_held_never_make_a_broken_reply(served):
+    served.source.say(call_text("Oslo").replace('"Oslo"', "1e999"), gives_ids=False)
+    request = {"messages": HI, "max_tokens": 50, "tools": [WEATHER]}
+    assert served.post("/v1/messages", **request).json()["content"][0]["input"] == {"city": None}
+    served.source.say(call_text("Oslo").replace('"Oslo"', "Oslo"), gives_ids=False)
+    response = served.post("/v1/messages", **request)
+    assert response.status_code == 500 and "weather are not JSON" in response.text
+
+
 def test_system_prompts_merged_turns_and_a_prefilled_reply(served):
     served.source.say(" is blue")
     system = [{"type": "text", "text": "Be brief."}]

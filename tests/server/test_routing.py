@@ -24,6 +24,7 @@ STREAMS = {
     "responses": ("/v1/responses", {"input": "Hi"}, ["error", "message"]),
     "anthropic": ("/v1/messages", {"messages": HI, "max_tokens": 9}, ["error", "message"]),
     "tgi": ("/", {"inputs": "Hi"}, ["error"]),
+    "triton": ("/v2/models/reciter/generate_stream", {"text_input": "Hi"}, ["error"]),
     "ipex": ("/generate", {"inputs": "Hi", "req_type": "chat"}, ["detail"]),
     "vllm": ("/generate", {"prompt": "Hi"}, ["error", "message"]),
 }
@@ -86,7 +87,7 @@ def test_a_failure_is_a_status_before_the_first_event_and_a_last_frame_after_it(
         assert (response.status_code, found) == (status, "Gone.")
 
     served.source.say("Partly", then=UpstreamError("Gone."))
-    assert served.post(route, **body).status_code == 502
+    assert served.post(route.removesuffix("_stream"), **body).status_code == 502
     response = served.post(route, stream=True, **body)
     *earlier, last = re.split("\0|\n\n", response.text)[:-1]
     assert response.status_code == 200 and "Part" in "".join(earlier) and "Gone." in last
@@ -101,6 +102,7 @@ def test_errors_outside_any_handler_take_the_shape_of_the_paths_dialect(served):
         (served.get("/nothing"), 404, {"error"}),
     ]:
         assert (response.status_code, response.json().keys()) == (status, keys)
+    assert served.get("/v2/nothing").json()["error"].startswith("There is no route GET /v2/nothing")
 
 
 def test_the_schema_describes_every_route_and_each_body_of_a_shared_one(served):

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
-import pydantic_core
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.config import ServerConfig
 from tokenmill.dialects.failures import Failure, describe
-from tokenmill.dialects.wire import Json
+from tokenmill.dialects.wire import Json, to_json
 from tokenmill.errors import EngineStoppedError, TokenmillError, UnknownModelError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
@@ -67,7 +66,7 @@ async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) 
 
 
 def json_response(content: Any, status_code: int = 200) -> Response:
-    return Response(pydantic_core.to_json(content), status_code, media_type="application/json")
+    return Response(to_json(content), status_code, media_type="application/json")
 
 
 def as_response(reply: object) -> Response:
@@ -75,7 +74,7 @@ def as_response(reply: object) -> Response:
 
 
 def sse_frame(content: Json) -> bytes:
-    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
+    return b"data: " + to_json(content) + b"\n\n"
 
 
 def typed_sse_frame(content: Json) -> bytes:

@@ -26,7 +26,12 @@ from tokenmill.events import Delta, Event, Finished, FinishReason, fold
 from tokenmill.request import Request, SamplingParams, Text
 
 _DEFAULT_MAX_TOKENS = 32
-_SENT_AS = {"prompt": "inputs", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_SENT_AS = {
+    "prompt": "inputs",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "truncate_prompt_tokens": "the server's --truncate",
+}
 _ONLY_TGIS = TgiParameters.model_fields.keys() - SharedParameters.model_fields.keys()
 
 

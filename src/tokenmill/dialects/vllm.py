@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from importlib.metadata import version
 
-import pydantic_core
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -19,7 +18,7 @@ from tokenmill.dialects.http import (
 )
 from tokenmill.dialects.openai.errors import error_object, error_response
 from tokenmill.dialects.openai.sampling import SamplingFields
-from tokenmill.dialects.wire import Json
+from tokenmill.dialects.wire import Json, to_json
 from tokenmill.events import Delta, Event, Finished, fold
 from tokenmill.request import Request, Text
 
@@ -48,7 +47,7 @@ async def generate(body: VllmBody, http: HttpRequest) -> Response:
     separator, media_type = _FRAMINGS[server_config(http).vllm_stream_separator]
 
     def frame(content: Json) -> bytes:
-        return pydantic_core.to_json(content) + separator
+        return to_json(content) + separator
 
     async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
         texts = [body.prompt] * body.num_choices

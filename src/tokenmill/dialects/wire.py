@@ -1,4 +1,4 @@
-"""JSON on the wire: reading bodies into pydantic models, and writing what JSON lacks."""
+"""JSON on the wire: reading bodies into pydantic models, and writing replies."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -73,6 +73,10 @@ def validate(kind: type[Body], fields: Json) -> Body:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def to_json(content: object) -> bytes:
+    return pydantic_core.to_json(content, inf_nan_mode="null")
 
 
 def logprob_of(candidate: Candidate) -> float:

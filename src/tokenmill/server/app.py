@@ -15,6 +15,7 @@ from tokenmill.dialects.registry import DIALECTS
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import load
 from tokenmill.server.openapi import schema_route
+from tokenmill.server.playground.routes import PLAYGROUND
 from tokenmill.server.routing import Router
 from tokenmill.text.model import Model
 
@@ -23,7 +24,7 @@ class App(Starlette):
     """Every dialect, over some models. It needs no lifespan events: a mounted app gets none."""
 
     def __init__(self, models: Sequence[Model], config: ServerConfig) -> None:
-        router = Router(DIALECTS)
+        router = Router([*DIALECTS, PLAYGROUND])
         errors = (TokenmillError, HTTPException, Exception)
         super().__init__(
             routes=[*router.routes(), schema_route(router)],

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from starlette.concurrency import run_in_threadpool
@@ -39,15 +40,17 @@ class Router:
         return [_route(path, method, offers) for (path, method), offers in self.offers.items()]
 
     async def answer_error(self, http: HttpRequest, error: Exception) -> Response:
-        dialect: Dialect = http.scope.get(_DIALECT_KEY) or self._owner_of_path(http)
-        response = dialect.error_response(describe(error))
+        failure, dialect = describe(error), http.scope.get(_DIALECT_KEY)
+        if dialect is None:  # no route took the request
+            path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
+            dialect = self._owners[max(filter(path.startswith, self._owners), key=len)]
+            if failure.status in (404, 405):
+                message = f"There is no route {http.method} {path:.200}. /openapi.json lists them."
+                failure = replace(failure, message=message)
+        response: Response = dialect.error_response(failure)
         if isinstance(error, HTTPException):
             response.headers.update(error.headers or {})
         return response
-
-    def _owner_of_path(self, http: HttpRequest) -> Dialect:
-        path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
-        return self._owners[max(filter(path.startswith, self._owners), key=len)]
 
 
 def _route(path: str, method: str, offers: Sequence[Offer]) -> Route:

@@ -21,8 +21,8 @@ SENT_AS = {
     "stop": "stop_sequences",
     "structured_outputs": "output_config.format",
     "reasoning_effort": "output_config.effort",
+    "truncate_prompt_tokens": "the server's --truncate",
 }
-_EFFORTS = {"xhigh": "high", "max": "high"}  # chat templates know none higher
 
 
 class CustomTool(WireModel):
@@ -78,7 +78,6 @@ class ConversationBody(WireModel):
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not any(messages[-1].texts):
             messages, is_prefilled = messages[:-1], False
-        effort = self.output_config.effort
         return Chat(
             messages,
             add_generation_prompt=not is_prefilled,
@@ -87,7 +86,7 @@ class ConversationBody(WireModel):
             tool_choice=self.tool_choice.to_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled",
-            reasoning_effort=effort and _EFFORTS.get(effort, effort),
+            reasoning_effort=self.output_config.effort,
         )
 
 

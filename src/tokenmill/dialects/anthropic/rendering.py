@@ -10,7 +10,9 @@ import pydantic_core
 from tokenmill.dialects.anthropic.bodies import MessageBody
 from tokenmill.dialects.http import typed_sse_frame
 from tokenmill.dialects.wire import Json
+from tokenmill.errors import GenerationError
 from tokenmill.events import Delta, Event, Finished, Started, Usage
+from tokenmill.text.model import Model
 
 # By the type of a block: the type of its deltas, and the key of their text.
 _DELTAS = {
@@ -26,9 +28,9 @@ class _Piece(NamedTuple):
 
 
 class MessageRenderer:
-    def __init__(self, body: MessageBody, model_name: str) -> None:
+    def __init__(self, body: MessageBody, model: Model) -> None:
         self._body = body
-        self._model_name = model_name
+        self._model = model
         self._usage = Usage()
         self._call: Json = {}  # the block of the latest call
 
@@ -86,7 +88,7 @@ class MessageRenderer:
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": self._model_name,
+            "model": self._model.name,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -106,8 +108,9 @@ class MessageRenderer:
         if finished.reason == "tool_calls":
             reason = "tool_use"
         elif finished.reason == "length":
-            is_spent = self._usage.num_completion_tokens >= self._body.max_tokens
-            reason = "max_tokens" if is_spent else "model_context_window_exceeded"
+            room = self._model.source.max_model_len - self._usage.num_prompt_tokens
+            is_full = room <= self._usage.num_completion_tokens < self._body.max_tokens
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif isinstance(finished.stop_reason, str):
             reason, sequence = "stop_sequence", finished.stop_reason
         else:
@@ -118,8 +121,13 @@ class MessageRenderer:
 def _fill(block: Json, text: str) -> Json:
     if block["type"] != "tool_use":
         return block | {block["type"]: text}
-    # A call that was cut off keeps its whole arguments, as clients read it from a stream.
-    return block | {"input": pydantic_core.from_json(text.strip() or "{}", allow_partial=True)}
+    try:
+        # A call that was cut off keeps its complete arguments, as clients read it from a stream.
+        return block | {"input": pydantic_core.from_json(text.strip() or "{}", allow_partial=True)}
+    except ValueError as error:  # a server that we front may take no grammar
+        raise GenerationError(
+            f"The model's arguments for {block['name']} are not JSON ({error}). Try again."
+        ) from error
 
 
 def _frame(kind: str, **fields: object) -> bytes:

@@ -28,7 +28,7 @@ async def create_message(body: MessageBody, http: HttpRequest) -> Response:
     model = find_model(http, body.model)
     with renaming(SENT_AS):
         generation = await prepare(model, body.to_requests)
-    renderer = MessageRenderer(body, model.name)
+    renderer = MessageRenderer(body, model)
     if body.stream:
         return EventStream(generation, renderer.frames, _error_frame)
     return WholeResponse(generation, renderer.whole)

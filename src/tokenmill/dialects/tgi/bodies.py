@@ -12,7 +12,6 @@ SENT_AS = {
     "prompt": "inputs",
     "max_tokens": "max_new_tokens",
     "n": "best_of",
-    "logprobs": "top_n_tokens",
     "prompt_logprobs": "decoder_input_details",
     "truncate_prompt_tokens": "truncate",
     "structured_outputs": "grammar",

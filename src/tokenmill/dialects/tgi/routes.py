@@ -85,7 +85,7 @@ async def info(http: HttpRequest) -> Json:
 
 async def _start(body: TgiBody, http: HttpRequest, streams: bool) -> tuple[Generation, TgiRenderer]:
     model, given = find_model(http, None), body.parameters
-    with renaming(SENT_AS):
+    with renaming(SENT_AS | {"logprobs": "top_n_tokens" if given.top_n_tokens else "best_of"}):
         generation = await _prepare(model, body, shows_logprobs=streams or given.has_details)
         special_ids = model.prompts.tokenizer.special_tokens
     prefix = body.inputs if given.return_full_text else ""
