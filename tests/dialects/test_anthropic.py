@@ -127,6 +127,13 @@ def test_thinking_text_and_calls_become_blocks(served):
     assert counted.input_tokens == reply.usage.input_tokens
 
 
+def test_an_effort_asks_for_thinking_unless_that_is_switched_off(served):
+    served.source.say("Yes")
+    for thinking, ending in [(anthropic.omit, "assistant\n"), ({"type": "disabled"}, "</think>")]:
+        create(served, thinking=thinking, output_config={"effort": "max"})
+        assert served.source.prompt.endswith(ending)
+
+
 def test_thinking_can_be_left_out_of_the_reply(served):
     served.source.say("<think>Secret.</think>Yes")
     thinking, text = create(served, thinking={"type": "adaptive", "display": "omitted"}).content

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import uvicorn
 
 from tokenmill.config import ServerConfig
-from tokenmill.server.app import build_app
+from tokenmill.server.app import App
 from tokenmill.text.model import Model
 
 _SHUTDOWN_GRACE_S = 5
@@ -24,7 +24,7 @@ class Server(uvicorn.Server):
     ) -> None:
         super().__init__(
             uvicorn.Config(
-                build_app(models, config or ServerConfig()),
+                App(models, config or ServerConfig()),
                 log_config=None,
                 access_log=False,
                 ws="none",

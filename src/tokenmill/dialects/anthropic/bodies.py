@@ -46,7 +46,7 @@ class ToolPolicy(WireModel):
 
 
 class Thinking(WireModel):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -66,7 +66,7 @@ class ConversationBody(WireModel):
     system: str | WireList[TextBlock] = ""
     tools: WireList[CustomTool] = Field(default_factory=list)
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
-    thinking: Thinking = Field(default_factory=Thinking)
+    thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     container: Unsupported = None
     mcp_servers: Unsupported = None
@@ -78,6 +78,7 @@ class ConversationBody(WireModel):
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not any(messages[-1].texts):
             messages, is_prefilled = messages[:-1], False
+        effort = self.output_config.effort
         return Chat(
             messages,
             add_generation_prompt=not is_prefilled,
@@ -85,8 +86,8 @@ class ConversationBody(WireModel):
             tools=[Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
             tool_choice=self.tool_choice.to_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            thinking=self.thinking.type != "disabled",
-            reasoning_effort=self.output_config.effort,
+            thinking=self.thinking.type != "disabled" if self.thinking else effort is not None,
+            reasoning_effort=effort,
         )
 
 

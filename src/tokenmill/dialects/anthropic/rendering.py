@@ -74,7 +74,8 @@ class MessageRenderer:
 
     def _pieces(self, delta: Delta) -> Iterator[_Piece]:
         if delta.reasoning:
-            shown = "" if self._body.thinking.display == "omitted" else delta.reasoning
+            wish = self._body.thinking
+            shown = "" if wish and wish.display == "omitted" else delta.reasoning
             yield _Piece({"type": "thinking", "thinking": "", "signature": ""}, shown)
         if delta.text:
             yield _Piece({"type": "text", "text": ""}, delta.text)
