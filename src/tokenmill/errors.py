@@ -40,3 +40,7 @@ class UpstreamError(GenerationError):
 
 class UpstreamTimeoutError(UpstreamError):
     """The server that we front did not answer in time."""
+
+
+class UpstreamRefusalError(InvalidRequestError, UpstreamError):
+    """The server that we front found fault with a request that we had passed."""

@@ -42,6 +42,10 @@ class LoadedEngine(Loaded):
 
 
 def load(config: ModelConfig) -> Loaded:
+    if "://" in config.model:
+        from tokenmill.upstreams.connect import connect  # brings an HTTP client
+
+        return Loaded(*connect(config))
     checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
     spec = find_spec(config, checkpoint)
     if isinstance(spec, DecoderSpec):

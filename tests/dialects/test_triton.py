@@ -18,11 +18,9 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.checkpoints import SMOLLM
-from tests.support.servers import DEADLINE_S, Running, run_command
+from tests.support.servers import DEADLINE_S, run_command, serve_in_thread
 from tokenmill.config import ModelConfig
 from tokenmill.loader import load
-from tokenmill.server.grpc import ServerWithGrpc
-from tokenmill.server.listener import listen, url_of
 
 PROMPT = "One, two,"
 SEQUEL = " three, four"
@@ -33,22 +31,13 @@ ROUTE = f"/v2/models/{SMOLLM}"
 @pytest.fixture(scope="module")
 def served():
     model = load(ModelConfig(model=SMOLLM, threads=1, max_model_len=4000)).model
-    is_ready = threading.Event()
-    with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as claim:
-        running = Running(url_of(listener), SMOLLM)
+    with serve_in_thread(model, with_grpc=True) as running:
         running.source = model.source
         running.addresses = {
             tritonclient.http: running.url.removeprefix("http://"),
-            tritonclient.grpc: url_of(claim).removeprefix("http://"),
+            tritonclient.grpc: running.grpc_address,
         }
-        server = ServerWithGrpc([model], is_ready.set, None, claim)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        assert is_ready.wait(DEADLINE_S)
         yield running
-        server.should_exit = True
-        thread.join()
-        model.close()
 
 
 @pytest.fixture(params=[tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
@@ -146,6 +135,8 @@ def test_infer_in_tensorrt_llms_layout(client, api):
     assert get("output_log_probs").shape == (1, 1, 2)
     assert get("output_log_probs").sum() == pytest.approx(get("cum_log_probs").item())
     assert len(set(infer(beam_width=2, max_tokens=2)("text_output"))) == 2
+    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": " five"}
+    assert list(infer(**guide)("text_output")) == [b" five"]
 
 
 def test_tensors_as_json_or_as_bytes(served):

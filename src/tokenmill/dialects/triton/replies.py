@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.dialects.triton.queries import Query
@@ -18,7 +18,7 @@ class Outputs(NamedTuple):
     is_last: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Row:
     """What one reply says of one choice."""
 
@@ -53,23 +53,23 @@ async def stream_outputs(
     if not query.is_streamed:
         yield Outputs(whole_outputs(query, [event async for event in events]), is_last=True)
         return
-    idle = [_Row(choice) for choice in range(query.sampling.num_choices)]  # with nothing new
+    rows = [_Row(choice) for choice in range(query.sampling.num_choices)]
     num_prompt_tokens = 0
     async for event in events:
         if isinstance(event, Started):
             num_prompt_tokens = len(event.prompt_ids)
             continue
-        choice, before = event.choice, idle[event.choice]
+        row = rows[event.choice]
         if isinstance(event, Delta):
-            logprob = before.logprob_so_far + sum(_logprobs_of(event.tokens))
-            idle[choice] = replace(before, logprob_so_far=logprob)
-            row = replace(idle[choice], text=event.text, tokens=event.tokens)
+            row.text, row.tokens = event.text, event.tokens
+            row.logprob_so_far += sum(_logprobs_of(event.tokens))
+            if event.is_last:
+                continue  # it goes out with its finish reason
         else:
-            idle[choice] = replace(before, finish_reason=event.reason)
-            row = replace(idle[choice], num_unlisted_tokens=event.num_unlisted_tokens)
-        rows = [row] if query.is_tensorrt else [*idle[:choice], row, *idle[choice + 1 :]]
-        is_last = all(row.finish_reason for row in idle)
-        yield Outputs(_tensors(query, rows, num_prompt_tokens), is_last)
+            row.finish_reason, row.num_unlisted_tokens = event.reason, event.num_unlisted_tokens
+        tensors = _tensors(query, [row] if query.is_tensorrt else rows, num_prompt_tokens)
+        row.text, row.tokens, row.num_unlisted_tokens = "", (), 0
+        yield Outputs(tensors, is_last=all(each.finish_reason for each in rows))
 
 
 def _tensors(query: Query, rows: Sequence[_Row], num_prompt_tokens: int) -> list[Tensor]:
