@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import random
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
@@ -32,7 +33,10 @@ class Runner:
         if seed is not None and type(seed) is not int:
             raise LoadError(f"seed must be a whole number, not {seed!r}.")
         self._seeds = None if seed is None else random.Random(seed)
-        self.model = loader.load(ModelConfig.from_keywords(model, settings)).model
+        if isinstance(model, str | os.PathLike):
+            self.model = loader.load(ModelConfig.from_keywords(model, settings)).model
+        else:
+            self.model = loader.load_objects(model, settings.pop("tokenizer", None), settings).model
         # Enough to keep the engine full. The rest of a long batch waits here, where it is small.
         self._max_running = 2 * settings.get("max_num_seqs", ModelConfig.max_num_seqs)
         self.calls = Calls(self.model.prompts)
