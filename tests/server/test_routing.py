@@ -6,6 +6,7 @@ import re
 import httpx2
 import jsonschema
 import pytest
+from fastapi.openapi.models import OpenAPI
 
 from tests.support.reciter import reciting
 from tokenmill.config import ServerConfig
@@ -107,6 +108,7 @@ def test_errors_outside_any_handler_take_the_shape_of_the_paths_dialect(served):
 
 def test_the_schema_describes_every_route_and_each_body_of_a_shared_one(served):
     schema = served.get("/openapi.json").json()
+    OpenAPI.model_validate(schema)
     for endpoint in (endpoint for dialect in DIALECTS for endpoint in dialect.endpoints):
         operation = schema["paths"][endpoint.path.replace(":path", "")][endpoint.method.lower()]
         assert [p["name"] for p in operation["parameters"]] == re.findall(r"{(\w+)", endpoint.path)

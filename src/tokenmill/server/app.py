@@ -40,10 +40,6 @@ class App(Starlette):
             model.close()
 
 
-def build_app(models: Sequence[Model], config: ServerConfig) -> App:
-    return App(models, config)
-
-
 def create_app(model: str | os.PathLike[str], **settings: Any) -> App:
     """Loads a model, and returns an app to run or to mount. The keywords are `serve`'s flags.
 
