@@ -15,7 +15,8 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_IDS = 2**18  # in `logit_bias` or `stop_token_ids`
-MAX_CONSTRAINT_CHARACTERS = 2**16  # of a regex, a grammar, or all choices together
+MAX_REGEX_CHARACTERS = 2**13
+MAX_GRAMMAR_CHARACTERS = 2**16  # also of all choices together
 MAX_TOOLS = 256
 
 INSTRUCTION_ROLES = ("system", "developer")
@@ -92,22 +93,19 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         forms = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
-        choice = [""] if self.choice is None else self.choice
         if sum(form is not None for form in forms) != 1:
-            fault = "takes exactly one of json, json_object, regex, choice and grammar"
+            fault = "exactly one of json, json_object, regex, choice and grammar"
         elif self.whitespace_pattern is not None and not self.is_json:
-            fault = "takes a whitespace_pattern only for JSON"
-        elif isinstance(choice, str) or not choice:
-            fault = "takes a list of at least one string as its choice"
+            fault = "a whitespace_pattern only for JSON"
+        elif not _fit([self.regex or self.whitespace_pattern or ""], MAX_REGEX_CHARACTERS):
+            fault = f"a regex as a string of up to {MAX_REGEX_CHARACTERS} characters"
+        elif not _fit([self.grammar or ""], MAX_GRAMMAR_CHARACTERS):
+            fault = f"a grammar as a string of up to {MAX_GRAMMAR_CHARACTERS} characters"
+        elif self.choice is not None and not (self.choice and _fit(self.choice, MAX_GRAMMAR_CHARACTERS)):
+            fault = f"a choice as a list of strings, of up to {MAX_GRAMMAR_CHARACTERS} characters"
         else:
-            given = (self.regex, self.grammar, self.whitespace_pattern)
-            texts = [*choice, *(text for text in given if text is not None)]
-            if _are_strings(texts) and sum(map(len, texts)) <= MAX_CONSTRAINT_CHARACTERS:
-                return
-            fault = (
-                f"takes a regex, grammar or choice as up to {MAX_CONSTRAINT_CHARACTERS} characters"
-            )
-        raise InvalidRequestError(f"A structured output {fault}.", "structured_outputs")
+            return
+        raise InvalidRequestError(f"A structured output takes {fault}.", "structured_outputs")
 
     @property
     def is_json(self) -> bool:
@@ -221,6 +219,10 @@ class SamplingParams:
 
 def _are_strings(values: Sequence[Any]) -> bool:
     return not isinstance(values, str) and all(isinstance(value, str) for value in values)
+
+
+def _fit(texts: Sequence[str], max_characters: int) -> bool:
+    return _are_strings(texts) and sum(len(text) or 1 for text in texts) <= max_characters
 
 
 def _check_phrases(name: str, phrases: Sequence[str]) -> None:

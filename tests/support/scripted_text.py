@@ -6,8 +6,10 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import tokenizers
 
+from tests.support.checkpoints import SHARED
 from tokenmill import SamplingParams
 from tokenmill.events import fold
 from tokenmill.grammars.compiler import GrammarCompiler
@@ -41,6 +43,12 @@ def byte_tokenizer(specials=MARKERS, added=()):
     backend.add_special_tokens([END, "<s>", *specials])
     backend.add_tokens(list(added))
     return Tokenizer(backend, {"eos_token": END, "bos_token": "<s>"})
+
+
+# Families differ in which of their markers are special tokens.
+each_vocabulary = pytest.mark.parametrize(
+    "tokenizer", [byte_tokenizer(), byte_tokenizer(())], ids=["special", "plain"]
+)
 
 
 @functools.cache
@@ -100,9 +108,9 @@ class ScriptedModel:
         return [*self.tokenizer.encode(text, False), self.end_id]
 
     def allows(self, prepared, text):
-        """Whether the grammar lets the model write this, and then end."""
+        """Whether the grammar lets the model write this text and then end; or these ids."""
         matcher = self._start(prepared)
-        for token_id in self.ids_of(text):
+        for token_id in self.ids_of(text) if isinstance(text, str) else text:
             if not self._allowed(matcher)[token_id]:
                 return False
             matcher.advance([token_id])
@@ -126,16 +134,13 @@ class ScriptedModel:
         (reply,) = fold(self.events(prepared, updates))
         return reply.choices[0]
 
-    def babble(self, prepared, seed, start="", max_tokens=600):
+    def babble(self, prepared, seed, max_tokens=600):
         """The choice, when any token that the grammar allows may come. Markers are likelier."""
         rng, matcher = random.Random(seed), self._start(prepared)
         texts = list(map(self.tokenizer.token_bytes, range(self.source.vocab_size)))
         weights = np.array([200 if len(t) > 1 else 20 if t in b"\"'}])<>\n" else 1 for t in texts])
-        token_ids = self.tokenizer.encode(start, False)
-        for token_id in token_ids:
-            matcher.advance([token_id])
         closings = [self.ids_of(text)[:-1] for text in self.template.tool_format.markers if text]
-        planned = []
+        token_ids, planned = [], []
         while not matcher.has_ended and len(token_ids) < max_tokens:
             allowed = self._allowed(matcher)
             assert allowed.any(), (matcher.error, self.tokenizer.decode(token_ids))
@@ -155,6 +160,13 @@ class ScriptedModel:
         mask = np.zeros(matcher.num_mask_words, np.uint32)
         matcher.fill_mask(mask, may_stop=True, banned_ids=())
         return np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.source.vocab_size] > 0
+
+
+def real_model(name, tokenizer=None):
+    path = SHARED / f"templates/{name}.jinja"
+    if not path.exists():
+        pytest.skip("needs the real templates")
+    return ScriptedModel(path.read_text(), tokenizer=tokenizer)
 
 
 def splits_of(text, num_random=3):

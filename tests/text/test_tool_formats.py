@@ -9,9 +9,8 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from tests.support.checkpoints import SHARED
 from tests.support.schemas import random_schema
-from tests.support.scripted_text import END, ScriptedModel, byte_tokenizer, splits_of
+from tests.support.scripted_text import END, ScriptedModel, each_vocabulary, real_model, splits_of
 from tokenmill.request import Chat, Message, NamedTool, Tool, ToolCall
 from tokenmill.text.tools.registry import FORMATS
 
@@ -99,10 +98,6 @@ TEMPLATES = {
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 each_template = pytest.mark.parametrize("name", TEMPLATES)
-# Families differ in which of their markers are special tokens.
-each_vocabulary = pytest.mark.parametrize(
-    "tokenizer", [byte_tokenizer(), byte_tokenizer(())], ids=["special", "plain"]
-)
 
 
 def calls_of(choice):
@@ -111,13 +106,6 @@ def calls_of(choice):
 
 def as_history(calls):
     return [ToolCall(f"call_{i}", name, json.dumps(given)) for i, (name, given) in enumerate(calls)]
-
-
-def real_model(name, tokenizer=None):
-    path = SHARED / f"templates/{name}.jinja"
-    if not path.exists():
-        pytest.skip("needs the real templates")
-    return ScriptedModel(path.read_text(), tokenizer=tokenizer)
 
 
 def assert_round_trip(model, chat, text, calls):

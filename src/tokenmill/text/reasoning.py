@@ -21,7 +21,8 @@ class ReasoningFormat:
         return prompt_ending.rstrip().endswith(self.opening)
 
     def is_closed_after(self, prompt_ending: str) -> bool:
-        return prompt_ending.rstrip().endswith(self.closing)
+        # Where the answer has an opening, the closing only starts a message, as any prompt does.
+        return prompt_ending.rstrip().endswith(self.closing) and not self.answer_openings
 
 
 # By what shows in the chat template.

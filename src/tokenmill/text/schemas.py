@@ -6,12 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from tokenmill.request import MAX_REGEX_CHARACTERS
+
 Schema = dict[str, Any]
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_DEPTH = 64
 MAX_PROPERTIES = 256  # of one object
 MAX_REFERENCED = 256
+# Of all that is referred to. llguidance follows references by recursion, and at twice this depth
+# it overflows its stack.
+MAX_SUMMED_DEPTH = 800
 
 _DATA = frozenset({"const", "enum", "default", "examples", "required"})
 _SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
@@ -45,13 +50,17 @@ def clean_schema(given: str | Mapping[str, Any]) -> Schema:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
     if not isinstance(parsed, dict):
         raise SchemaError("it must be a JSON object")
-    _check_depth(parsed)
+    if _depth_of(parsed) > MAX_DEPTH:
+        raise SchemaError(f"it is nested over {MAX_DEPTH} deep")
 
     references: set[str] = set()
     root: Schema = map_schemas(parsed, lambda schema: _clean(schema, references, schema is parsed))
     if len(references) > MAX_REFERENCED:
         raise SchemaError(f"it refers to over {MAX_REFERENCED} definitions")
-    _check_has_end(root, {reference: resolve(root, reference) for reference in references})
+    targets = {reference: resolve(root, reference) for reference in references}
+    if sum(map(_depth_of, targets.values())) > MAX_SUMMED_DEPTH:
+        raise SchemaError(f"its definitions are nested over {MAX_SUMMED_DEPTH} deep in all")
+    _check_has_end(root, targets)
     return root
 
 
@@ -81,13 +90,12 @@ def resolve(root: Schema, reference: str) -> Any:
     return target
 
 
-def _check_depth(root: Schema) -> None:
-    level: list[Any] = [root]
-    for _ in range(MAX_DEPTH):
-        items = (i for own in level for i in (own.values() if isinstance(own, dict) else own))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
-            return
-    raise SchemaError(f"it is nested over {MAX_DEPTH} deep")
+def _depth_of(value: Any) -> int:
+    depth, items = 0, [value]
+    while level := [item for item in items if isinstance(item, dict | list)]:
+        depth += 1
+        items = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+    return depth
 
 
 def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
@@ -102,6 +110,9 @@ def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
         raise SchemaError("a $ref within a nested $id is not supported")
     if any(len(_listed(schema, key)) > MAX_PROPERTIES for key in ("properties", "required")):
         raise SchemaError(f"an object has over {MAX_PROPERTIES} properties")
+    patterns = [schema.get("pattern"), *_listed(schema, "patternProperties")]
+    if any(len(str(pattern)) > MAX_REGEX_CHARACTERS for pattern in patterns):
+        raise SchemaError(f"a pattern has over {MAX_REGEX_CHARACTERS} characters")
     fewest = schema.get("minProperties")
     if isinstance(fewest, int | float) and fewest > max(len(_listed(schema, "required")), 1):
         # A grammar cannot keep a key from coming twice.

@@ -10,6 +10,8 @@ from tokenmill.text.schemas import SchemaError, clean_schema
 FIELD = "structured_outputs"
 # llguidance compiles by recursion, and some 3,000 levels overflow its stack.
 _MAX_RULES_AND_GROUPS = 1000
+_MAX_OPTIONALS = 4096  # a long run of them is very slow to compile
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:)", re.MULTILINE)
 # Strings, regexes and comments; or else what can open a level.
 _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([:(\[])')
 
@@ -30,19 +32,30 @@ def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
 
 def _check_grammar(given: str) -> str:
     """As Lark. It must compile alone, so that it cannot reach out of the braces around it."""
-    from llguidance.gbnf_to_lark import any_to_lark
+    grammar = given.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not _LARK_START.search(grammar):
+        _check_count(grammar.count("::="), _MAX_RULES_AND_GROUPS, "rules and groups")
+        grammar = _convert_gbnf(grammar)
+    num_levels = sum(map(bool, _LARK_TOKEN.findall(grammar)))
+    _check_count(num_levels, _MAX_RULES_AND_GROUPS, "rules and groups")
+    _check_count(grammar.count("?") + grammar.count("*"), _MAX_OPTIONALS, "optional parts")
+    if fault := find_fault(grammar):
+        raise InvalidRequestError(f"The grammar does not compile: {fault}", FIELD)
+    return grammar
+
+
+def _convert_gbnf(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     try:
-        grammar = str(any_to_lark(given.removeprefix("\ufeff").replace("\r\n", "\n")))
+        return str(gbnf_to_lark(grammar))
     except Exception as error:  # the converter raises nothing narrower
         raise InvalidRequestError(
             f"The grammar is neither Lark with a rule `start` nor GBNF with a rule `root`: {error}",
             FIELD,
         ) from error
-    if sum(map(bool, _LARK_TOKEN.findall(grammar))) > _MAX_RULES_AND_GROUPS:
-        raise InvalidRequestError(
-            f"The grammar has over {_MAX_RULES_AND_GROUPS} rules and groups. Simplify it.", FIELD
-        )
-    if fault := find_fault(grammar):
-        raise InvalidRequestError(f"The grammar does not compile: {fault}", FIELD)
-    return grammar
+
+
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"The grammar has over {limit} {what}. Simplify it.", FIELD)
