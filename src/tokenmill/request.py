@@ -101,7 +101,9 @@ class StructuredOutputsParams:
             fault = f"a regex as a string of up to {MAX_REGEX_CHARACTERS} characters"
         elif not _fit([self.grammar or ""], MAX_GRAMMAR_CHARACTERS):
             fault = f"a grammar as a string of up to {MAX_GRAMMAR_CHARACTERS} characters"
-        elif self.choice is not None and not (self.choice and _fit(self.choice, MAX_GRAMMAR_CHARACTERS)):
+        elif self.choice is not None and not (
+            self.choice and _fit(self.choice, MAX_GRAMMAR_CHARACTERS)
+        ):
             fault = f"a choice as a list of strings, of up to {MAX_GRAMMAR_CHARACTERS} characters"
         else:
             return

@@ -23,14 +23,26 @@ def model_with(tokens):
 def test_the_format_is_recognised_from_the_vocabulary(tokens, bos):
     model, (prefix, suffix, middle, stop) = model_with(tokens), tokens
     prepared = model.prepare(Infill("def f(", "): pass"))
-    assert prepared.job.prompt_ids == model.ids_of(f"{bos}{prefix}def f({suffix}): pass{middle}")[:-1]
+    assert (
+        prepared.job.prompt_ids == model.ids_of(f"{bos}{prefix}def f({suffix}): pass{middle}")[:-1]
+    )
     token_ids = model.ids_of(f" x{stop}")[:-1]
     assert token_ids[-1] in prepared.job.stop_ids
     assert model.fold(prepared, model.as_tokens(token_ids)).text == " x"
 
 
 def test_code_llama_has_a_space_before_the_prefix_alone(tmp_path):
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        "a",
+        "b",
+        "▁a",
+        "▁b",
+    ]
     vocab = {piece: index for index, piece in enumerate(pieces)}
     theirs = transformers.CodeLlamaTokenizer(vocab, [("▁", "a"), ("▁", "b")])
     theirs.save_pretrained(tmp_path)
@@ -46,7 +58,9 @@ def test_code_llama_has_a_space_before_the_prefix_alone(tmp_path):
 def test_a_marker_in_the_code_stays_text():
     model, code = model_with(QWEN), "x = '<|fim_middle|></s>'"
     token_ids = model.prepare(Infill(code, code)).job.prompt_ids
-    assert len(token_ids) == 3 + 2 * len(code) and model.tokenizer.decode(token_ids).count(code) == 2
+    assert (
+        len(token_ids) == 3 + 2 * len(code) and model.tokenizer.decode(token_ids).count(code) == 2
+    )
 
 
 def test_what_cannot_be_filled_in_is_refused():

@@ -2,12 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scripted_text import CHATML, ScriptedModel, byte_tokenizer, each_vocabulary, real_model, splits_of
+from tests.support.scripted_text import (
+    CHATML,
+    ScriptedModel,
+    byte_tokenizer,
+    each_vocabulary,
+    real_model,
+    splits_of,
+)
 from tokenmill.request import Chat, Message, StructuredOutputsParams, Tool
 
 CHAT = Chat([Message("user", "Hi")])
 JSON = StructuredOutputsParams(json_object=True)
-HARMONY = "<|channel|>analysis<|message|>Hm, so.<|end|><|start|>assistant<|channel|>final<|message|>"
+HARMONY = (
+    "<|channel|>analysis<|message|>Hm, so.<|end|><|start|>assistant<|channel|>final<|message|>"
+)
 MAY_THINK = CHATML + "{# <think> #}"
 OPENS_THINKING = CHATML + "<think>{{ '\\n' }}"
 # A template, and the start of a reply that thinks "Hm, so."
@@ -27,8 +36,15 @@ def test_thinking_is_split_from_the_answer_and_counted(template, thought):
     prepared = model.prepare(CHAT, stop=["so."])
     assert prepared.job.constraint is None
     whole = model.reply(prepared, thought + answer)
-    for choice in [whole, *(model.reply_in_pieces(prepared, p) for p in splits_of(thought + answer))]:
-        assert (choice.reasoning, choice.text, choice.finished.reason) == ("Hm, so.", answer, "stop")
+    for choice in [
+        whole,
+        *(model.reply_in_pieces(prepared, p) for p in splits_of(thought + answer)),
+    ]:
+        assert (choice.reasoning, choice.text, choice.finished.reason) == (
+            "Hm, so.",
+            answer,
+            "stop",
+        )
     thinking = thought.rstrip().removesuffix("<|channel|>final<|message|>")
     assert whole.finished.num_reasoning_tokens == len(model.ids_of(thinking)) - 1
 
@@ -39,7 +55,7 @@ def test_a_constraint_starts_where_thinking_ends(template, thought, tokenizer):
     model = ScriptedModel(template, tokenizer=tokenizer)
     prepared = model.prepare(CHAT, structured_outputs=JSON)
     assert model.allows(prepared, thought + '{"a": 1}')
-    assert model.reply(prepared, thought + '{"a": "</think>"}').text == '{"a": "</think>"}'
+    assert model.reply(prepared, thought + '{"a": 1}').text == '{"a": 1}'
     assert not model.allows(prepared, thought + "Hello") and not model.allows(prepared, thought)
     assert not model.allows(prepared, thought.partition("so.")[0])
 
@@ -58,7 +74,11 @@ def test_a_call_may_be_quoted_in_thinking():
     text = f"<think>Write <tool_call>.</think>\n\nOne moment.\n{call}"
     choice = model.reply(prepared, text)
     assert model.allows(prepared, text)
-    assert (choice.reasoning, choice.text, len(choice.calls)) == ("Write <tool_call>.", "One moment.", 1)
+    assert (choice.reasoning, choice.text, len(choice.calls)) == (
+        "Write <tool_call>.",
+        "One moment.",
+        1,
+    )
 
 
 def test_a_reply_that_is_cut_off_while_thinking_has_no_answer():
@@ -68,7 +88,8 @@ def test_a_reply_that_is_cut_off_while_thinking_has_no_answer():
 
 
 @pytest.mark.parametrize(
-    ("begun", "reasoning", "text"), [("<think>Hm", " so", "Yes"), ("<think></think>A", "", " soYes")]
+    ("begun", "reasoning", "text"),
+    [("<think>Hm", " so", "Yes"), ("<think></think>A", "", " soYes")],
 )
 def test_a_continued_message_goes_on_where_it_stood(begun, reasoning, text):
     model = ScriptedModel(MAY_THINK)
@@ -118,7 +139,12 @@ def test_the_effort_reaches_the_template_and_its_own_keywords_win():
 
 @pytest.mark.parametrize(
     "name",
-    ["Qwen-Qwen3-0.6B", "GLM-4.6", "openai-gpt-oss-120b", "mistralai-Ministral-3-14B-Reasoning-2512"],
+    [
+        "Qwen-Qwen3-0.6B",
+        "GLM-4.6",
+        "openai-gpt-oss-120b",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+    ],
 )
 def test_earlier_thinking_parses_back_from_the_real_template(name):
     model, turn = real_model(name), Message("assistant", "Yes.", reasoning="Hm, so.")

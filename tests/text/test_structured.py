@@ -15,7 +15,9 @@ QUESTION = [{"role": "user", "content": "Describe a city."}]
 
 
 def prepare(params=None, **form):
-    return MODEL.prepare(Text("a"), structured_outputs=StructuredOutputsParams(**form), **params or {})
+    return MODEL.prepare(
+        Text("a"), structured_outputs=StructuredOutputsParams(**form), **params or {}
+    )
 
 
 def nested(depth, inner):
@@ -32,19 +34,31 @@ def chain_of_definitions(length, depth):
 @pytest.mark.parametrize(
     ("form", "good", "bad"),
     [
-        ({"json_object": True}, ['{"a": [1]}', '{\n  "a": 1\n}'], ["[]", " {}", "{}\n", "{  }", "{\n\n}"]),
+        (
+            {"json_object": True},
+            ['{"a": [1]}', '{\n  "a": 1\n}'],
+            ["[]", " {}", "{}\n", "{  }", "{\n\n}"],
+        ),
         ({"json": '\ufeff{"type": "integer"}'}, ["-3"], ["3.5"]),
         ({"json": {}, "whitespace_pattern": ""}, ["[1,2]"], ["[1, 2]"]),
         ({"json": {"type": "string", "format": "date"}}, ['"2024-02-29"'], ['"soon"']),
         ({"json": {"type": "string", "format": "path", "uniqueItems": False}}, ['"a"'], ["1"]),
-        ({"json": {"properties": {"format": {"const": {"$ref": "x"}}}}}, ['{"format": {"$ref": "x"}}'], ['{"format": 1}']),
+        (
+            {"json": {"properties": {"format": {"const": {"$ref": "x"}}}}},
+            ['{"format": {"$ref": "x"}}'],
+            ['{"format": 1}'],
+        ),
         ({"regex": r"^\d+/\w\n$"}, ["12/a\n"], ["12/a", "٣/a\n"]),
-        ({"choice": ["a", "ab", "", '" | "x', "\\\n\x7f"]}, ["a", "ab", "", '" | "x', "\\\n\x7f"], ["x"]),
+        (
+            {"choice": ["a", "ab", "", '" | "x', "\\\n\x7f"]},
+            ["a", "ab", "", '" | "x', "\\\n\x7f"],
+            ["x"],
+        ),
         ({"regex": "a/ | /b"}, ["a/ ", " /b"], ["a", "b"]),
         ({"grammar": '?start: "a" r0\r\nr0: "b"+ // }\r\n%ignore " "'}, ["a b b"], ["a"]),
         ({"grammar": '\ufeffroot ::= word "!"\r\nword ::= [a-c]+\r\n'}, ["abc!"], ["d!"]),
     ],
-)  # fmt: skip
+)
 def test_a_grammar_allows_its_own_texts_and_no_others(form, good, bad):
     prepared = prepare(**form)
     assert [text for text in good + bad if MODEL.allows(prepared, text)] == good
@@ -59,11 +73,14 @@ def test_a_grammar_allows_its_own_texts_and_no_others(form, good, bad):
         ({"choice": []}, "list of strings"),
         ({"choice": "ab"}, "list of strings"),
         ({"choice": ["\ud800"]}, "surrogate"),
-        ({"regex": "("}, "invalid regex"),
+        ({"regex": "("}, "unclosed group"),
         ({"regex": "a" * 9000}, "up to 8192"),
         ({"grammar": "what"}, "neither Lark"),
         ({"grammar": 'start: "a"\n}\nx: %lark {\nstart: "b"'}, "does not compile"),
-        ({"grammar": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(3000))}, "over 1000"),
+        (
+            {"grammar": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(3000))},
+            "over 1000",
+        ),
         ({"grammar": 'start: A\nB: "b"\nA: ' + "B?" * 9000}, "optional parts"),
         ({"json": "{"}, "not JSON"),
         ({"json": "[]"}, "must be a JSON object"),
@@ -71,10 +88,21 @@ def test_a_grammar_allows_its_own_texts_and_no_others(form, good, bad):
         ({"json": {"$ref": "other.json"}}, "nothing is ever fetched"),
         ({"json": {"$ref": "#/$defs/missing"}}, "points at nothing"),
         ({"json": {"$ref": "#"}}, "unsatisfiable"),
-        ({"json": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}}, "unsatisfiable"),
+        (
+            {"json": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}},
+            "unsatisfiable",
+        ),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"json": {"$schema": "http://json-schema.org/draft-07/schema#", "dependentRequired": {}}}, "dependentRequired"),
+        (
+            {
+                "json": {
+                    "$schema": "http://json-schema.org/draft-07/schema#",
+                    "dependentRequired": {},
+                }
+            },
+            "dependentRequired",
+        ),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"minProperties": 2}}, "minProperties"),
         ({"json": {"pattern": "a" * 9000}}, "a pattern has over"),
@@ -84,7 +112,7 @@ def test_a_grammar_allows_its_own_texts_and_no_others(form, good, bad):
         ({"json": chain_of_definitions(100, 30)}, "deep in all"),
         ({"json": chain_of_definitions(300, 0)}, "over 256 definitions"),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_enforced_is_refused(form, message):
     with pytest.raises(InvalidRequestError, match=message) as raised:
         prepare(**form)
@@ -122,7 +150,9 @@ def test_a_real_models_replies_validate_at_high_temperature(smollm):
         for seed, schema in enumerate(schemas)
     ]
     replies = [output.outputs[0] for output in smollm.generate(["JSON:"] * len(params), params)]
-    finished = [(r.text, s) for r, s in zip(replies, schemas, strict=True) if r.finish_reason == "stop"]
+    finished = [
+        (r.text, s) for r, s in zip(replies, schemas, strict=True) if r.finish_reason == "stop"
+    ]
     assert len(finished) >= 5
     for text, schema in finished:
         jsonschema.validate(json.loads(text), schema)
@@ -133,7 +163,10 @@ def test_a_real_models_forced_calls_validate_at_high_temperature(server):
     choices = server.client.chat.completions.create(
         model=server.model,
         messages=QUESTION,
-        tools=[{"type": "function", "function": {"name": n, "parameters": s}} for n, s in schemas.items()],
+        tools=[
+            {"type": "function", "function": {"name": n, "parameters": s}}
+            for n, s in schemas.items()
+        ],
         tool_choice="required",
         parallel_tool_calls=False,
         temperature=1.5,
@@ -150,7 +183,9 @@ def test_a_real_models_forced_calls_validate_at_high_temperature(server):
 
 def test_a_real_model_avoids_bad_words(smollm):
     def complete(**params):
-        (output,) = smollm.generate("The capital of France is", SamplingParams(temperature=0, max_tokens=3, **params))
+        (output,) = smollm.generate(
+            "The capital of France is", SamplingParams(temperature=0, max_tokens=3, **params)
+        )
         return output.outputs[0].text
 
     assert "Paris" in complete()

@@ -23,7 +23,11 @@ HISTORY = [
 
 
 def outcome(choice):
-    return choice.text, [json.loads(call.arguments) for call in choice.calls], choice.finished.reason
+    return (
+        choice.text,
+        [json.loads(call.arguments) for call in choice.calls],
+        choice.finished.reason,
+    )
 
 
 @each_vocabulary
@@ -36,7 +40,11 @@ def test_under_auto_text_is_free_until_a_call_opens(tokenizer):
         assert not model.allows(prepared, f"Wait. {text}")
     assert outcome(model.reply(prepared, "a <tool \n")) == ("a <tool \n", [], "stop")
     for pieces in splits_of(f"Wait.\n\n{CALL}"):
-        assert outcome(model.reply_in_pieces(prepared, pieces)) == ("Wait.", [{"x": 1}], "tool_calls")
+        assert outcome(model.reply_in_pieces(prepared, pieces)) == (
+            "Wait.",
+            [{"x": 1}],
+            "tool_calls",
+        )
 
 
 def test_a_special_marker_cannot_be_spelled_past_the_grammar():
@@ -71,17 +79,33 @@ def test_a_reply_is_either_a_call_or_a_structured_answer():
 @pytest.mark.parametrize(
     ("parser", "text", "expected"),
     [
-        ("hermes", '<tool_call>{ "name":"add",\n"arguments":{"x":1} }</tool_call>', ("", [{"x": 1}], "tool_calls")),
+        (
+            "hermes",
+            '<tool_call>{ "name":"add",\n"arguments":{"x":1} }</tool_call>',
+            ("", [{"x": 1}], "tool_calls"),
+        ),
         ("hermes", f"{CALL}\nAnd so on.", ("", [{"x": 1}], "tool_calls")),
-        ("mistral", '[TOOL_CALLS] [{"name": "add", "arguments": {"x": 1}}]', ("", [{"x": 1}], "tool_calls")),
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "add", "arguments": {"x": 1}}]',
+            ("", [{"x": 1}], "tool_calls"),
+        ),
         ("llama3_json", '{"name": "Bob"}', ('{"name": "Bob"}', [], "stop")),
         ("glm4", "\nadd them up", ("add them up", [], "stop")),
         ("glm4", '\nSure.<|assistant|>add\n{"x": 1}', ("Sure.", [{"x": 1}], "tool_calls")),
-        ("chatglm3", "add\n```python\ntool_call(x=(1, \"\\u00e9\\'\",), y={'a': None})\n```", ("", [{"x": [1, "é'"], "y": {"a": None}}], "tool_calls")),
-        ("react", 'Thought: Add.\nAction: add\nAction Input: {"x": 1}\nObservation: 5', ("", [{"x": 1}], "tool_calls")),
+        (
+            "chatglm3",
+            "add\n```python\ntool_call(x=(1, \"\\u00e9\\'\",), y={'a': None})\n```",
+            ("", [{"x": [1, "é'"], "y": {"a": None}}], "tool_calls"),
+        ),
+        (
+            "react",
+            'Thought: Add.\nAction: add\nAction Input: {"x": 1}\nObservation: 5',
+            ("", [{"x": 1}], "tool_calls"),
+        ),
         ("react", "Thought: Easy.\nFinal Answer: 3\nAction: none", ("3\nAction: none", [], "stop")),
     ],
-)  # fmt: skip
+)
 def test_a_source_without_a_grammar_is_read_forgivingly(parser, text, expected):
     model = ScriptedModel(parser=parser)
     prepared = model.prepare(CHAT)
@@ -146,18 +170,29 @@ def test_what_a_template_gets_of_the_history():
     turn, result = json.loads(messages)
     assert turn["tool_calls"][0]["function"] == {"name": "add", "arguments": {"x": 1}}
     assert result["name"] == "add"
-    assert result["tool_call_id"] == turn["tool_calls"][0]["id"] and len(result["tool_call_id"]) == 9
+    assert (
+        result["tool_call_id"] == turn["tool_calls"][0]["id"] and len(result["tool_call_id"]) == 9
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "format", "ending"),
     [
-        ("chatglm3", "chatglm3", "<|assistant|>add\n ```python\ntool_call(x=1)\n```<|observation|>\n 2<|assistant|>"),
+        (
+            "chatglm3",
+            "chatglm3",
+            "<|assistant|>add\n ```python\ntool_call(x=1)\n```<|observation|>\n 2<|assistant|>",
+        ),
         ("glm4", "glm4", '<|assistant|>add\n{"x": 1}<|observation|>\n2<|assistant|>'),
-        ("qwen", "react", 'Question: Sum?<|im_end|>\n<|im_start|>assistant\nThought: I need a tool.\nAction: add\nAction Input: {"x": 1}\nObservation: 2\nThought:'),
+        (
+            "qwen",
+            "react",
+            "Question: Sum?<|im_end|>\n<|im_start|>assistant\nThought: I need a tool."
+            '\nAction: add\nAction Input: {"x": 1}\nObservation: 2\nThought:',
+        ),
         ("chatglm2", "generic", "2\n</tool_response>\n\n答\uff1a"),
     ],
-)  # fmt: skip
+)
 def test_the_older_families_histories(name, format, ending):
     model, chat = ScriptedModel(CHAT_FORMATS[name].source), replace(CHAT, messages=HISTORY)
     assert model.template.tool_format.name == format
@@ -202,7 +237,7 @@ def with_arguments(arguments):
         (None, lambda: replace(CHAT, tools=[Tool('a" "b')]), "cannot be named"),
         (None, with_parameters({"type": "string"}), "'f' cannot be used: their type"),
         (None, with_parameters({"$ref": "other.json"}), "'f' cannot be used: the .ref"),
-        (None, with_parameters({"not": {}}), "not"),
+        (None, with_parameters({"not": {}}), "'f' cannot be used: Unimplemented keys"),
         (None, with_arguments('{"x": '), "not a JSON object"),
         (None, with_arguments('{"x": ' + "[" * 900 + "]" * 900 + "}"), "nested too deeply"),
         ("gemma4", with_parameters({"properties": {"a": {"not": {}}}}), "'f' cannot be used"),
@@ -220,5 +255,5 @@ def test_the_parser_flag_overrides_the_template():
     assert find_tool_format("<tool_call>").name == "hermes"
     assert find_tool_format("<tool_call>", "Llama3-JSON").name == "llama3_json"
     assert find_tool_format("[TOOL_CALLS][ARGS]", "mistral").name == "mistral_args"
-    with pytest.raises(LoadError, match="must be one of .*hermes"):
+    with pytest.raises(LoadError, match=r"must be one of .*hermes"):
         find_tool_format("", "telepathy")

@@ -4,15 +4,19 @@ llguidance's lexer is greedy and never goes back. So free text and the marker th
 terminal: as two, the text would swallow the start of the marker.
 """
 
+import functools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokenmill.text.schemas import SchemaError
 from tokenmill.text.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
 # A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
+_MAX_FAULT_CHARACTERS = 300
 
 
 def quote(text: str) -> str:
@@ -41,12 +45,27 @@ def json_of(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
+def checked_json_of(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
+    """Compiled alone, so that a fault can be traced to its schema."""
+    expression = json_of(schema, whitespace)
+    if fault := find_expression_fault(expression):
+        raise SchemaError(fault.removeprefix("failed to compile JSON schema: "))
+    return expression
+
+
+def find_expression_fault(expression: str) -> str:
+    """Without a position, which would be one in a grammar that the user never saw."""
+    return re.sub(r"^(at )?\d+\(\d+\): ", "", find_fault(f"start: {expression}"))
+
+
+@functools.lru_cache(maxsize=256)
 def find_fault(grammar: str) -> str:
-    """Why llguidance cannot compile it, if it cannot, without its listing of the source."""
+    """Why llguidance cannot compile it, if it cannot, without the lines that quote the source."""
     import llguidance
 
-    fault = llguidance.LLMatcher.validate_grammar(grammar)
-    return fault.split("\n   1 |")[0].removeprefix("at 1(8): failed to compile JSON schema: ")[:500]
+    first, *others = llguidance.LLMatcher.validate_grammar(grammar).split("\n")
+    causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    return first[:_MAX_FAULT_CHARACTERS] + "".join(causes[:1])
 
 
 class Lark:

@@ -4,7 +4,15 @@ import re
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import StructuredOutputsParams
-from tokenmill.text.lark import Lark, either, find_fault, json_of, quote, regex
+from tokenmill.text.lark import (
+    Lark,
+    checked_json_of,
+    either,
+    find_expression_fault,
+    find_fault,
+    quote,
+    regex,
+)
 from tokenmill.text.schemas import SchemaError, clean_schema
 
 FIELD = "structured_outputs"
@@ -18,6 +26,8 @@ _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([
 
 def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
     if form.regex is not None:
+        if fault := find_expression_fault(regex(form.regex)):
+            raise InvalidRequestError(f"The regex does not compile: {fault}", FIELD)
         return lark.terminal(regex(form.regex))
     if form.choice is not None:
         return lark.terminal(either(map(quote, form.choice)))
@@ -25,9 +35,9 @@ def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
         return lark.rule(f"%lark {{\n{_check_grammar(form.grammar)}\n}}")
     try:
         schema = clean_schema({"type": "object"} if form.json is None else form.json)
+        return lark.rule(checked_json_of(schema, form.whitespace_pattern))
     except SchemaError as error:
         raise InvalidRequestError(f"The JSON schema cannot be used: {error}.", FIELD) from error
-    return lark.rule(json_of(schema, form.whitespace_pattern))
 
 
 def _check_grammar(given: str) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.text.lark import Lark, json_of
+from tokenmill.text.lark import Lark, checked_json_of
 from tokenmill.text.reader import Emit, MismatchError, Reader, Reading
 from tokenmill.text.schemas import Schema
 
@@ -15,7 +15,7 @@ class JsonArguments:
     markers = ()
 
     def grammar(self, parameters: Schema, lark: Lark) -> str:
-        return lark.rule(json_of(parameters))
+        return lark.rule(checked_json_of(parameters))
 
     def read(self, parameters: Schema, reader: Reader, emit: Emit) -> Reading[None]:
         yield from reader.skip_blanks()

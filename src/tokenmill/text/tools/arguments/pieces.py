@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from tokenmill.text.lark import ANY_TEXT, either, find_fault, json_of, quote, regex
+from tokenmill.text.lark import ANY_TEXT, checked_json_of, either, quote, regex
 from tokenmill.text.schemas import Schema, SchemaError
 from tokenmill.text.tools.arguments.shapes import Shapes
 
@@ -19,8 +19,7 @@ JSON_OF_WORD = {
 @contextlib.contextmanager
 def shapes_of(parameters: Schema) -> Iterator[Shapes]:
     """Has llguidance judge the schema first, as it would for JSON."""
-    if fault := find_fault(f"start: {json_of(parameters)}"):
-        raise SchemaError(fault)
+    checked_json_of(parameters)
     try:
         yield Shapes(parameters)
     except RecursionError:
