@@ -6,8 +6,7 @@ import fastapi
 import pytest
 from fastapi.testclient import TestClient
 
-from tokenmill import LoadError
-from tokenmill.server.app import create_app
+from tokenmill import LoadError, create_app
 
 REQUEST = {"prompt": [5, 6], "max_tokens": 2, "ignore_eos": True}
 

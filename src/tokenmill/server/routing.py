@@ -61,11 +61,9 @@ def _route(path: str, method: str, offers: Sequence[Offer]) -> Route:
         fields = parse_object(await read_body(http)) if fallback.endpoint.body else {}
         claims = (o for o in offers if o.endpoint.when and o.endpoint.when(http, fields))
         http.scope[_DIALECT_KEY], endpoint = next(claims, fallback)
-        arguments: list[object] = (
-            [validate(endpoint.body, fields), http] if endpoint.body else [http]
-        )
+        body = [validate(endpoint.body, fields)] if endpoint.body else []
         if inspect.iscoroutinefunction(endpoint.handle):
-            return as_response(await endpoint.handle(*arguments))
-        return await run_in_threadpool(lambda: as_response(endpoint.handle(*arguments)))
+            return as_response(await endpoint.handle(*body, http))
+        return await run_in_threadpool(lambda: as_response(endpoint.handle(*body, http)))
 
     return Route(path, respond, methods=[method])
