@@ -153,13 +153,14 @@ def test_a_bad_prompt_in_a_batch_is_pointed_out(llm):
 def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(tiny):
     script = f"""
 import signal, threading, tokenmill
-from tokenmill.engine.core import EngineCore
-llm, step = tokenmill.LLM({str(tiny("llama"))!r}, threads=1, max_num_seqs=4), EngineCore.step
-def interrupt(core):
-    EngineCore.step = step
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+from tokenmill.llm.progress import Progress
+llm, count = tokenmill.LLM({str(tiny("llama"))!r}, threads=1, max_num_seqs=4), Progress.count
+def interrupt_soon(progress, event):
+    Progress.count = count
+    threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    return event
 signal.signal(signal.SIGINT, signal.default_int_handler)
-EngineCore.step = interrupt
+Progress.count = interrupt_soon
 try:
     llm.generate([[5]] * 9, tokenmill.SamplingParams(n=128, max_tokens=690, ignore_eos=True))
 except KeyboardInterrupt:
