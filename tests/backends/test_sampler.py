@@ -28,11 +28,12 @@ def sample(
 
     def column(values):
         matrix = np.array(values, np.float32)[:, None]
-        return program.pack([matrix], FLOAT32, NONE, NONE, FLOAT32, False)
+        return program.pack([matrix], [FLOAT32], NONE, NONE, FLOAT32, False)
 
     ones = program.embed_tokens(column([1] * len(logits)))
     qkv = program.matmul(ones, column([1] * 3), _native.Activation.none, None)
-    program.sample(program.picked_rows(program.attention(qkv, None, 1, 1, 1, 1.0)), column(logits))
+    one_head = _native.AttentionLayer(1, 1, 1, 1.0, 0, 0.0, [], 0, False, [], [], 0.0)
+    program.sample(program.picked_rows(program.attention(qkv, None, one_head)), column(logits), 0)
     program.allocate_cache(1)
 
     bias = bias or {}

@@ -154,20 +154,21 @@ def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(tiny):
     script = f"""
 import signal, threading, tokenmill
 from tokenmill.llm.progress import Progress
-llm, count = tokenmill.LLM({str(tiny("llama"))!r}, threads=1, max_num_seqs=4), Progress.count
-def interrupt_soon(progress, event):
-    Progress.count = count
-    threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    return event
+llm = tokenmill.LLM({str(tiny("llama"))!r}, threads=1, max_num_seqs=4)
+is_under_way, main_thread = threading.Event(), threading.get_ident()
+Progress.count = lambda progress, event: is_under_way.set() or event
+def press_ctrl_c():
+    is_under_way.wait()
+    signal.pthread_kill(main_thread, signal.SIGINT)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-Progress.count = interrupt_soon
+threading.Thread(target=press_ctrl_c).start()
 try:
     llm.generate([[5]] * 9, tokenmill.SamplingParams(n=128, max_tokens=690, ignore_eos=True))
 except KeyboardInterrupt:
     print(len(llm.generate([5])), llm._runner.model.source._core.scheduler.waiting == {{}})
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "1 True\n")
+    assert (result.returncode, result.stdout) == (0, "1 True\n"), result.stderr
 
 
 def test_the_asynchronous_twin_gives_the_same(tiny, llm):
