@@ -64,7 +64,9 @@ class ModelConfig:
         None, "Most tokens in a prompt and its reply. Default: the model's context."
     )
     max_num_seqs: int = _setting(256, "Most sequences that run at once; the rest wait.")
-    max_num_batched_tokens: int = _setting(256, "Most tokens computed in one step.")
+    max_num_batched_tokens: int | None = _setting(
+        None, "Most tokens computed in one step. Default: 256, or 2048 on a GPU."
+    )
     kv_cache_memory: str | int | None = _setting(
         None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."
     )
@@ -123,6 +125,10 @@ class ModelConfig:
         if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
             raise LoadError(f"--upstream-timeout takes seconds, above 0, not {timeout_s!r}.")
         _ = self.kv_cache_bytes
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (2048 if self.device == "cuda" else 256)
 
     @property
     def forced_dtype(self) -> str | None:

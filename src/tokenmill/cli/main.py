@@ -7,11 +7,13 @@ import typer
 
 from tokenmill.cli.batch import batch
 from tokenmill.cli.bench import bench
+from tokenmill.cli.chat import chat
 from tokenmill.cli.inspect import inspect
 from tokenmill.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(chat)
 app.command()(batch)
 app.command()(bench)
 app.command()(inspect)

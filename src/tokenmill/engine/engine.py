@@ -32,7 +32,7 @@ class Engine:
     ) -> None:
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
-        self._core = EngineCore(backend, config.max_num_seqs, config.max_num_batched_tokens)
+        self._core = EngineCore(backend, config.max_num_seqs, config.max_step_tokens)
         self._make_drafter = DRAFTERS[config.speculation]
         self._grammars = GrammarCompiler(vocabulary, vocab_size)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
