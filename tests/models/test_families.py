@@ -85,7 +85,9 @@ def switched_off(spec):
 def test_the_scores_need_every_option(tiny, expected, name, monkeypatch):
     config = read_config(tiny(name))
     spec = describe(config)
-    for option, variant in switched_off(spec):
+    variants = list(switched_off(spec))
+    assert variants
+    for option, variant in variants:
         if option == "position_offset":  # the table keeps its size
             variant = replace(variant, max_positions=spec.max_positions + spec.position_offset)
         variant = variant.with_names(ignored=("*",))

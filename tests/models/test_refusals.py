@@ -38,9 +38,17 @@ def test_an_option_that_the_decoder_lacks(model_type, key, value):
         describe(CHATGLM | {"model_type": model_type, key: value})
 
 
-def test_a_kind_of_rope_that_the_decoder_lacks():
-    with pytest.raises(UnsupportedModelError, match=r"'proportional'.*longrope, yarn"):
-        describe({"model_type": "llama", "rope_scaling": {"type": "proportional"}})
+@pytest.mark.parametrize(
+    ("model_type", "rope", "message"),
+    [
+        ("llama", {"type": "proportional"}, "'proportional'.*longrope, yarn"),
+        ("qwen3", {"full_attention": {"rope_theta": 9}}, "without full_attention"),
+        ("gemma3_text", {"rope_theta": 9}, "without rope_theta"),
+    ],
+)
+def test_a_rope_that_the_family_lacks(model_type, rope, message):
+    with pytest.raises(UnsupportedModelError, match=message):
+        describe({"model_type": model_type, "rope_parameters": rope})
 
 
 @pytest.mark.parametrize(

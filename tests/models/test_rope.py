@@ -45,6 +45,22 @@ def test_the_older_spelling(tiny, name):
     assert describe(config | {"rope_scaling": rope}) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        *((name, {"rope_type": "default"}) for name in ("llama3-rope", "linear-rope")),
+        ("qwen3", {"factor": 1, "attention_factor": 1 + 0.1 * np.log(4)}),
+        ("phi3", {"long_factor": [1] * 6}),
+        ("glm", {"partial_rotary_factor": 1}),
+    ],
+)
+def test_the_scores_need_the_frequencies(tiny, tmp_path, name, plain):
+    rope = json.loads((tiny(name) / "config.json").read_text())["rope_parameters"]
+    copy_with(tiny(name), tmp_path, rope_parameters=rope | plain)
+    expected = oracle_scores(tiny(name), TOKEN_IDS)
+    assert score_errors(expected, tmp_path, dtype="float32").max() > 0.01
+
+
 def test_the_older_spelling_of_gemma3(tiny):
     config = json.loads((tiny("gemma3_text") / "config.json").read_text())
     older = {"rope_parameters": None, "rope_theta": 9000, "rope_local_base_freq": 300}

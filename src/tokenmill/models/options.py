@@ -9,6 +9,7 @@ from tokenmill.errors import LoadError, UnsupportedModelError
 T = TypeVar("T")
 
 MAX_LAYERS = 1024
+MAX_HEADS = 1024
 MAX_HEAD_SIZE = 4096
 
 

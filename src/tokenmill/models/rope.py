@@ -18,21 +18,26 @@ def rope_options(options: Options) -> Options:
     """Gathers either spelling of the config into one section, with transformers' precedence."""
     rope = options.section("rope_scaling")
     rope = rope if rope.values else options.section("rope_parameters")
+    rope.refuse_unless(full_attention=None, sliding_attention=None)
     max_positions = options.count("max_position_embeddings")
-    original_context = rope.count(_ORIGINAL_CONTEXT, max_positions, least=2)
+    original_context = options.count(
+        _ORIGINAL_CONTEXT, rope.count(_ORIGINAL_CONTEXT, max_positions, least=2), least=2
+    )
     return rope.with_defaults(
         rope_type=rope.values.get("type", "default"),
         rope_theta=options.number("rope_theta", 10_000),
         partial_rotary_factor=options.number("partial_rotary_factor", 1),
     ).with_values(
         max_position_embeddings=max_positions,
-        original_max_position_embeddings=options.count(_ORIGINAL_CONTEXT, original_context, 2),
+        original_max_position_embeddings=original_context,
         rope_interleaved=options.flag("rope_interleaved", False),
     )
 
 
-def read_rope(rope: Options, head_size: int) -> Rope:
+def read_rope(rope: Options, head_size: int, allows_partial: bool = False) -> Rope:
     """Computed in float32, as the models were trained."""
+    if not allows_partial:
+        rope.refuse_unless(partial_rotary_factor=1)
     size = int(head_size * rope.number("partial_rotary_factor"))
     rope.require(
         0 < size + size % 2 <= head_size,

@@ -89,7 +89,7 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
-    """Experts, in place of some layers' MLP."""
+    """Experts, in place of some layers' MLP. They join the residual with no norm or scale."""
 
     layers: frozenset[int]
     routing: Routing

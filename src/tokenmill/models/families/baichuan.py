@@ -15,7 +15,7 @@ def describe(options: Options) -> DecoderSpec:
     spec = llama.describe(options.with_defaults(max_position_embeddings=context))
     spec = replace(spec, is_head_normalized=spec.vocab_size >= _VOCAB_SIZE_OF_VERSION_2)
     if spec.num_layers == _LAYERS_OF_13B or "max_position_embeddings" not in options:
-        slopes = _alibi_slopes(options.count("num_attention_heads", 32, most=4096))
+        slopes = _alibi_slopes(spec.attention[0].num_heads)
         spec = spec.with_attention(rope=None, alibi_slopes=slopes)
     return spec.with_names(qkv=("self_attn.W_pack",))
 

@@ -26,7 +26,9 @@ def describe_gemma3_text(options: Options) -> DecoderSpec:
     )
     # Layers with a window have a rope of their own, which `rope_scaling` leaves alone.
     ropes = options.section("rope_parameters")
-    full = options.with_values(rope_parameters=ropes.values.get("full_attention"))
+    ropes.refuse_unless(rope_type=None, rope_theta=None)  # either belongs to one kind of layer
+    scaling = {**ropes.section("full_attention").values, **options.section("rope_scaling").values}
+    full = options.with_values(rope_parameters=None, rope_scaling=scaling)
     local = options.with_values(
         rope_parameters=ropes.values.get("sliding_attention"),
         rope_scaling=None,

@@ -40,8 +40,9 @@ def describe_glm4_moe(options: Options) -> DecoderSpec:
     spec = _describe(options)
     expert_size = options.count("moe_intermediate_size", 1408)
     num_shared = options.count("n_shared_experts", 1)
+    num_dense = options.count("first_k_dense_replace", 1, least=0)
     mixture = Mixture(
-        layers=frozenset(range(options.count("first_k_dense_replace", 1, 0), spec.num_layers)),
+        layers=frozenset(range(num_dense, spec.num_layers)),
         routing=_read_grouped_routing(options),
         router_name="mlp.gate",
         selection_bias_name="mlp.gate.e_score_correction_bias",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tokenmill.models.options import MAX_HEAD_SIZE, MAX_LAYERS, Options
+from tokenmill.models.options import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Options
 from tokenmill.models.rope import read_rope, rope_context, rope_options
 from tokenmill.models.spec import ACTIVATIONS, Attention, DecoderSpec, MlpNames, WeightNames
 
@@ -38,21 +38,19 @@ def describe(options: Options, allows_partial_rope: bool = False) -> DecoderSpec
         max_position_embeddings=2048,
     )
     hidden_size = options.count("hidden_size")
-    num_heads = options.count("num_attention_heads")
+    num_heads = options.count("num_attention_heads", most=MAX_HEADS)
     num_kv_heads = options.count("num_key_value_heads", num_heads)
     head_size = options.count("head_dim", hidden_size // num_heads, most=MAX_HEAD_SIZE)
     options.require(
         num_heads % num_kv_heads == 0, "num_key_value_heads must divide num_attention_heads"
     )
     rope = rope_options(options)
-    if not allows_partial_rope:
-        rope.refuse_unless(partial_rotary_factor=1)
     attention = Attention(
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_size=head_size,
         scale=head_size**-0.5,
-        rope=read_rope(rope, head_size),
+        rope=read_rope(rope, head_size, allows_partial_rope),
     )
     return DecoderSpec(
         names=_NAMES,

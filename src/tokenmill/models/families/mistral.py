@@ -25,7 +25,7 @@ def describe_mixtral(options: Options) -> DecoderSpec:
     options = options.with_defaults(
         rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None, num_experts_per_tok=2
     )
-    spec = describe_mistral(options)
+    spec = describe_mistral(options.with_values(layer_types=None))
     mixture = Mixture(
         layers=frozenset(range(spec.num_layers)),
         routing=read_routing(options.with_values(norm_topk_prob=True), "num_experts", 8),
