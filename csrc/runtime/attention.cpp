@@ -23,6 +23,22 @@ void rotate(float* __restrict first, float* __restrict second, const float* angl
   }
 }
 
+// The kernel takes whole blocks, so the head passes through `padded`.
+void normalize_head(const KernelSet& kernels, const AttentionLayer& layer, Index head,
+                    float* values, float* padded) {
+  const std::vector<float>& weight = head < layer.num_heads ? layer.query_norm : layer.key_norm;
+  std::copy_n(values, layer.head_size, padded);
+  kernels.normalize({weight.data(), nullptr, layer.head_size, layer.norm_epsilon, false}, padded,
+                    padded);
+  std::copy_n(padded, layer.head_size, values);
+}
+
+void scale_late_queries(const AttentionLayer& layer, Index position, float* queries) {
+  if (!layer.log_scaling_start || position < layer.log_scaling_start) return;
+  const auto factor = float(std::log(position + 1) / std::log(layer.log_scaling_start));
+  for (Index i = 0; i < layer.num_heads * layer.head_size; ++i) queries[i] *= factor;
+}
+
 Index window_of(const AttentionLayer& layer) {
   return layer.window ? layer.window : std::numeric_limits<int32_t>::max();
 }
@@ -63,8 +79,7 @@ struct AttentionRunner::Call {
     return head_of(group, query) * layer.head_size;
   }
 
-  // The range of queries that see the span. Earlier ones precede it; later ones have left it
-  // behind.
+  // The queries that see the span. Earlier ones precede it, and later ones' windows have passed it.
   std::pair<Index, Index> viewers(const Group& group, Index span) const {
     Index first = 0, end = group.num_queries;
     while (position_of(group, first) < span * kSpanTokens) ++first;
@@ -136,30 +151,20 @@ void AttentionRunner::rotate_and_store(const Call& call) {
   const Rows padded{padded_heads_.reserve(call.qkv.count * padded_size), call.qkv.count,
                     padded_size};
   for_each_row(machine_, call.qkv.count, [&](Index row) {
+    const Index position = call.places[size_t(row)].position;
     for (Index head = 0; head < layer.num_heads + layer.num_kv_heads; ++head) {
       float* values = call.qkv[row] + head * size;
-      if (const auto& norm = head < layer.num_heads ? layer.query_norm : layer.key_norm;
-          !norm.empty()) {
-        std::copy_n(values, size, padded[row]);
-        machine_.kernels.normalize({norm.data(), nullptr, size, layer.norm_epsilon, false},
-                                   padded[row], padded[row]);
-        std::copy_n(padded[row], size, values);
-      }
+      if (padded_size) normalize_head(machine_.kernels, layer, head, values, padded[row]);
       if (layer.has_adjacent_pairs) {
         rotate<2>(values, values + 1, call.angles[row], num_pairs);
       } else {
         rotate<1>(values, values + num_pairs, call.angles[row], num_pairs);
       }
     }
-    if (const Index length = call.places[size_t(row)].position + 1;
-        layer.log_scaling_start && length > layer.log_scaling_start) {
-      const auto factor = float(std::log(length) / std::log(layer.log_scaling_start));
-      for (float& value : std::span(call.qkv[row], size_t(layer.num_heads * size))) value *= factor;
-    }
+    scale_late_queries(layer, position, call.qkv[row]);
     for (Index head = 0; head < layer.num_kv_heads; ++head) {
       const float* key = call.qkv[row] + (layer.num_heads + head) * size;
-      kernels_.store(call.head_cache(head, row), call.places[size_t(row)].position, key,
-                     key + layer.num_kv_heads * size);
+      kernels_.store(call.head_cache(head, row), position, key, key + layer.num_kv_heads * size);
     }
     std::fill(call.output[row] + layer.num_heads * size, call.output[row + 1], 0.0f);
   });
