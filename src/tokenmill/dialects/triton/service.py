@@ -165,7 +165,10 @@ class _Stream:
 
     async def _write(self, **fields: Any) -> None:
         async with self._write_lock:
-            await self._context.write(messages.ModelStreamInferResponse(**fields))
+            try:
+                await self._context.write(messages.ModelStreamInferResponse(**fields))
+            except grpc.aio.InternalError:  # the client has gone, and gRPC has yet to say so
+                raise asyncio.CancelledError from None
 
 
 def _reply_to(request: Any, is_final: bool) -> Any:
