@@ -1,5 +1,6 @@
 """Triton's own clients, unmodified, over HTTP and gRPC."""
 
+import copy
 import functools
 import json
 import queue
@@ -32,7 +33,7 @@ ROUTE = f"/v2/models/{SMOLLM}"
 def served():
     model = load(ModelConfig(model=SMOLLM, threads=1, max_model_len=4000)).model
     with serve_in_thread(model, with_grpc=True) as running:
-        running.source = model.source
+        running.loaded_model = model
         running.addresses = {
             tritonclient.http: running.url.removeprefix("http://"),
             tritonclient.grpc: running.grpc_address,
@@ -68,13 +69,13 @@ def stream(served):
 
 @pytest.fixture
 def was_cancelled(served, monkeypatch):
-    event, submit = threading.Event(), served.source.submit
+    event, submit = threading.Event(), served.loaded_model.source.submit
 
     def watched(job, deliver):
         handle = submit(job, deliver)
         return types.SimpleNamespace(cancel=lambda: (handle.cancel(), event.set()))
 
-    monkeypatch.setattr(served.source, "submit", watched)
+    monkeypatch.setattr(served.loaded_model.source, "submit", watched)
     return event
 
 
@@ -281,6 +282,20 @@ def test_the_stop_tensor_ends_one_request(stream, was_cancelled):
     assert was_cancelled.wait(DEADLINE_S)
     stream.send(ENDLESS | {"max_tokens": 1}, request_id="2")
     assert stream.receive()[0].get_response().id == "2"
+
+
+def test_shutting_down_waits_for_an_open_grpc_stream(served):
+    closed, replies = threading.Event(), queue.SimpleQueue()
+    model = copy.copy(served.loaded_model)
+    model.close = closed.set
+    with serve_in_thread(model, with_grpc=True) as running:
+        client = tritonclient.grpc.InferenceServerClient(running.grpc_address)
+        client.start_stream(lambda result, error: replies.put(result))
+        client.async_stream_infer(SMOLLM, tensors(tritonclient.grpc, ENDLESS | {"max_tokens": 1}))
+        replies.get(timeout=DEADLINE_S)
+        # The stream is still open when the shutdown starts.
+        threading.Timer(0.5, lambda: (replies.put(closed.is_set()), client.close())).start()
+    assert replies.get(timeout=DEADLINE_S) is False and closed.is_set()
 
 
 def test_llama_indexs_client(served):

@@ -34,11 +34,16 @@ class ServerWithGrpc(Server):
         )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        stopping = asyncio.run_coroutine_threadsafe(
-            self._grpc.stop(2 * self.shutdown_grace_s), io_loop
-        )
+        # As one of uvicorn's own tasks, it gets the same grace before the models are closed.
+        task = asyncio.create_task(self._stop_grpc())
+        self.server_state.tasks.add(task)
+        task.add_done_callback(self.server_state.tasks.discard)
         await super().shutdown(sockets)
-        await asyncio.wrap_future(stopping)
+
+    async def _stop_grpc(self) -> None:
+        """A second beyond the grace period lets the errors of unfinished requests go out."""
+        stopping = self._grpc.stop(self.shutdown_grace_s + 1)
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(stopping, io_loop))
 
 
 async def _start(models: Sequence[Model], address: str) -> Any:
