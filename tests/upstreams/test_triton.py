@@ -287,6 +287,8 @@ def test_a_failure_is_never_a_short_success(triton, front, protocol):
         ("homemade", {"upstream_tensors": "PROMPT"}, "takes pairs"),
         ("vllm", {"max_model_len": None}, "--max-model-len"),
         ("vllm", {"tokenizer": None}, "--tokenizer"),
+        ("vllm", {"quantization": "int8"}, "--quantization does not apply"),
+        ("vllm", {"upstream_model": "ensemble"}, "--upstream-model does not apply"),
     ],
 )
 def test_a_model_that_cannot_be_fronted(llm_of, protocol, model, settings, message):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate_tokenizer
-from tokenmill.config import ModelConfig
+from tokenmill.config import ModelConfig, flag
 from tokenmill.errors import LoadError
 from tokenmill.io_loop import wait_for
 from tokenmill.text.assembly import TextHandling
@@ -18,11 +18,14 @@ from tokenmill.upstreams.transport import Connection
 from tokenmill.upstreams.triton import connect_triton
 
 _ANY_VOCAB_SIZE = 2**31  # until the tokenizer has told
+# These choose how a model runs, which is the upstream's affair.
+_ENGINE_SETTINGS = ("load_format", "dtype", "quantization", "kernels", "kv_cache_memory")
 
 
 def connect(config: ModelConfig) -> tuple[Model, str]:
     """The model, and what runs it, in a sentence."""
     address = Address.parse(config)
+    _refuse_idle_settings(config, address)
     if config.tokenizer is None:
         raise LoadError("To front a server, give --tokenizer the hub id or folder of its model.")
     checkpoint = locate_tokenizer(config)
@@ -36,6 +39,13 @@ def connect(config: ModelConfig) -> tuple[Model, str]:
     route = f"{address.host} over {connection.transport.name}"
     summary = f"Upstream: {route}. Layout: {connection.layout.name}."
     return replace(text, config=named).join(source), summary
+
+
+def _refuse_idle_settings(config: ModelConfig, address: Address) -> None:
+    others = ["upstream_model"] if address.is_triton else ["upstream_tensors", "upstream_layout"]
+    for name in (*_ENGINE_SETTINGS, *others):
+        if getattr(config, name) != getattr(ModelConfig, name):
+            raise LoadError(f"{flag(name)} does not apply to this upstream server. Leave it out.")
 
 
 async def _open(address: Address, config: ModelConfig, checkpoint_context: int) -> Connection:
