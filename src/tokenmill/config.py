@@ -73,6 +73,9 @@ class ModelConfig:
     speculation: Literal["off", "lookup"] = _setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
+    step_timeout: float = _setting(
+        60.0, "Seconds after which a step counts as stuck; more, if the last one was slow."
+    )
     upstream_model: str | None = _setting(
         None, "Model to ask a fronted OpenAI-compatible server for. Default: its only one."
     )
@@ -121,9 +124,10 @@ class ModelConfig:
             raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
         if self.tensor_parallel_size > 1 and self.device != "cuda":
             raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
-        timeout_s = self.upstream_timeout
-        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
-            raise LoadError(f"--upstream-timeout takes seconds, above 0, not {timeout_s!r}.")
+        for name in ("step_timeout", "upstream_timeout"):
+            timeout_s = getattr(self, name)
+            if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
+                raise LoadError(f"{flag(name)} takes seconds, above 0, not {timeout_s!r}.")
         _ = self.kv_cache_bytes
 
     @property

@@ -74,6 +74,7 @@ class Job:
     num_prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     beams: BeamSearch | None = None
+    cache_salt: str = ""  # jobs share cached pages only if their salts are equal
 
 
 class Score(NamedTuple):
@@ -89,6 +90,7 @@ class Prefilled:
 
     num_cached_tokens: int
     prompt_scores: Sequence[Score]  # for every prompt token but the first, if asked for
+    queued_s: float = field(default=0.0, compare=False)  # until its first step began
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +115,27 @@ class GeneratedText:
 Update = Prefilled | Generated | GeneratedText | GenerationError
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """What only a source knows of its work. What it has no notion of stays 0."""
+
+    # Now.
+    num_running: int = 0  # sequences
+    num_waiting: int = 0
+    num_pages: int = 0
+    num_used_pages: int = 0  # held by a sequence, and not only kept for a later one
+    page_tokens: int = 0
+    # Since it started.
+    num_preemptions: int = 0
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    @property
+    def cache_use(self) -> float:
+        return self.num_used_pages / max(self.num_pages, 1)
+
+
 class Vocabulary(Protocol):
     """What a grammar needs to know of a tokenizer."""
 
@@ -128,6 +151,12 @@ class JobHandle(Protocol):
     def cancel(self, choice: int | None = None) -> None:
         """Stops one choice, or all. Updates that were on their way may still arrive."""
 
+    def pause(self) -> None:
+        """Its receiver has fallen behind. Updates stop soon, and its room goes to other jobs."""
+
+    def resume(self) -> None:
+        """Goes on as if it had never been paused."""
+
 
 class TokenSource(Protocol):
     """Runs jobs: the engine, or whatever stands in its place. Safe to call from any thread."""
@@ -139,7 +168,12 @@ class TokenSource(Protocol):
     def max_model_len(self) -> int: ...
 
     @property
-    def is_healthy(self) -> bool: ...
+    def is_healthy(self) -> bool:
+        """False once it has stopped, and while it is stuck."""
+
+    @property
+    def stats(self) -> Stats:
+        """Never waits."""
 
     def check(self, job: Job) -> None:
         """Raises InvalidRequestError if it cannot run the job. May take long: it compiles."""

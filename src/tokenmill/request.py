@@ -18,6 +18,7 @@ MAX_LISTED_IDS = 2**18  # in `logit_bias` or `stop_token_ids`
 MAX_REGEX_CHARACTERS = 2**13
 MAX_GRAMMAR_CHARACTERS = 2**16  # also of all choices together
 MAX_TOOLS = 256
+MAX_SALT_CHARACTERS = 1024
 
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME_CHARACTER = r"[-\w.:/]"
@@ -151,6 +152,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, allowed in _RANGES.items():
@@ -179,6 +181,12 @@ class SamplingParams:
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise InvalidRequestError(
                 "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
+            )
+        if self.cache_salt is not None and not (
+            self.cache_salt and _fit([self.cache_salt], MAX_SALT_CHARACTERS)
+        ):
+            raise InvalidRequestError(
+                f"cache_salt takes a string of 1 to {MAX_SALT_CHARACTERS} characters.", "cache_salt"
             )
         self._check_search()
 

@@ -206,3 +206,40 @@ def test_one_failure_fails_only_its_own_job():
     assert [type(update) for update in harness.updates[poisoned]] == [GenerationError]
     assert [str(update) for update in harness.updates[starved]] == ["Out of memory."]
     assert harness.output(bystander) == expected_output(bystander.job, 0)
+
+
+def test_only_jobs_with_the_same_salt_share_cached_pages():
+    harness, num_cached = Harness(), []
+    for salt in ("", "a", "b", "a", ""):
+        task = harness.submit(list(range(9)), cache_salt=salt)
+        harness.finish()
+        num_cached.append(harness.updates[task][0].num_cached_tokens)
+    assert num_cached == [0, 0, 0, 8, 8]
+
+
+def test_a_paused_job_holds_nothing_and_then_goes_on_as_it_would_have():
+    harness = Harness()
+    task = harness.submit([1, 2, 3, 4, 5], max_tokens=12, n=3)
+    for _ in range(4):
+        harness.step()
+    harness.scheduler.pause(task)
+    harness.audit()
+    assert harness.scheduler.is_idle
+    assert harness.core.stats.num_used_pages == 0
+    harness.core.cancel(task, 1)
+    harness.scheduler.resume(task)
+    harness.finish()
+    alone = solo(task.job)
+    assert [harness.output(task, c) for c in (0, 2)] == [alone[0][0], alone[2][0]]
+    assert not harness.endings(task, 1)
+    assert not harness.scheduler.tasks
+
+
+def test_stats_count_drafts_and_those_that_held():
+    harness = Harness(drafter=LookupDrafter)
+    harness.submit([0, 1, 2] * 3, max_tokens=60)
+    harness.finish()
+    stats, later_steps = harness.core.stats, harness.backend.steps[1:]
+    assert stats.num_accepted_tokens == 60 - len(harness.backend.steps) > 0
+    assert stats.num_draft_tokens == harness.rows_computed() - 9 - len(later_steps)
+    assert stats.num_drafts == sum(len(step.picks) > 1 for step in harness.backend.steps)

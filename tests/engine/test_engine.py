@@ -1,10 +1,13 @@
 import queue
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.scripted_backend import ScriptedBackend
 from tokenmill.config import ModelConfig
+from tokenmill.engine import watchdog
 from tokenmill.engine.capacity import Capacity, plan_capacity
 from tokenmill.engine.engine import Engine
 from tokenmill.errors import EngineStoppedError, LoadError
@@ -13,8 +16,8 @@ from tokenmill.jobs import Job, Sampling
 JOB = Job(prompt_ids=[1, 2], sampling=Sampling(seed=0), max_tokens=10_000)
 
 
-def start(backend):
-    return Engine(backend, ModelConfig(model="", max_num_seqs=1), 1000, 20_000)
+def start(backend, **settings):
+    return Engine(backend, ModelConfig(model="", max_num_seqs=1, **settings), 1000, 20_000)
 
 
 def last_of(updates):
@@ -41,6 +44,62 @@ def test_closing_answers_unfinished_jobs():
     engine.submit(JOB, inbox.put)
     engine.close()
     assert str(last_of(inbox)) == "The engine was closed."
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_closing_answers_a_paused_job():
+    engine, inbox = start(ScriptedBackend(5000)), queue.SimpleQueue()
+    handle = engine.submit(JOB, inbox.put)
+    inbox.get(timeout=60)
+    handle.pause()
+    wait_until(lambda: engine.stats.num_running == engine.stats.num_used_pages == 0)
+    engine.close()
+    assert str(last_of(inbox)) == "The engine was closed."
+
+
+def test_a_stuck_step_is_unhealthy_until_it_ends_and_does_not_hold_up_closing():
+    backend, turns = ScriptedBackend(5000), threading.Semaphore(0)
+    result = backend.result
+    backend.result = lambda masks: turns.acquire(timeout=60) and result(masks)
+    engine = start(backend, step_timeout=0.01)
+    handle = engine.submit(JOB, lambda update: None)
+    wait_until(lambda: not engine.is_healthy)
+    handle.cancel()
+    turns.release()
+    wait_until(lambda: engine.is_healthy)
+
+    engine.submit(JOB, lambda update: None)
+    wait_until(lambda: len(backend.steps) == 2)
+    engine.close()
+    assert engine.stats.num_running == 1
+    turns.release()
+
+
+def test_a_step_is_given_time_by_the_pace_of_the_last_one(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(watchdog, "time", clock)
+    dog = watchdog.Watchdog(60)
+
+    def is_stuck_after(seconds, num_rows):
+        dog.start_step(num_rows)
+        clock.now += seconds
+        is_stuck = dog.is_stuck
+        dog.end_step()
+        return is_stuck
+
+    assert not is_stuck_after(500, num_rows=256)  # the first
+    assert not is_stuck_after(2, num_rows=1)
+    assert not is_stuck_after(500, num_rows=256)
+    assert not is_stuck_after(2, num_rows=1)
+    assert is_stuck_after(61, num_rows=1)
+    clock.now += 1e6
+    assert not dog.is_stuck
 
 
 def capacity(free_bytes=2**40, **settings):

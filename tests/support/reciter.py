@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 from tests.support.checkpoints import SMOLLM, real_folder
 from tests.support.servers import serve_in_thread
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.config import ModelConfig
 from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import Generated, GeneratedText, Prefilled, Score
+from tokenmill.jobs import Generated, GeneratedText, Prefilled, Score, Stats
 from tokenmill.text.assembly import TextHandling
 
 VOCAB_SIZE = 49152
@@ -25,6 +25,7 @@ class Reciter:
     vocab_size = VOCAB_SIZE
     max_model_len = 2048
     is_healthy = True
+    stats = Stats()
 
     def __init__(self, **settings):
         self.model = _text_handling(**settings).join(self)
@@ -56,7 +57,7 @@ class Reciter:
                 deliver(update)
         if self._error:
             deliver(self._error)
-        return SimpleNamespace(cancel=lambda choice=None: None)
+        return Mock()
 
     def close(self):
         pass

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from tokenmill.events import CallPiece, Delta, Finished, Started
+from tokenmill.jobs import Stats
 
 CALLS = [
     Delta(0, 0, "", (), reasoning="Two "),
@@ -27,7 +28,7 @@ class ScriptedEvents:
     script: list = field(default_factory=list)  # the events after `Started`; an error is raised
     requests: list = field(default_factory=list)
     name = "scripted"
-    source = SimpleNamespace(is_healthy=True)
+    source = SimpleNamespace(is_healthy=True, stats=Stats())
 
     def prepare(self, request):
         self.requests.append(request)

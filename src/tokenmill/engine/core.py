@@ -1,27 +1,55 @@
 """One step of the engine: schedule, run, deliver. Single-threaded."""
 
 import logging
+import math
 
 from tokenmill.backends.step import Backend
 from tokenmill.engine.beams import Search
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Task
 from tokenmill.engine.steps import Outcome, StepBuilder
+from tokenmill.engine.watchdog import Watchdog
 from tokenmill.errors import GenerationError
-from tokenmill.jobs import Generated, Prefilled, Update
+from tokenmill.jobs import Generated, Prefilled, Stats, Update
 
 logger = logging.getLogger(__name__)
 
 
 class EngineCore:
-    def __init__(self, backend: Backend, max_num_seqs: int, max_step_tokens: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        max_num_seqs: int,
+        max_step_tokens: int,
+        step_timeout_s: float = math.inf,
+    ) -> None:
         self._backend = backend
         self.scheduler = Scheduler(
             backend.num_pages, backend.page_tokens, max_num_seqs, max_step_tokens
         )
+        self.watchdog = Watchdog(step_timeout_s)
+        self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
+
+    @property
+    def stats(self) -> Stats:
+        """Only reads counts, so any thread may ask."""
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return Stats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_pages=pool.num_pages,
+            num_used_pages=max(pool.num_pages - pool.num_available, 0),
+            page_tokens=self._backend.page_tokens,
+            num_preemptions=scheduler.num_preemptions,
+            num_drafts=self._num_drafts,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_tokens=self._num_accepted_tokens,
+        )
 
     def step(self) -> None:
-        builder = StepBuilder(self.scheduler.schedule())
+        plan = self.scheduler.schedule()
+        self.watchdog.start_step(plan.num_tokens)
+        builder = StepBuilder(plan)
         launched = self._backend.launch(builder.build())
         outcomes = list(builder.split(launched.result(builder.compute_masks())))
         # Grammars advance first. They let go of the GIL, which a woken receiver would keep.
@@ -32,6 +60,7 @@ class EngineCore:
         for task in dict.fromkeys(outcome.chunk.sequence.task for outcome in outcomes):
             if task.search and task.sequences:
                 self._continue_search(task, task.search)
+        self.watchdog.end_step()
 
     def cancel(self, task: Task, choice: int | None = None) -> None:
         if task.search and choice is not None:  # a choice is a result, and not one of the beams
@@ -59,13 +88,17 @@ class EngineCore:
         num_accepted = max(len(outcome.token_ids) - 1, 0)
         if chunk.draft_ids:
             sequence.drafter.record(len(chunk.draft_ids), num_accepted)
+            self._num_drafts += 1
+            self._num_draft_tokens += len(chunk.draft_ids)
+            self._num_accepted_tokens += num_accepted
         self.scheduler.mark_computed(sequence, chunk.num_tokens + num_accepted)
         task.prompt_scores += outcome.prompt_scores
 
         if not task.is_prefilled and sequence.num_computed_tokens >= sequence.num_prompt_tokens:
             task.is_prefilled = True
             self.scheduler.add_other_choices(sequence)
-            self._deliver(task, Prefilled(task.num_cached_tokens or 0, task.prompt_scores))
+            num_cached_tokens = task.num_cached_tokens or 0
+            self._deliver(task, Prefilled(num_cached_tokens, task.prompt_scores, task.queued_s))
         if task.search and outcome.scores:
             banned_ids = task.bans.after(sequence.token_ids)
             task.search.report(sequence.choice, sequence.token_ids, banned_ids, *outcome.scores)

@@ -14,7 +14,7 @@ from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.sequence import Task
 from tokenmill.errors import EngineStoppedError
 from tokenmill.grammars.compiler import GrammarCompiler
-from tokenmill.jobs import Job, Update, Vocabulary
+from tokenmill.jobs import Job, Stats, Update, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ class Engine:
     ) -> None:
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
-        self._core = EngineCore(backend, config.max_num_seqs, config.max_step_tokens)
+        self._core = EngineCore(
+            backend, config.max_num_seqs, config.max_step_tokens, config.step_timeout
+        )
         self._make_drafter = DRAFTERS[config.speculation]
         self._grammars = GrammarCompiler(vocabulary, vocab_size)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -44,7 +46,11 @@ class Engine:
 
     @property
     def is_healthy(self) -> bool:
-        return self._stop_message is None
+        return self._stop_message is None and not self._core.watchdog.is_stuck
+
+    @property
+    def stats(self) -> Stats:
+        return self._core.stats
 
     def check(self, job: Job) -> None:
         if job.beams:
@@ -60,13 +66,14 @@ class Engine:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
             self._commands.put(lambda: self._core.scheduler.add(task))
-        return _Handle(lambda choice: self._commands.put(lambda: self._core.cancel(task, choice)))
+        return _Handle(self._commands.put, self._core, task)
 
     def close(self) -> None:
-        """Fails the unfinished jobs, and returns once the current step is over."""
+        """Fails the unfinished jobs, and returns once the current step is over or stuck."""
         self._stop("The engine was closed.")
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            while self._thread.is_alive() and not self._core.watchdog.is_stuck:
+                self._thread.join(timeout=0.1)
 
     def _stop(self, message: str) -> None:
         with self._stop_lock:
@@ -76,7 +83,7 @@ class Engine:
     def _run(self) -> None:
         scheduler = self._core.scheduler
         try:
-            while self.is_healthy:
+            while self._stop_message is None:
                 if scheduler.is_idle or not self._commands.empty():
                     self._commands.get()()
                 else:
@@ -86,13 +93,21 @@ class Engine:
             self._stop(f"The engine has stopped ({type(error).__name__}); see the log.")
         while not self._commands.empty():
             self._commands.get()()
-        for sequence in [*scheduler.running, *scheduler.waiting]:
-            self._core.fail(sequence.task, EngineStoppedError(self._stop_message))
+        for task in scheduler.tasks:
+            self._core.fail(task, EngineStoppedError(self._stop_message))
 
 
 @dataclass(frozen=True)
 class _Handle:
-    _cancel: Callable[[int | None], None]
+    _run_on_engine: Callable[[Callable[[], None]], None]
+    _core: EngineCore
+    _task: Task
 
     def cancel(self, choice: int | None = None) -> None:
-        self._cancel(choice)
+        self._run_on_engine(lambda: self._core.cancel(self._task, choice))
+
+    def pause(self) -> None:
+        self._run_on_engine(lambda: self._core.scheduler.pause(self._task))
+
+    def resume(self) -> None:
+        self._run_on_engine(lambda: self._core.scheduler.resume(self._task))

@@ -5,6 +5,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_hash(cache_salt: str) -> bytes:
+    """Precedes a first page. By another function, so that no salt can pose as a page."""
+    return hashlib.blake2s(cache_salt.encode(errors="surrogatepass")).digest()
+
+
 def chain_hash(previous_hash: bytes, page_tokens: bytes) -> bytes:
     """Names a page by all the tokens up to its end. A collision would leak another's text."""
     return hashlib.sha256(previous_hash + page_tokens).digest()

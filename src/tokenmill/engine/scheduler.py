@@ -4,6 +4,7 @@ There are no prefill and decode phases. Each sequence is owed some tokens, and o
 is shared out: to running sequences, then to waiting ones, then to drafts.
 """
 
+import time
 from collections import OrderedDict
 from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class Scheduler:
         self.pool = PagePool(num_pages)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no pages
+        self._paused: set[Task] = set()  # their sequences are neither running nor waiting
         self.num_preemptions = 0
         self._page_tokens = page_tokens
         self._max_num_seqs = max_num_seqs
@@ -58,6 +60,10 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not self.running and not self.waiting
+
+    @property
+    def tasks(self) -> set[Task]:
+        return {sequence.task for sequence in [*self.running, *self.waiting]} | self._paused
 
     def add(self, task: Task) -> None:
         self.waiting[next(iter(task.sequences.values()))] = None
@@ -71,8 +77,22 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         task = sequence.task
         del task.sequences[sequence.choice]
+        if not task.sequences:
+            self._paused.discard(task)
         if self.set_aside(sequence) and task.sequences and not task.is_prefilled:
             self.add(task)  # another choice takes over the prompt
+
+    def pause(self, task: Task) -> None:
+        """Like a preemption that lasts. A prompt or a beam search delivers nothing, so goes on."""
+        if task.sequences and task.is_prefilled and not task.search:
+            self._paused.add(task)
+            for sequence in task.sequences.values():
+                self.set_aside(sequence)
+
+    def resume(self, task: Task) -> None:
+        if task in self._paused:
+            self._paused.remove(task)
+            self.waiting.update(dict.fromkeys(task.sequences.values()))
 
     def set_aside(self, sequence: Sequence) -> bool:
         """Leaves it neither running nor waiting, and returns whether it was either."""
@@ -157,6 +177,7 @@ class Scheduler:
         self._grow(sequence, len(sequence.token_ids), plan)
         if task.num_cached_tokens is None:
             task.num_cached_tokens = min(num_reused, sequence.num_prompt_tokens - 1)
+            task.queued_s = time.monotonic() - task.submitted_at
         return True
 
     def _sibling_with_prompt(self, sequence: Sequence) -> Sequence | None:

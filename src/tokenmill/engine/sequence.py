@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import time
 from array import array
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Ids
@@ -11,7 +12,7 @@ from typing import Literal, TypeAlias
 from tokenmill.engine.bans import Bans
 from tokenmill.engine.beams import Search
 from tokenmill.engine.drafts import Drafter, NoDrafts
-from tokenmill.engine.pages import chain_hash
+from tokenmill.engine.pages import chain_hash, root_hash
 from tokenmill.grammars.matcher import Matcher
 from tokenmill.jobs import Job, Score, Update
 
@@ -35,7 +36,10 @@ class Task:
         self.job = job
         self.deliver = deliver
         self.is_prefilled = False
-        self.num_cached_tokens: int | None = None  # known once a choice is first admitted
+        self.submitted_at = time.monotonic()
+        # Known once a choice is first admitted.
+        self.num_cached_tokens: int | None = None
+        self.queued_s = 0.0
         self.prompt_scores: list[Score] = []
         self.bans = Bans(job.sampling.banned_sequences)
         self.search = search
@@ -117,7 +121,8 @@ class Sequence:
         hashes = self._page_hashes
         while len(hashes) <= index:
             tokens = self.token_ids[len(hashes) * page_tokens : (len(hashes) + 1) * page_tokens]
-            hashes.append(chain_hash(hashes[-1] if hashes else b"", tokens.tobytes()))
+            previous = hashes[-1] if hashes else root_hash(self.task.job.cache_salt)
+            hashes.append(chain_hash(previous, tokens.tobytes()))
         return hashes[index]
 
 

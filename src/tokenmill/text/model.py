@@ -71,6 +71,7 @@ class Model:
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
             constraint=build_constraint(layout, params.structured_outputs, self._specials, end_ids),
             beams=_beams_of(params),
+            cache_salt=params.cache_salt or "",
         )
         self.source.check(job)
         text = prompt.text if isinstance(prompt, Text) and not is_cut else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.errors import EngineStoppedError, GenerationError
 from tokenmill.io_loop import io_loop, is_io_thread
-from tokenmill.jobs import GeneratedText, Job, Prefilled, Update
+from tokenmill.jobs import GeneratedText, Job, Prefilled, Stats, Update
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.calls import CallMaker
@@ -24,13 +24,14 @@ _CLOSED = "The connection to the upstream server was closed."
 
 @dataclass(eq=False)
 class _Run:
-    """A job under way. Apart from `cancel`, it belongs to the I/O loop."""
+    """A job under way. Apart from its `JobHandle` methods, it belongs to the I/O loop."""
 
     job: Job
     receiver: Callable[[Update], None]
     tasks: list[asyncio.Task[None]] = field(default_factory=list)  # by choice
     has_started: bool = False
     has_failed: bool = False
+    resumed: asyncio.Event | None = None  # while it is paused
 
     def deliver(self, update: Update) -> None:
         """A job starts with its first output, so an earlier failure can still be a status."""
@@ -48,6 +49,20 @@ class _Run:
 
     def cancel(self, choice: int | None = None) -> None:
         io_loop.call_soon_threadsafe(self._cancel, choice)
+
+    def pause(self) -> None:
+        io_loop.call_soon_threadsafe(self._pause)
+
+    def resume(self) -> None:
+        io_loop.call_soon_threadsafe(self._resume)
+
+    def _pause(self) -> None:
+        self.resumed = self.resumed or asyncio.Event()
+
+    def _resume(self) -> None:
+        if self.resumed:
+            self.resumed.set()
+        self.resumed = None
 
     def _cancel(self, choice: int | None) -> None:
         for task in self.tasks if choice is None else self.tasks[choice : choice + 1]:
@@ -71,6 +86,10 @@ class Upstream:
         self._runs: dict[asyncio.Task[None], _Run] = {}
         # Orders each submission before or after the close, so that none is left unanswered.
         self._close_lock = threading.RLock()
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(num_running=len(self._runs))
 
     def check(self, job: Job) -> None:
         self._calls.check(job)
@@ -115,6 +134,9 @@ class Upstream:
             replies = self._transport.stream(self._layout.encode(call))
             async with asyncio.timeout(timeout_s) as silence, contextlib.aclosing(replies):
                 async for reply in replies:
+                    if run.resumed:  # what is not read holds the upstream back
+                        silence.reschedule(None)
+                        await run.resumed.wait()
                     silence.reschedule(io_loop.time() + timeout_s)
                     piece = self._layout.decode(reply)
                     if is_over and piece.token_ids:
