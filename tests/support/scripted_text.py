@@ -137,21 +137,26 @@ class ScriptedModel:
     def babble(self, prepared, seed, max_tokens=600):
         """The choice, when any token that the grammar allows may come. Markers are likelier."""
         rng, matcher = random.Random(seed), self._start(prepared)
-        texts = list(map(self.tokenizer.token_bytes, range(self.source.vocab_size)))
-        weights = np.array([200 if len(t) > 1 else 20 if t in b"\"'}])<>\n" else 1 for t in texts])
-        closings = [self.ids_of(text)[:-1] for text in self.template.tool_format.markers if text]
+        texts = map(self.tokenizer.token_bytes, range(self.source.vocab_size))
+        weights = np.array([20 if len(t) > 1 or t in b"\"'}])<>\n" else 1 for t in texts])
+        names = list(prepared.layout.tools)
+        markers = [marker for marker in sorted(prepared.layout.markers) if marker]
         token_ids, planned = [], []
         while not matcher.has_ended and len(token_ids) < max_tokens:
             allowed = self._allowed(matcher)
             assert allowed.any(), (matcher.error, self.tokenizer.decode(token_ids))
-            if not planned and rng.random() < 0.3:
-                planned = list(rng.choice(closings))
+            if not planned and rng.random() < 0.6:
+                planned = self.ids_of(rng.choice(markers).replace("$name", rng.choice(names)))[:-1]
             if not (planned and allowed[planned[0]]):
                 planned = rng.choices(range(len(allowed)), allowed * weights)
             token_ids.append(planned.pop(0))
             matcher.advance(token_ids[-1:])
         ended_by = "stop_id" if matcher.has_ended else "length"
-        return self.fold(prepared, self.as_tokens(token_ids, ended_by))
+        choice = self.fold(prepared, self.as_tokens(token_ids, ended_by))
+        # The parser follows to the end, and finds every call whole that the grammar does.
+        assert len(choice.tokens) == len(token_ids), self.tokenizer.decode(token_ids)
+        assert (choice.finished.reason != "length") == matcher.has_ended, choice.calls
+        return choice
 
     def _start(self, prepared):
         return self.source.grammars.start(prepared.job.constraint, prepared.job.stop_ids)

@@ -144,9 +144,45 @@ def test_harmony_can_speak_before_a_call():
 def test_an_object_without_named_properties_takes_any_keys(parser):
     model, arguments = ScriptedModel(parser=parser), {"a": [1, {"b": "c"}], "d": "e", "f": 2.5}
     prepared = model.prepare(replace(CHAT, tools=[Tool("f", None, {"type": "object"})]))
-    text = model.template.tool_format.write([ToolCall("", "f", json.dumps(arguments))])
+    text = write_call(model, arguments)
     assert model.allows(prepared, text)
     assert outcome(model.reply(prepared, text)) == ("", [arguments], "tool_calls")
+
+
+def write_call(model, arguments):
+    return model.template.tool_format.write([ToolCall("", "f", json.dumps(arguments))])
+
+
+@pytest.mark.parametrize("num_others", [1, 70])
+def test_tagged_arguments_come_once_each_and_if_few_in_any_order(num_others):
+    model = ScriptedModel(parser="glm47")
+    properties = {key: {"type": "integer"} for key in ["a", "b", *map(str, range(num_others))]}
+    tool = Tool("f", None, {"properties": properties, "required": ["b"]})
+    prepared = model.prepare(replace(CHAT, tools=[tool]))
+    assert model.allows(prepared, write_call(model, {"a": 1, "b": 2}))
+    assert model.allows(prepared, write_call(model, {"0": 0, "b": 2, "a": 1})) == (num_others == 1)
+    assert not model.allows(prepared, write_call(model, {"a": 1}))
+    assert not model.allows(prepared, write_call(model, {"b": 1, "0": 2}).replace(">0<", ">b<"))
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4", "chatglm3"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "date"}, "2024-02-29", "2024-04-31"),
+        ({"format": "date-time"}, "2025-12-31T23:59:00+01:00", "2025-12-31"),
+        ({"format": "uuid"}, "123E4567-e89b-12d3-a456-426614174000", "123"),
+        ({"pattern": "b+"}, "abba", "a"),
+        ({"pattern": "^b"}, "ba", "ab"),
+        ({"maxLength": 2}, "éé", "abc"),
+    ],
+)
+def test_a_strings_keywords_hold_in_every_syntax(parser, schema, good, bad):
+    model = ScriptedModel(parser=parser)
+    tool = Tool("f", None, {"properties": {"a": {"type": "string", **schema}}})
+    prepared = model.prepare(replace(CHAT, tools=[tool]))
+    assert model.allows(prepared, write_call(model, {"a": good}))
+    assert not model.allows(prepared, write_call(model, {"a": bad}))
 
 
 def test_a_template_that_ignores_tools_gets_them_as_text():

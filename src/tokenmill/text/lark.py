@@ -7,13 +7,14 @@ terminal: as two, the text would swallow the start of the marker.
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenmill.text.schemas import SchemaError
 from tokenmill.text.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
+MAX_UNORDERED = 64  # the bits of a rule's parameter
 # A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
 _MAX_FAULT_CHARACTERS = 300
@@ -75,6 +76,7 @@ class Lark:
         self._specials = specials
         self._names: dict[tuple[str, str], str] = {}
         self._definitions: dict[str, str] = {}
+        self._parameterized: set[str] = set()
 
     def rule(self, body: str) -> str:
         return self._name("r", body)
@@ -100,9 +102,24 @@ class Lark:
         start = parts.pop(0) if parts and isinstance(parts[0], str) else ""
         return f"{self.terminal(f'{text} {quote(str(start))}')} {_join(parts)}"
 
+    def in_any_order(self, required: Sequence[str], optional: Sequence[str]) -> str:
+        """Each rule at most once. The rule's parameter has a bit for each that has come."""
+        name = self.reserve()
+        ways = [
+            f"{rule} {name}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, rule in enumerate([*required, *optional])
+        ]
+        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        self.define(name, " | ".join([end, *ways]))
+        self._parameterized.add(name)
+        return f"{name}::0x0"
+
     def finish(self, start: str) -> str:
         definitions = {"start": start, **self._definitions}
-        return "".join(f"{name}: {body}\n" for name, body in definitions.items())
+        return "".join(
+            f"{name}{'::_ ' * (name in self._parameterized)}: {body}\n"
+            for name, body in definitions.items()
+        )
 
     def _name(self, prefix: str, body: str) -> str:
         if (prefix, body) not in self._names:

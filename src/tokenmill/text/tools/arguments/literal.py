@@ -12,7 +12,6 @@ from tokenmill.text.tools.arguments.json import escaping, to_json
 from tokenmill.text.tools.arguments.pieces import (
     FREE_KEY,
     JSON_OF_WORD,
-    in_order,
     raw_string,
     shapes_of,
     words_of,
@@ -152,8 +151,20 @@ class _Grammar:
                 for key in self._syntax.ordered(named)
                 if (value := self._value(named[key]))
             ]
-            inner = in_order(items, self._comma)
+            inner = self._in_order(items)
         return f"{quote(pairs.opening)} {inner} {quote(pairs.closing)}"
+
+    def _in_order(self, items: Sequence[tuple[str, bool]]) -> str:
+        """Each item is a rule, and whether it is required. Only the first to come has no comma."""
+        later = [
+            f"({self._comma} {rule}){'' if is_required else '?'}" for rule, is_required in items
+        ]
+        ways = []
+        for index, (rule, is_required) in enumerate(items):
+            ways.append(" ".join([rule, *later[index + 1 :]]))
+            if is_required:
+                return either(ways)
+        return either([*ways, '""'])
 
     def _key(self, key: str, pairs: Pairs) -> str:
         return quote(key) if is_bare(key, pairs) else self._string({"enum": [key]})
@@ -181,15 +192,14 @@ class _Grammar:
 
     def _string(self, shape: Schema) -> str:
         syntax = self._syntax
-        is_free = shape.keys() <= {"type", "format"}
         if not syntax.has_escapes:
             for value in shape.get("enum", ()):
                 if syntax.quotes[0] in value:
                     raise unsupported(f"the value {value!r}")
             return self._quoted(without(syntax.quotes, raw_string(shape)))
-        if shape.keys() <= {"type", "format", "enum"} and not is_free:
+        if shape.keys() - {"type"} == {"enum"}:
             return either(quote(repr(value)) for value in shape["enum"])
-        if is_free:
+        if shape.keys() == {"type"}:
             escape = r"""\\[nrt\\'"]"""
             bodies = {mark: rf"/([^{mark}\\\n]|{escape})*/" for mark in syntax.quotes}
         else:

@@ -5,14 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.text.lark import ANY_TEXT, Lark, either, json_of, quote, regex, without
+from tokenmill.text.lark import (
+    ANY_TEXT,
+    MAX_UNORDERED,
+    Lark,
+    either,
+    json_of,
+    quote,
+    regex,
+    without,
+)
 from tokenmill.text.reader import Emit, Reader, Reading
 from tokenmill.text.schemas import Schema
 from tokenmill.text.tools.arguments.json import copy_container, escaping, to_json
 from tokenmill.text.tools.arguments.pieces import (
     FREE_KEY,
     JSON_OF_WORD,
-    in_order,
     raw_string,
     shapes_of,
     words_of,
@@ -90,15 +98,20 @@ class TaggedArguments:
         named, required = members(shape), shape.get("required", ())
         if not named and (others := shapes.of(shape.get("additionalProperties", True))):
             return f"{self._argument(FREE_KEY, _Value(others), shapes, lark)}*"
-        items = []
+        rules = {}
         for key, schema in named.items():
             if not _HOLES["$key"].fullmatch(key) or not key or key != key.strip():
                 raise unsupported(f"the name {key!r}")
             if own := shapes.of(schema):
-                items.append(
-                    (self._argument(quote(key), _Value(own), shapes, lark), key in required)
-                )
-        return in_order(items, "")
+                rules[key] = self._argument(quote(key), _Value(own), shapes, lark)
+        if not 0 < len(rules) <= MAX_UNORDERED:
+            return (
+                " ".join(rule + "?" * (key not in required) for key, rule in rules.items()) or '""'
+            )
+        return lark.in_any_order(
+            [rule for key, rule in rules.items() if key in required],
+            [rule for key, rule in rules.items() if key not in required],
+        )
 
     def _argument(self, key: str, value: _Value, shapes: Shapes, lark: Lark) -> str:
         closing = lark.marker(self.closing)
