@@ -76,6 +76,16 @@ class ModelConfig:
     step_timeout: float = _setting(
         60.0, "Seconds after which a step counts as stuck; more, if the last one was slow."
     )
+    replicas: int | None = _setting(None, "Run this many engines, on Ray Serve.")
+    max_replicas: int | None = _setting(None, "Add replicas under load, up to this many.")
+    requests_per_replica: int = _setting(16, "The load that adding and removing replicas aims at.")
+    scale_down_delay: float = _setting(300.0, "Seconds of low load before a replica is drained.")
+    ray_address: str | None = _setting(
+        None, "Ray cluster to join: its head's HOST:PORT, or auto. Default: start a private one."
+    )
+    cluster_timeout: float = _setting(
+        30.0, "Seconds for that cluster to answer, and again to have room for the replicas."
+    )
     upstream_model: str | None = _setting(
         None, "Model to ask a fronted OpenAI-compatible server for. Default: its only one."
     )
@@ -113,6 +123,9 @@ class ModelConfig:
             "max_model_len",
             "max_num_seqs",
             "max_num_batched_tokens",
+            "replicas",
+            "max_replicas",
+            "requests_per_replica",
         ):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and value > 0):
@@ -124,11 +137,24 @@ class ModelConfig:
             raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
         if self.tensor_parallel_size > 1 and self.device != "cuda":
             raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
-        for name in ("step_timeout", "upstream_timeout"):
+        for name in ("step_timeout", "upstream_timeout", "scale_down_delay", "cluster_timeout"):
             timeout_s = getattr(self, name)
             if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
                 raise LoadError(f"{flag(name)} takes seconds, above 0, not {timeout_s!r}.")
+        if self.max_replicas and self.max_replicas < (self.replicas or 1):
+            raise LoadError("--max-replicas cannot be below --replicas, which is the minimum.")
+        if self.is_replicated and "://" in self.model:
+            raise LoadError("A fronted server cannot have replicas here. Leave out their flags.")
         _ = self.kv_cache_bytes
+
+    @property
+    def is_replicated(self) -> bool:
+        return bool(self.replicas or self.max_replicas or self.ray_address)
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        return self.replicas or 1, self.max_replicas or self.replicas or 1
 
     @property
     def max_step_tokens(self) -> int:
