@@ -332,6 +332,7 @@ class Chat:
     # None leaves these to the template.
     thinking: bool | None = None
     reasoning_effort: str | None = None
+    thinking_budget_tokens: int | None = None  # 2 or more; after that many, thinking is closed
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}

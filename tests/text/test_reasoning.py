@@ -152,3 +152,20 @@ def test_earlier_thinking_parses_back_from_the_real_template(name):
     text = model.render(Chat([*CHAT.messages, turn], False)).removeprefix(prompt)
     choice = model.reply(model.prepare(CHAT), text.partition("Yes.")[0] + "Yes.")
     assert (choice.reasoning, choice.text) == ("Hm, so.", "Yes.")
+
+
+@each_thought
+@each_vocabulary
+def test_thinking_is_closed_when_its_budget_is_spent(template, thought, tokenizer):
+    model = ScriptedModel(template, tokenizer=tokenizer)
+    prepared = model.prepare(replace(CHAT, thinking_budget_tokens=40))
+    assert model.allows(prepared, f"{thought}Yes")
+    opening, _, closing = thought.partition("Hm, so.")
+    num_spent = opening.count("\n") - opening.startswith("\n")
+    for text, is_allowed in [("a" * (40 - num_spent), True), ("a" * (41 - num_spent), False)]:
+        assert model.allows(prepared, f"{opening}{text}{closing.lstrip()}Yes") == is_allowed
+    assert not model.allows(prepared, opening + "a" * (40 - num_spent))  # an answer must follow
+
+
+def test_a_budget_costs_nothing_where_the_model_cannot_think():
+    assert ScriptedModel().prepare(replace(CHAT, thinking_budget_tokens=40)).job.constraint is None

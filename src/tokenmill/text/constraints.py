@@ -20,7 +20,8 @@ def build_constraint(
     end_ids: frozenset[int],
 ) -> Constraint | None:
     has_calls = bool(layout and _can_reach_calls(layout))
-    if not (structured or has_calls or (layout and layout.forbids_thinking)):
+    limits_thinking = layout and (layout.forbids_thinking or layout.thinking_budget_tokens)
+    if not (structured or has_calls or limits_thinking):
         return None
     must_call = bool(layout and layout.must_call)
     field = FIELD if structured and not must_call else "tools" if has_calls else "messages"
@@ -76,6 +77,12 @@ class _Spans:
         if span.kind == "structured":
             gap = "" if span.keeps_leading_blanks else lark.terminal(_GAP)
             ways.append(f"{gap} {self._answer}")
+        elif span.kind == "reasoning" and (budget := self._layout.thinking_budget_tokens):
+            # The bare text outlasts the others. Once it is cut off, only a marker may come.
+            text = without(span.exits)
+            ways += self._ways_out(text, span.exits, budget - 1)
+            closings = self._ways_out(quote(""), span.exits)
+            ways.append(f"{lark.at_most(budget, text)} {either(closings)}")
         elif span.kind != "junction":
             text = without(span.exits)
             if span.leads:
@@ -87,7 +94,9 @@ class _Spans:
                 ways.append(text)
         return ways
 
-    def _ways_out(self, before: str, markers: dict[str, Span]) -> list[str]:
+    def _ways_out(
+        self, before: str, markers: dict[str, Span], max_tokens: int | None = None
+    ) -> list[str]:
         ways = []
         for marker, span in markers.items():
             if span.kind == "calls":
@@ -96,5 +105,5 @@ class _Spans:
                 is_shut = span.kind == "reasoning" and self._layout.forbids_thinking
                 rest = None if is_shut else self._rule_of(span)
             if rest:
-                ways.append(f"{self._lark.up_to(before, marker)} {rest}")
+                ways.append(f"{self._lark.up_to(before, marker, max_tokens)} {rest}")
         return ways

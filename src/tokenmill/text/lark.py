@@ -96,11 +96,19 @@ class Lark:
         """A format's own text, in which a special token's spelling stands for the token."""
         return _join(self._specials.split(text)) or '""'
 
-    def up_to(self, text: str, marker: str) -> str:
+    def at_most(self, max_tokens: int, text: str) -> str:
+        """`text`, a terminal's expression, which is cut off after that many tokens."""
+        name = f"r{len(self._definitions)}"
+        self.define(f"{name}[max_tokens={max_tokens}]", text)
+        return name
+
+    def up_to(self, text: str, marker: str, max_tokens: int | None = None) -> str:
         """`text`, a terminal's expression, and then the marker."""
         parts = self._specials.split(marker)
         start = parts.pop(0) if parts and isinstance(parts[0], str) else ""
-        return f"{self.terminal(f'{text} {quote(str(start))}')} {_join(parts)}"
+        body = f"{text} {quote(str(start))}"
+        head = self.terminal(body) if max_tokens is None else self.at_most(max_tokens, body)
+        return f"{head} {_join(parts)}"
 
     def in_any_order(self, required: Sequence[str], optional: Sequence[str]) -> str:
         """Each rule at most once. The rule's parameter has a bit for each that has come."""

@@ -33,6 +33,7 @@ class Layout:
     is_parallel: bool
     must_call: bool
     forbids_thinking: bool  # the request does, and the prompt leaves it to the model
+    thinking_budget_tokens: int | None  # None unless the model can think
     markers: frozenset[str]  # all that the parser must see
 
 
@@ -81,6 +82,7 @@ def plan_layout(
     if _is_continued(chat):
         start = replace(start, keeps_leading_blanks=True)
 
+    budget = chat.thinking_budget_tokens
     return Layout(
         start,
         tool_format,
@@ -90,6 +92,7 @@ def plan_layout(
         and not isinstance(chat.tool_choice, NamedTool),
         must_call=must_call,
         forbids_thinking=may_think and declines_thinking(chat),
+        thinking_budget_tokens=budget if may_think or start.kind == "reasoning" else None,
         markers=frozenset(
             [
                 *((reasoning.opening, reasoning.closing, *openings) if reasoning else ()),
