@@ -30,13 +30,15 @@ from benchmarks.common import (
 )
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native
-from tokenmill.config import ModelConfig
+from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.sequence import Task
 from tokenmill.jobs import Job, Sampling
 from tokenmill.loader import load_engine
+from tokenmill.server.app import App
 from tokenmill.server.listener import listen, url_of
+from tokenmill.server.registry import ModelRegistry
 from tokenmill.server.runner import Server
 
 _GREEDY = SamplingParams(temperature=0, ignore_eos=True)
@@ -115,7 +117,7 @@ def python_share(quantization: str) -> list[str]:
     model = load_engine(ModelConfig.from_keywords(MODEL, settings)).model
     body = {"prompt": [500], "max_tokens": 32, "temperature": 0, "ignore_eos": True, "stream": True}
     with listen("127.0.0.1", 0) as listener, contextlib.closing(model):
-        server = Server([model], on_ready=lambda: None)
+        server = Server(App(ModelRegistry.of(model), ServerConfig()), lambda: None)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         command = ["curl", "-sfN", f"{url_of(listener)}/v1/completions", "-d", json.dumps(body)]

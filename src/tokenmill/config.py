@@ -3,11 +3,12 @@
 import difflib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from tokenmill.errors import LoadError
+from tokenmill.errors import InvalidRequestError, LoadError
+from tokenmill.request import SamplingParams
 
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["none", "int8", "int4"]
@@ -15,6 +16,9 @@ Quantization = Literal["none", "int8", "int4"]
 # vLLM's other spellings.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_THREADS = 1024
+_SAMPLING_DEFAULTS = (
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens",
+)  # fmt: skip
 
 
 def _setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
@@ -25,6 +29,9 @@ def _setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
 class ModelConfig:
     model: str
     revision: str | None = _setting(None, "Hub branch, tag or commit to download and load.")
+    require_revision: bool = _setting(
+        False, "Refuse a hub model unless --revision is a whole commit hash."
+    )
     download_dir: str | None = _setting(None, "Hub cache folder. Default: Hugging Face's own.")
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "'dummy' makes random weights from config.json alone, for benchmarks."
@@ -35,6 +42,11 @@ class ModelConfig:
     )
     allow_control_tokens: bool = _setting(
         False, "Let a control token that is spelled inside a message act as that token."
+    )
+    override_generation_config: Mapping[str, Any] | None = _setting(
+        None,
+        "Sampling defaults, as JSON: temperature, top_p, top_k, min_p, repetition_penalty and "
+        "max_new_tokens. Default: the checkpoint's.",
     )
     truncate: bool = _setting(
         False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
@@ -53,6 +65,10 @@ class ModelConfig:
     tensor_parallel_size: int = _setting(1, "GPUs that the model is split over.")
     gpu_memory_utilization: float = _setting(
         0.9, "Most of a GPU's memory that the weights and the KV cache take, from 0 to 1."
+    )
+    min_gpus: int = _setting(0, "GPUs that the machine must have. Checked at start.")
+    min_memory: str | int | None = _setting(
+        None, "Memory that the machine must have, such as 16GiB. Checked at start."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = _setting(
         "auto", "Precision of the weights. 'auto' keeps the checkpoint's."
@@ -105,9 +121,7 @@ class ModelConfig:
         """Takes None as "not given", paths as strings, and names the nearest key to a typo."""
         names = [setting.name for setting in fields(cls)]
         for name in settings.keys() - names:
-            nearest = difflib.get_close_matches(name, names, n=1)
-            cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
-            raise LoadError(f"There is no setting {name!r}. {cure}")
+            raise LoadError(f"There is no setting {name!r}. {suggest(name, names)}")
         given = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in {"model": model, **settings}.items()
@@ -137,15 +151,12 @@ class ModelConfig:
             raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
         if self.tensor_parallel_size > 1 and self.device != "cuda":
             raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
-        for name in ("step_timeout", "upstream_timeout", "scale_down_delay", "cluster_timeout"):
-            timeout_s = getattr(self, name)
-            if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
-                raise LoadError(f"{flag(name)} takes seconds, above 0, not {timeout_s!r}.")
-        if self.max_replicas and self.max_replicas < (self.replicas or 1):
-            raise LoadError("--max-replicas cannot be below --replicas, which is the minimum.")
-        if self.is_replicated and "://" in self.model:
-            raise LoadError("A fronted server cannot have replicas here. Leave out their flags.")
-        _ = self.kv_cache_bytes
+        if not (type(self.min_gpus) is int and self.min_gpus >= 0):
+            raise LoadError(f"--min-gpus must be a whole number from 0, not {self.min_gpus!r}.")
+        for name in ("step_timeout", "upstream_timeout"):
+            _check_seconds(self, name)
+        _check_sampling_defaults(self.override_generation_config or {})
+        _ = self.kv_cache_bytes, self.min_memory_bytes
 
     @property
     def is_replicated(self) -> bool:
@@ -166,24 +177,66 @@ class ModelConfig:
 
     @property
     def kv_cache_bytes(self) -> int | None:
-        if self.kv_cache_memory is None:
-            return None
-        size = re.fullmatch(
-            r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(self.kv_cache_memory).lower()
-        )
-        if not size:
-            raise LoadError(
-                f"--kv-cache-memory takes a size like 24MiB or 4GB, not {self.kv_cache_memory!r}."
-            )
-        number, prefix, is_binary = size.groups()
-        power = "kmgt".index(prefix) + 1 if prefix else 0
-        return int(float(number) * (1024 if is_binary else 1000) ** power)
+        return _size_bytes(self, "kv_cache_memory")
+
+    @property
+    def min_memory_bytes(self) -> int | None:
+        return _size_bytes(self, "min_memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostingConfig:
+    """How a server keeps one of its models."""
+
+    alias: tuple[str, ...] = _setting((), "Another name that requests may use. Can be repeated.")
+    keep_loaded: bool = _setting(False, "Load the model at start, and never unload it.")
+    idle_timeout: float | None = _setting(
+        None,
+        "Seconds without a request after which the model is unloaded. "
+        "Default: 900, but never for the first model.",
+    )
+
+    def __post_init__(self) -> None:
+        if self.idle_timeout is not None:
+            _check_seconds(self, "idle_timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenerConfig:
+    """The ports and the process of `tokenmill serve`."""
+
+    host: str = _setting("127.0.0.1", "Address to listen on.")
+    port: int = _setting(8000, "Port for HTTP. 0 picks a free one.")
+    grpc_port: int | None = _setting(None, "Also serve Triton's gRPC, on this port.")
+    ssl_certfile: str | None = _setting(None, "Serve TLS with this PEM certificate chain.")
+    ssl_keyfile: str | None = _setting(
+        None, "Its private key, unencrypted. Default: in the certificate's file."
+    )
+    drain_timeout: float = _setting(
+        20.0, "Seconds that running replies get to finish after SIGTERM or Ctrl-C."
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("port", "grpc_port"):
+            if not 0 <= (port := getattr(self, name) or 0) <= 65535:
+                raise LoadError(f"{flag(name)} is from 0 to 65535, not {port}.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise LoadError("--ssl-keyfile needs --ssl-certfile.")
+        _check_seconds(self, "drain_timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     """Each is a flag of `tokenmill serve` and a keyword of `create_app`."""
 
+    memory_budget: str | int | None = _setting(
+        None,
+        "Most memory for the weights and KV caches of all loaded models, such as 12GiB. "
+        "Default: with several models, 85% of what is free at start.",
+    )
+    swap_timeout: float = _setting(
+        300.0, "Seconds that a model waits for a busy one to give up its memory."
+    )
     return_tokens_as_token_ids: bool = _setting(
         False, "Write the tokens in logprobs as token_id:123, unless a request says otherwise."
     )
@@ -194,13 +247,14 @@ class ServerConfig:
         "nul", "What ends each piece of a stream from vLLM's old /generate."
     )
 
-    @classmethod
-    def take_from(cls, settings: dict[str, Any]) -> Self:
-        """Leaves the model's settings behind."""
-        return cls(**{s.name: settings.pop(s.name) for s in fields(cls) if s.name in settings})
+    @property
+    def memory_budget_bytes(self) -> int | None:
+        return _size_bytes(self, "memory_budget")
 
     def __post_init__(self) -> None:
         _check_choices(self)
+        _check_seconds(self, "swap_timeout")
+        _ = self.memory_budget_bytes
 
 
 def _check_choices(config: ModelConfig | ServerConfig) -> None:
@@ -209,6 +263,40 @@ def _check_choices(config: ModelConfig | ServerConfig) -> None:
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):
             choices = ", ".join(get_args(setting.type))
             raise LoadError(f"{flag(setting.name)} must be one of {choices}, not {value!r}.")
+
+
+def _check_seconds(config: object, name: str) -> None:
+    value = getattr(config, name)
+    if not (isinstance(value, int | float) and 0 < value < 1e9):
+        raise LoadError(f"{flag(name)} takes seconds, above 0, not {value!r}.")
+
+
+def _check_sampling_defaults(values: Mapping[str, Any]) -> None:
+    origin = flag("override_generation_config")
+    for name in values.keys() - _SAMPLING_DEFAULTS:
+        raise LoadError(f"{origin} has no key {name!r}. {suggest(name, _SAMPLING_DEFAULTS)}")
+    try:
+        SamplingParams(**{name.replace("_new", ""): value for name, value in values.items()})
+    except InvalidRequestError as error:
+        raise LoadError(f"In {origin}, {error}") from None
+
+
+def _size_bytes(config: object, name: str) -> int | None:
+    if (value := getattr(config, name)) is None:
+        return None
+    size = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+    if not size:
+        raise LoadError(f"{flag(name)} takes a size like 24MiB or 4GB, not {value!r}.")
+    number, prefix, is_binary = size.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
+
+
+def suggest(wrong: str, names: Iterable[str]) -> str:
+    """The cure for a name that is not one of `names`."""
+    known = list(names)
+    nearest = difflib.get_close_matches(wrong, known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
 
 
 def flag(setting_name: str) -> str:

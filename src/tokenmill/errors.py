@@ -34,6 +34,14 @@ class EngineStoppedError(GenerationError):
     """The engine was closed, or has died."""
 
 
+class ModelUnavailableError(EngineStoppedError):
+    """A model that is served cannot be loaded now."""
+
+
+class NoRoomError(ModelUnavailableError):
+    """Other models' requests hold the memory that a model needs."""
+
+
 class UpstreamError(GenerationError):
     """The server that we front is down, or broke off."""
 

@@ -18,7 +18,9 @@ from tokenmill.models.families import describe
 from tokenmill.models.options import Options
 from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
+from tokenmill.preflight import check_before_loading
 from tokenmill.resources import available_memory_bytes, format_bytes
+from tokenmill.room import Room
 from tokenmill.text.assembly import TextHandling
 from tokenmill.text.model import Model
 
@@ -35,13 +37,21 @@ class Loaded:
     model: Model
     summary: str  # what runs the model, in a sentence or two
 
+    def close(self) -> None:
+        self.model.close()
+
 
 @dataclass(frozen=True)
 class LoadedEngine(Loaded):
     backend: "CpuBackend"
 
+    def close(self) -> None:
+        super().close()
+        self.backend.close()
 
-def load(config: ModelConfig) -> Loaded:
+
+def load(config: ModelConfig, room: Room | None = None) -> Loaded:
+    check_before_loading(config)
     if "://" in config.model:
         from tokenmill.upstreams.connect import connect  # brings an HTTP client
 
@@ -49,8 +59,10 @@ def load(config: ModelConfig) -> Loaded:
     checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
     spec = find_spec(config, checkpoint)
     if isinstance(spec, DecoderSpec):
-        return _load_decoder(config, checkpoint, spec)
+        return _load_decoder(config, checkpoint, spec, room)
     logger.warning("The decoder cannot run this model: %s", spec)
+    if room and config.load_format != "dummy":  # transformers tells nothing before it has loaded
+        room.reserve(sum((checkpoint.folder / n).stat().st_size for n in checkpoint.list_shards()))
     return Loaded(fallback.serve_checkpoint(config, checkpoint), _FALLBACK_SUMMARY)
 
 
@@ -82,7 +94,9 @@ def _fetch(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoi
     return checkpoint
 
 
-def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec) -> LoadedEngine:
+def _load_decoder(
+    config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec, room: Room | None = None
+) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
     context = wanted_context(config, spec.max_positions)
     tensors = open_tensors(checkpoint, spec, is_dummy=config.load_format == "dummy")
@@ -90,9 +104,15 @@ def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec
     text = TextHandling.load(config, checkpoint, spec.vocab_size)
 
     from tokenmill.backends.cpu.backend import CpuBackend  # only this device needs the extension
+    from tokenmill.backends.cpu.formats import WeightFormats
 
     try:
+        if room:
+            room.reserve(WeightFormats(tensors, config).total_bytes(weights))
         backend = CpuBackend(spec, weights, tensors, config)
+        if room:
+            context_bytes = -(-context // backend.page_tokens) * backend.page_bytes
+            config = room.reserve_with_cache(config, backend.weight_bytes, context_bytes)
         capacity = plan_capacity(
             config, context, backend.page_tokens, backend.page_bytes, available_memory_bytes()
         )

@@ -1,7 +1,10 @@
 """The cores and memory that this process may use, inside a container too."""
 
+import ctypes
+import gc
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +34,24 @@ def available_memory_bytes() -> int:
         for limit_bytes in _numbers(folder, "memory.max", "memory.limit_in_bytes"):
             amounts.append(max(0, limit_bytes - psutil.Process().memory_info().rss))
     return min(amounts)
+
+
+def total_memory_bytes() -> int:
+    """The machine's, or its container's limit."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [n for folder in _cgroup_folders("memory") for n in _numbers(folder, *names)]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def return_freed_memory() -> None:
+    """Collects garbage, also among what start-up froze, and hands the heap's free pages back."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(num_bytes: float) -> str:

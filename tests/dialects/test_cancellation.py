@@ -98,12 +98,11 @@ def test_many_prompts_leave_room_for_another_client(gated):
         assert engine._commands.empty() and not engine._core.scheduler.waiting
 
 
-def test_shutting_down_answers_a_reply_that_outlasts_the_grace(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.server.runner._SHUTDOWN_GRACE_S", 0.5)
+def test_shutting_down_answers_a_reply_that_outlasts_the_grace(tiny):
     loaded = load(ModelConfig(model=str(tiny("llama")), speculation="off"))
     launch = loaded.backend.launch
     loaded.backend.launch = lambda step: time.sleep(0.02) or launch(step)
-    with serve_in_thread(loaded.model) as server:
+    with serve_in_thread(loaded.model, drain_timeout=0.5) as server:
         reply = open_request(server, stream=True).makefile("rb")
         assert b"200" in reply.readline()
     assert b"The engine was closed." in reply.read()

@@ -41,14 +41,16 @@ def test_the_model_stops_with_the_server_or_when_the_app_is_dropped(tiny):
         assert client.get("/health").status_code == 200
     assert client.get("/health").status_code == 503
 
-    (model,) = create_app(tiny("llama"), threads=1).state.models
+    app = create_app(tiny("llama"), threads=1)
+    (model,) = app.models.loaded()
+    del app
     gc.collect()
     assert not model.source.is_healthy
 
 
 def test_a_fault_of_ours_is_reported_without_its_details(tiny):
     app = create_app(tiny("llama"), threads=1)
-    app.state.models[0].prepare = lambda request: {}["a secret"]
+    app.models.loaded()[0].prepare = lambda request: {}["a secret"]
     with TestClient(app, raise_server_exceptions=False) as client:
         response = client.post("/generate", json={"inputs": "Hi"})
     assert response.json()["error_type"] == "generation" and "secret" not in response.text

@@ -12,7 +12,10 @@ from dataclasses import dataclass
 import httpx2
 import openai
 
+from tokenmill.config import ListenerConfig, ServerConfig
+from tokenmill.server.app import App
 from tokenmill.server.listener import listen, url_of
+from tokenmill.server.registry import ModelRegistry
 from tokenmill.server.runner import Server
 
 COMMAND = [sys.executable, "-m", "tokenmill"]
@@ -70,18 +73,24 @@ def serve(model, *flags):
 
 
 @contextlib.contextmanager
-def serve_in_thread(model, config=None, with_grpc=False):
+def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5):
+    """`model` is a `Model`, or a registry that has been started."""
+    models = model if isinstance(model, ModelRegistry) else ModelRegistry.of(model)
+    app, listening = (
+        App(models, config or ServerConfig()),
+        ListenerConfig(drain_timeout=drain_timeout),
+    )
     is_ready = threading.Event()
     with listen("127.0.0.1", 0) as listener:
-        running = Running(url_of(listener), model.name)
+        running = Running(url_of(listener), models.names[0])
         if with_grpc:
             from tokenmill.server.grpc import ServerWithGrpc
 
             claim = listen("127.0.0.1", 0)
             running.grpc_address = url_of(claim).removeprefix("http://")
-            server = ServerWithGrpc([model], is_ready.set, config, claim)
+            server = ServerWithGrpc(app, is_ready.set, listening, claim)
         else:
-            server = Server([model], is_ready.set, config)
+            server = Server(app, is_ready.set, listening)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -90,7 +99,7 @@ def serve_in_thread(model, config=None, with_grpc=False):
         finally:
             server.should_exit = True
             thread.join()
-            model.close()
+            models.close()
 
 
 def run_command(*arguments):

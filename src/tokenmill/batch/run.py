@@ -18,6 +18,7 @@ from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import load
 from tokenmill.server.app import App
+from tokenmill.server.registry import ModelRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -65,5 +66,6 @@ def _answer_all(
         contextlib.closing(load(config).model) as model,
         show_progress(output.num_rows, num_lines) as advance,
     ):
-        transport = httpx2.ASGITransport(App([model], ServerConfig()))  # opens no socket
+        app = App(ModelRegistry.of(model), ServerConfig())
+        transport = httpx2.ASGITransport(app)  # opens no socket
         asyncio.run(run(httpx2.AsyncClient(transport=transport, base_url="http://batch"), advance))

@@ -1,7 +1,6 @@
 """Serves a model in a process of its own, so that the load generator does not share its GIL."""
 
 import contextlib
-import gc
 import multiprocessing
 import signal
 import threading
@@ -9,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from tokenmill.config import ModelConfig
+from tokenmill.config import HostingConfig, ListenerConfig, ModelConfig, ServerConfig
 from tokenmill.errors import LoadError
 from tokenmill.loader import LoadedEngine, load_engine
-from tokenmill.server.listener import listen, url_of
-from tokenmill.server.runner import Server
+from tokenmill.server.launch import launch
+from tokenmill.server.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -60,20 +59,24 @@ def serve_locally(config: ModelConfig) -> Iterator[LocalServer]:
 
 def _serve(config: ModelConfig, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when this ends
-    try:
-        loaded = load_engine(config)
-    except LoadError as error:
-        connection.send(error)
-        return
-    gc.freeze()
-    with listen("127.0.0.1", 0) as listener:
-        description = _describe(loaded, url_of(listener))
-        server = Server([loaded.model], on_ready=lambda: connection.send(description))
-        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
-        with contextlib.suppress(EOFError):  # the parent has gone
-            while True:
-                connection.recv()
-                connection.send(loaded.backend.measure_read_bandwidth())
+    engines: list[LoadedEngine] = []
+
+    def load(config: ModelConfig, room: object) -> LoadedEngine:
+        engines.append(load_engine(config))
+        return engines[0]
+
+    def run() -> None:
+        settings = Settings(ListenerConfig(port=0), ServerConfig(), [(config, HostingConfig())])
+        try:
+            launch(settings, lambda ready: connection.send(_describe(engines[0], ready.url)), load)
+        except LoadError as error:
+            connection.send(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    with contextlib.suppress(EOFError):  # the parent has gone
+        while True:
+            connection.recv()
+            connection.send(engines[0].backend.measure_read_bandwidth())
 
 
 def _describe(loaded: LoadedEngine, url: str) -> Description:

@@ -1,65 +1,97 @@
 """Gives a command one flag for each field of its settings."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from tokenmill.config import ModelConfig, flag
 from tokenmill.errors import TokenmillError
+from tokenmill.server.settings import with_environment
 
 _Command = Callable[..., None]
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+# Where a flag's type differs from its field's.
+_FLAG_TYPES: dict[object, object] = {
+    str | int | None: str | None,
+    Mapping[str, Any] | None: str | None,
+    tuple[str, ...]: list[str] | None,
+}
 
 
-def model_command(*other_settings: Any, **defaults: Any) -> Callable[[_Command], _Command]:
-    """The command takes the flags as `**settings`: those of `ModelConfig` and `other_settings`.
+def model_command(
+    *other_groups: Any, only_given: bool = False, **defaults: Any
+) -> Callable[[_Command], _Command]:
+    """The command takes the flags as `**settings`: those of `ModelConfig` and `other_groups`.
 
-    `defaults` replace the fields' own.
+    Those that were not given come from the environment, then `defaults`, then the fields' own;
+    or with `only_given`, are left out.
     """
+    fields = {
+        field: group
+        for group in (*other_groups, ModelConfig)
+        for field in dataclasses.fields(group)
+        if field.metadata
+    }
+    defaults = {field.name: field.default for field in fields} | defaults
 
     def decorate(command: _Command) -> _Command:
-        run = functools.wraps(command)(lambda **arguments: _run(command, arguments))
+        @functools.wraps(command)
+        def run(context: typer.Context, **arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in defaults}
+            settings = {name: value for name, value in values.items() if _is_given(context, name)}
+            with _as_a_program():
+                if not only_given:
+                    found = defaults | with_environment(settings)
+                    settings = {name: found[name] for name in defaults}
+                command(**arguments, **settings)
+
         *own, _ = inspect.signature(command).parameters.values()
-        added = [
-            _to_parameter(field, defaults.get(field.name, field.default), kind)
-            for kind in (*other_settings, ModelConfig)
-            for field in dataclasses.fields(kind)
-            if field.metadata
-        ]
-        run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        added = [_to_parameter(f, defaults[f.name], group) for f, group in fields.items()]
+        context = inspect.Parameter("context", _KEYWORD, annotation=typer.Context)
+        parameters = [*own, context, *added]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate
 
 
-def _run(command: _Command, arguments: dict[str, Any]) -> None:
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+@contextlib.contextmanager
+def _as_a_program() -> Iterator[None]:
     """Our own errors end a command without a traceback."""
     # numpy multiplies nothing for us, and its threads would spin while the model loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     try:
-        command(**arguments)
+        yield
     except TokenmillError as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
 
 
-def _to_parameter(field: "dataclasses.Field[Any]", default: Any, owner: type) -> inspect.Parameter:
-    # A flag is text, where Python may also give a number.
-    kind = str | None if field.type == str | int | None else field.type
-    panel = owner.__name__.removesuffix("Config")
-    option = typer.Option(flag(field.name), help=field.metadata["help"], rich_help_panel=panel)
+def _to_parameter(field: "dataclasses.Field[Any]", default: Any, group: type) -> inspect.Parameter:
+    name = flag(field.name)
+    if field.type is bool:  # the opposite overrides a variable or a file
+        name += f"/--no-{name.removeprefix('--')}"
+    panel = group.__name__.removesuffix("Config")
+    option = typer.Option(name, help=field.metadata["help"], rich_help_panel=panel)
     return inspect.Parameter(
         field.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=default,
-        annotation=Annotated[kind, option],
+        _KEYWORD,
+        default=None if default == () else default,
+        annotation=Annotated[_FLAG_TYPES.get(field.type, field.type), option],
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -11,21 +11,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.config import ServerConfig
+from tokenmill.dialects.catalog import Catalog
 from tokenmill.dialects.failures import Failure, describe
 from tokenmill.dialects.wire import Json, to_json
-from tokenmill.errors import EngineStoppedError, TokenmillError, UnknownModelError
+from tokenmill.errors import EngineStoppedError, TokenmillError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
 from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
 
 SSE = "text/event-stream; charset=utf-8"
-# What TGI's clients send where they name no model.
-_PLACEHOLDER_NAMES = (None, "tgi", "dummy")
+# In the ASGI scope: what the app undoes once the response has ended, and who answered.
+CLEANUP_KEY = "tokenmill.cleanup"
+MODEL_NAME_KEY = "tokenmill.model"
 
 
-def served_models(http: HttpRequest) -> list[Model]:
-    return list(http.app.state.models)
+def catalog_of(http: HttpRequest) -> Catalog:
+    catalog: Catalog = http.app.state.models
+    return catalog
 
 
 def server_config(http: HttpRequest) -> ServerConfig:
@@ -33,26 +36,20 @@ def server_config(http: HttpRequest) -> ServerConfig:
     return config
 
 
-def find_model(http: HttpRequest, name: str | None) -> Model:
-    return choose_model(served_models(http), name)
-
-
-def choose_model(models: Sequence[Model], name: str | None) -> Model:
-    """Without a name, the first one."""
-    for model in models:
-        if model.name == name:
-            return model
-    if name in _PLACEHOLDER_NAMES:
-        return models[0]
-    served = ", ".join(model.name for model in models)
-    raise UnknownModelError(
-        f"The model {name!r:.200} is not served here. Use: {served}.", "model", "model_not_found"
-    )
+async def find_model(http: HttpRequest, name: str | None) -> Model:
+    """Without a name, the first one. It stays loaded until the response has ended."""
+    cleanup: contextlib.AsyncExitStack = http.scope[CLEANUP_KEY]
+    model = await cleanup.enter_async_context(catalog_of(http).lease(name))
+    http.scope[MODEL_NAME_KEY] = model.name
+    return model
 
 
 async def health(http: HttpRequest) -> Response:
-    is_healthy = all(model.source.is_healthy for model in served_models(http))
-    return Response(status_code=200 if is_healthy else 503)
+    return Response(status_code=200 if catalog_of(http).is_ready else 503)
+
+
+async def liveness(http: HttpRequest) -> Response:
+    return Response(status_code=200 if catalog_of(http).is_alive else 503)
 
 
 async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) -> Generation:
@@ -71,6 +68,11 @@ def json_response(content: Any, status_code: int = 200) -> Response:
 
 def as_response(reply: object) -> Response:
     return reply if isinstance(reply, Response) else json_response(reply)
+
+
+async def off_loop(make_reply: Callable[[], object]) -> Response:
+    """Makes and serializes a reply on a worker thread."""
+    return await run_in_threadpool(lambda: as_response(make_reply()))
 
 
 def sse_frame(content: Json) -> bytes:
@@ -107,7 +109,7 @@ class WholeResponse(_UntilDisconnect):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._generation.async_events()) as stream:
             events = [event async for event in stream]
-        response = await run_in_threadpool(lambda: as_response(self._render(events)))
+        response = await off_loop(lambda: self._render(events))
         await response(scope, receive, send)
 
 

@@ -67,7 +67,7 @@ class IpexBody(WireModel):
 
 
 async def generate(body: IpexBody, http: HttpRequest) -> Response:
-    model, request_id = find_model(http, None), str(uuid.uuid4())
+    model, request_id = await find_model(http, None), str(uuid.uuid4())
     with renaming(_SENT_AS):
         generation = await prepare(model, body.to_requests)
     if not body.stream:

@@ -13,6 +13,7 @@ from tokenmill.dialects.http import (
     WholeResponse,
     find_model,
     health,
+    liveness,
     prepare,
     server_config,
 )
@@ -39,7 +40,7 @@ class VllmBody(SamplingFields):
 async def generate(body: VllmBody, http: HttpRequest) -> Response:
     """Each text starts with the prompt, and a stream repeats all the texts as they grow."""
     with renaming(body.sent_as):
-        generation = await prepare(find_model(http, None), body.to_requests)
+        generation = await prepare(await find_model(http, None), body.to_requests)
     if not body.stream:
         return WholeResponse(
             generation, lambda e: {"text": [body.prompt + c.text for c in fold(e)[0].choices]}
@@ -80,6 +81,7 @@ DIALECT = Dialect(
         Endpoint("POST", "/", generate, VllmBody, when=_has_prompt),
         Endpoint("POST", "/generate", generate, VllmBody, when=_has_prompt),
         Endpoint("GET", "/health", health),
+        Endpoint("GET", "/health/live", liveness),
         Endpoint("GET", "/version", show_version),
     ],
     error_response=error_response,

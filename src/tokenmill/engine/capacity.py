@@ -10,7 +10,7 @@ from tokenmill.resources import format_bytes
 logger = logging.getLogger(__name__)
 
 # Unless one context needs more. The prefix cache fills whatever it is given, in time.
-_DEFAULT_CACHE_BYTES = 4 * 2**30
+DEFAULT_CACHE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def plan_capacity(
     context_bytes = -(-context // page_tokens) * page_bytes
     cache_bytes = config.kv_cache_bytes
     if cache_bytes is None:
-        cache_bytes = min(max(_DEFAULT_CACHE_BYTES, context_bytes), free_bytes // 2)
+        cache_bytes = min(max(DEFAULT_CACHE_BYTES, context_bytes), free_bytes // 2)
     elif cache_bytes > free_bytes:
         raise LoadError(
             f"--kv-cache-memory is {format_bytes(cache_bytes)}, but only "

@@ -3,27 +3,34 @@
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from dataclasses import fields
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
-from tokenmill.config import ModelConfig, ServerConfig
+from tokenmill.config import ListenerConfig, ServerConfig
+from tokenmill.dialects.http import CLEANUP_KEY
 from tokenmill.dialects.registry import DIALECTS
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import LoadError, TokenmillError
 from tokenmill.loader import load
+from tokenmill.preflight import check_before_loading
 from tokenmill.server.openapi import schema_route
 from tokenmill.server.playground.routes import PLAYGROUND
+from tokenmill.server.registry import Load, ModelRegistry
 from tokenmill.server.routing import Router
-from tokenmill.text.model import Model
+from tokenmill.server.settings import Settings, read_settings
+
+_Path = str | os.PathLike[str]
 
 
 class App(Starlette):
     """Every dialect, over some models. It needs no lifespan events: a mounted app gets none."""
 
-    def __init__(self, models: Sequence[Model], config: ServerConfig) -> None:
+    def __init__(self, models: ModelRegistry, config: ServerConfig) -> None:
         router = Router([*DIALECTS, PLAYGROUND])
         errors = (TokenmillError, HTTPException, Exception)
         super().__init__(
@@ -31,25 +38,36 @@ class App(Starlette):
             exception_handlers=dict.fromkeys(errors, router.answer_error),
             lifespan=_close_at_shutdown,
         )
-        self.state.models = models
+        self.models = self.state.models = models
         self.state.config = config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.AsyncExitStack() as scope[CLEANUP_KEY]:
+            await super().__call__(scope, receive, send)
 
     def close(self) -> None:
         """Stops the models. Unfinished and later requests get an error."""
-        for model in self.state.models:
-            model.close()
+        self.models.close()
 
 
-def create_app(model: str | os.PathLike[str], **settings: Any) -> App:
-    """Loads a model, and returns an app to run or to mount. The keywords are `serve`'s flags.
+def build_app(settings: Settings, load: Load = load) -> App:
+    """Nothing is loaded until `models.start()`."""
+    for config, _ in settings.models:
+        check_before_loading(config)
+    return App(ModelRegistry(settings.models, settings.server, load), settings.server)
 
-    The model stops on `close()`, when a server that runs the app shuts down, or with the program.
+
+def create_app(*models: _Path, config: _Path | None = None, **settings: Any) -> App:
+    """Loads the first model, and returns an app to run or to mount. It is set up as `serve` is.
+
+    The models stop on `close()`, when a server that runs the app shuts down, or with the program.
     """
     given = {name: value for name, value in settings.items() if value is not None}
-    config = ServerConfig.take_from(given)
-    loaded = load(ModelConfig.from_keywords(model, given)).model
-    app = App([loaded], config)
-    weakref.finalize(app, loaded.close)
+    for name in given.keys() & {field.name for field in fields(ListenerConfig)}:
+        raise LoadError(f"{name} is no setting of an app. Give it to the server that runs it.")
+    app = build_app(read_settings([os.fspath(model) for model in models], given, config))
+    app.models.start()
+    weakref.finalize(app, app.models.close)
     return app
 
 

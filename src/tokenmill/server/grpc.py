@@ -2,16 +2,17 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from tokenmill.config import ServerConfig
+from tokenmill.config import ListenerConfig
 from tokenmill.dialects.triton.service import InferenceService
 from tokenmill.dialects.wire import MAX_BODY_BYTES
 from tokenmill.io_loop import io_loop, wait_for
 from tokenmill.kserve.protobuf import grpc, stubs
+from tokenmill.server.app import App
 from tokenmill.server.runner import Server
-from tokenmill.text.model import Model
 
 _OPTIONS = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
 
@@ -21,17 +22,16 @@ class ServerWithGrpc(Server):
 
     def __init__(
         self,
-        models: Sequence[Model],
-        on_ready: Callable[[], object],
-        config: ServerConfig | None,
+        app: App,
+        on_listening: Callable[[], object],
+        config: ListenerConfig,
         claim: socket.socket,
     ) -> None:
-        super().__init__(models, on_ready, config)
+        super().__init__(app, on_listening, config)
         host, port = claim.getsockname()[:2]
         claim.close()
-        self._grpc = wait_for(
-            _start(models, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
-        )
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._grpc = wait_for(_start(app, address, config))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # As one of uvicorn's own tasks, it gets the same grace before the models are closed.
@@ -42,13 +42,18 @@ class ServerWithGrpc(Server):
 
     async def _stop_grpc(self) -> None:
         """A second beyond the grace period lets the errors of unfinished requests go out."""
-        stopping = self._grpc.stop(self.shutdown_grace_s + 1)
+        stopping = self._grpc.stop(self.drain_timeout_s + 1)
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(stopping, io_loop))
 
 
-async def _start(models: Sequence[Model], address: str) -> Any:
+async def _start(app: App, address: str, config: ListenerConfig) -> Any:
     server = grpc.aio.server(options=_OPTIONS)
-    stubs.add_GRPCInferenceServiceServicer_to_server(InferenceService(models), server)
-    server.add_insecure_port(address)
+    stubs.add_GRPCInferenceServiceServicer_to_server(InferenceService(app.models), server)
+    if config.ssl_certfile:
+        files = (config.ssl_keyfile or config.ssl_certfile, config.ssl_certfile)
+        key_and_chain = tuple(Path(file).read_bytes() for file in files)
+        server.add_secure_port(address, grpc.ssl_server_credentials([key_and_chain]))
+    else:
+        server.add_insecure_port(address)
     await server.start()
     return server

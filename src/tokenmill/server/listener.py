@@ -2,7 +2,9 @@
 
 import errno
 import socket
+import ssl
 
+from tokenmill.config import ListenerConfig
 from tokenmill.errors import LoadError
 
 _CURES = {
@@ -24,8 +26,24 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         ) from error
 
 
-def url_of(listener: socket.socket) -> str:
+def check_certificate(config: ListenerConfig) -> None:
+    if config.ssl_certfile is None:
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # With no password at all, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
+    except OSError as error:
+        files = " and ".join(filter(None, (config.ssl_certfile, config.ssl_keyfile)))
+        raise LoadError(
+            f"Cannot serve TLS with {files}: {error.strerror}. --ssl-certfile takes a PEM "
+            "certificate, and --ssl-keyfile its unencrypted private key."
+        ) from error
+
+
+def url_of(listener: socket.socket, is_secure: bool = False) -> str:
     """An address at which a client on this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"https://{address}" if is_secure else f"http://{address}"

@@ -1,47 +1,75 @@
-"""Runs the application under uvicorn."""
+"""Runs the application under uvicorn, and ends it within a deadline."""
 
 import asyncio
+import logging
+import os
+import signal
 import socket
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 
-from tokenmill.config import ServerConfig
+from tokenmill.config import ListenerConfig
 from tokenmill.server.app import App
-from tokenmill.text.model import Model
 
-_SHUTDOWN_GRACE_S = 5
+logger = logging.getLogger(__name__)
+
 # Longer than clients and proxies keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_S = 75
+# After the drain: for the last errors to be sent, and then for the process to end.
+_FAREWELL_S = 3
+_EXIT_S = 5
 
 
 class Server(uvicorn.Server):
     def __init__(
-        self,
-        models: Sequence[Model],
-        on_ready: Callable[[], object],
-        config: ServerConfig | None = None,
+        self, app: App, on_listening: Callable[[], object], config: ListenerConfig | None = None
     ) -> None:
+        config = config or ListenerConfig()
         super().__init__(
             uvicorn.Config(
-                App(models, config or ServerConfig()),
+                app,
                 log_config=None,
                 access_log=False,
                 ws="none",
+                ssl_certfile=config.ssl_certfile,
+                ssl_keyfile=config.ssl_keyfile,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=2 * _SHUTDOWN_GRACE_S,
+                timeout_graceful_shutdown=round(config.drain_timeout + _FAREWELL_S),
             )
         )
-        self.shutdown_grace_s = _SHUTDOWN_GRACE_S
-        self._models = models
-        self._on_ready = on_ready
+        self.drain_timeout_s = config.drain_timeout
+        self._app = app
+        self._on_listening = on_listening
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._on_ready()
+        self._on_listening()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it lets a drained server end with status 0."""
+        if not self.should_exit:
+            self.should_exit = True
+            deadline_s = self.drain_timeout_s + _FAREWELL_S + _EXIT_S
+            watchdog = threading.Timer(deadline_s, _give_up)
+            watchdog.daemon = True
+            watchdog.start()
+        elif sig == signal.SIGINT:
+            os._exit(128 + sig)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Replies that outlast the grace period get an error, rather than a cut connection.
-        for model in self._models:
-            asyncio.get_running_loop().call_later(self.shutdown_grace_s, model.close)
+        if self.server_state.tasks:
+            logger.info(
+                "Running requests get %g s to finish. Ctrl-C quits at once.", self.drain_timeout_s
+            )
+        # Replies that outlast that get an error, rather than a cut connection.
+        loop = asyncio.get_running_loop()
+        loop.call_later(self.drain_timeout_s, loop.run_in_executor, None, self._app.close)
         await super().shutdown(sockets)
+
+
+def _give_up() -> None:
+    logger.error("The server did not stop in time, and is ended.")
+    os._exit(1)

@@ -43,7 +43,9 @@ class TextHandling:
             if chat_format.tool_source:
                 tool_template = ChatTemplate(chat_format.tool_source, *settings)
         stop_tokens = chat_format.stop_tokens if chat_format else ()
-        defaults = GenerationDefaults.load(checkpoint, tokenizer, vocab_size, stop_tokens)
+        defaults = GenerationDefaults.load(
+            checkpoint, tokenizer, vocab_size, stop_tokens, config.override_generation_config
+        )
         return cls(config, checkpoint.commit, tokenizer, template, tool_template, defaults)
 
     @property

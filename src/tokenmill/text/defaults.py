@@ -1,7 +1,7 @@
 """What a checkpoint's generation config contributes to each job."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ class GenerationDefaults:
     values: dict[str, Any]
     end_ids: frozenset[int]
     max_tokens: int | None
+    overridden: frozenset[str] = frozenset()  # by the server's settings; they count as given
 
     @classmethod
     def load(
@@ -30,8 +31,10 @@ class GenerationDefaults:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         stop_tokens: Sequence[str] = (),
+        overrides: Mapping[str, Any] | None = None,
     ) -> Self:
-        config = checkpoint.read_json("generation_config.json")
+        overrides = overrides or {}
+        config = {**checkpoint.read_json("generation_config.json"), **overrides}
         values = {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
         try:
             max_tokens = SamplingParams(
@@ -39,7 +42,7 @@ class GenerationDefaults:
             ).max_tokens
         except InvalidRequestError as error:
             raise LoadError(f"In generation_config.json, {error} Correct that file.") from error
-        if config.get("do_sample") is False:
+        if config.get("do_sample") is False and "temperature" not in overrides:
             values["temperature"] = 0.0
 
         listed = config.get("eos_token_id", checkpoint.read_json("config.json").get("eos_token_id"))
@@ -48,7 +51,7 @@ class GenerationDefaults:
             end_ids.append(tokenizer.backend.token_to_id(tokenizer.named_tokens["eos_token"]))
         end_ids += map(tokenizer.backend.token_to_id, stop_tokens) if tokenizer else ()
         usable = frozenset(id for id in end_ids if isinstance(id, int) and 0 <= id < vocab_size)
-        return cls(_NEUTRAL | values, usable, max_tokens)
+        return cls(_NEUTRAL | values, usable, max_tokens, frozenset(overrides.keys() & _NEUTRAL))
 
     def resolve(self, params: SamplingParams, vocab_size: int) -> Sampling:
         given = {name: value for name in _NEUTRAL if (value := getattr(params, name)) is not None}
@@ -69,5 +72,5 @@ class GenerationDefaults:
                 token_id: min(max(bias, -_MAX_BIAS), _MAX_BIAS)
                 for token_id, bias in (params.logit_bias or {}).items()
             },
-            given=frozenset([*given, "seed"] if is_seeded else given),
+            given=self.overridden.union([*given, "seed"] if is_seeded else given),
         )

@@ -1,7 +1,6 @@
 """A model as every front door sees it: requests go in, and events come out."""
 
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -37,7 +36,6 @@ class Model:
         self.name = name
         self.origin = origin  # the hub id or folder
         self.commit = commit
-        self.loaded_at = int(time.time())
         self._tokenizer = tokenizer
         self._specials = specials_of(tokenizer)
         self._defaults = defaults

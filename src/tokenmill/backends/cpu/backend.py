@@ -1,5 +1,6 @@
 """Loads a decoder onto the CPU and runs its steps."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tokenmill.backends.cpu.formats import WeightFormats
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recorder import Recorder
 from tokenmill.backends.step import Masks, Step, StepOutput
+from tokenmill.backends.turns import CORES
 from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.config import ModelConfig
 from tokenmill.errors import LoadError
@@ -21,6 +23,7 @@ from tokenmill.resources import available_memory_bytes, format_bytes, usable_cor
 logger = logging.getLogger(__name__)
 
 _BANDWIDTH_TEST_BYTES = 2**29  # past any cache that a few cores have to themselves
+_AT_ONCE = contextlib.nullcontext()
 _NO_MASKS = np.empty(0, np.uint32)
 
 
@@ -42,6 +45,7 @@ class CpuBackend:
         self._program = _native.Program(
             self.kernel_set, self.num_threads, _native.Format[formats.dtype_name]
         )
+        self._player = CORES.join(self.num_threads)
         packer = Packer(self._program, tensors, formats)
         forward(Recorder(self._program, tensors, packer), spec, weights)
         sizes = {matrix: packed.num_bytes for matrix, packed in packer.packed.items()}
@@ -58,7 +62,11 @@ class CpuBackend:
         self.num_pages = num_pages
 
     def launch(self, step: Step) -> "DeferredStep":
-        return DeferredStep(self._program, step)
+        return DeferredStep(self._program, step, CORES.turn(self._player))
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads, whoever still refers to the backend."""
+        vars(self).pop("_program", None)
 
     def measure_read_bandwidth(self) -> float:
         """Bytes per second, on as many threads as the model uses."""
@@ -83,6 +91,7 @@ class DeferredStep:
 
     program: _native.Program
     step: Step
+    turn: contextlib.AbstractContextManager[None] = _AT_ONCE
 
     def result(self, masks: Masks | None = None) -> StepOutput:
         step = self.step
@@ -95,20 +104,21 @@ class DeferredStep:
             np.zeros(top_shape, np.int32),
             np.zeros(top_shape, np.float32),
         )
-        self.program.run(
-            step.token_ids,
-            step.row_starts,
-            step.first_positions,
-            step.page_starts,
-            step.page_ids,
-            step.page_copies,
-            step.picks.view(np.uint64),
-            step.history_ids,
-            step.bias_ids,
-            step.bias_values,
-            _NO_MASKS if masks is None else masks,
-            *outputs,
-        )
+        with self.turn:
+            self.program.run(
+                step.token_ids,
+                step.row_starts,
+                step.first_positions,
+                step.page_starts,
+                step.page_ids,
+                step.page_copies,
+                step.picks.view(np.uint64),
+                step.history_ids,
+                step.bias_ids,
+                step.bias_values,
+                _NO_MASKS if masks is None else masks,
+                *outputs,
+            )
         return StepOutput(*outputs)
 
 

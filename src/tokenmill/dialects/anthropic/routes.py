@@ -7,25 +7,26 @@ from starlette.responses import Response
 
 from tokenmill.dialects.anthropic.bodies import SENT_AS, ConversationBody, MessageBody
 from tokenmill.dialects.anthropic.rendering import MessageRenderer
+from tokenmill.dialects.catalog import Card
 from tokenmill.dialects.dialect import Dialect, Endpoint
 from tokenmill.dialects.failures import Failure, renaming
 from tokenmill.dialects.http import (
     EventStream,
     WholeResponse,
+    catalog_of,
     find_model,
     json_response,
+    off_loop,
     prepare,
-    served_models,
     typed_sse_frame,
 )
 from tokenmill.dialects.wire import Json
-from tokenmill.text.model import Model
 
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
 async def create_message(body: MessageBody, http: HttpRequest) -> Response:
-    model = find_model(http, body.model)
+    model = await find_model(http, body.model)
     with renaming(SENT_AS):
         generation = await prepare(model, body.to_requests)
     renderer = MessageRenderer(body, model)
@@ -34,13 +35,14 @@ async def create_message(body: MessageBody, http: HttpRequest) -> Response:
     return WholeResponse(generation, renderer.whole)
 
 
-def count_tokens(body: ConversationBody, http: HttpRequest) -> Json:
+async def count_tokens(body: ConversationBody, http: HttpRequest) -> Response:
+    model = await find_model(http, body.model)
     with renaming(SENT_AS):
-        return {"input_tokens": len(find_model(http, body.model).prompts.encode(body.to_chat()))}
+        return await off_loop(lambda: {"input_tokens": len(model.prompts.encode(body.to_chat()))})
 
 
 async def list_models(http: HttpRequest) -> Json:
-    cards = [_card(model) for model in served_models(http)]
+    cards = [_card(card) for card in await catalog_of(http).cards()]
     return {
         "data": cards,
         "has_more": False,
@@ -50,18 +52,19 @@ async def list_models(http: HttpRequest) -> Json:
 
 
 async def retrieve_model(http: HttpRequest) -> Json:
-    return _card(find_model(http, http.path_params["name"]))
+    return _card(await catalog_of(http).card(http.path_params["name"]))
 
 
-def _card(model: Model) -> Json:
+def _card(card: Card) -> Json:
+    most_tokens = card.max_model_len and card.max_model_len - 1
     return {
-        "id": model.name,
+        "id": card.name,
         "type": "model",
-        "display_name": model.name,
-        "created_at": datetime.fromtimestamp(model.loaded_at, UTC),
+        "display_name": card.name,
+        "created_at": datetime.fromtimestamp(card.created_at, UTC),
         "lifecycle": "active",
-        "max_input_tokens": model.source.max_model_len - 1,
-        "max_tokens": model.source.max_model_len - 1,
+        "max_input_tokens": most_tokens,
+        "max_tokens": most_tokens,
     }
 
 

@@ -31,7 +31,7 @@ class ChatBody(ChoicesBody, LegacyChatOptions):
 
 
 async def create_chat_completion(body: ChatBody, http: HttpRequest) -> Response:
-    model = find_model(http, body.model)
+    model = await find_model(http, body.model)
     generation = await body.prepare(model, body.to_requests)
     return respond(generation, _ChatRenderer(body, body.logprob_writer(http)), body, model.name)
 

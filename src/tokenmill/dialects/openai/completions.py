@@ -83,7 +83,7 @@ class CompletionBody(ChoicesBody):
 
 
 async def create_completion(body: CompletionBody, http: HttpRequest) -> Response:
-    model = find_model(http, body.model)
+    model = await find_model(http, body.model)
     generation = await body.prepare(model, body.to_requests)
     renderer = _CompletionRenderer(body, body.logprob_writer(http))
     return respond(generation, renderer, body, model.name)

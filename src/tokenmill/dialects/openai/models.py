@@ -2,27 +2,29 @@
 
 from starlette.requests import Request as HttpRequest
 
-from tokenmill.dialects.http import find_model, served_models
+from tokenmill.dialects.catalog import Card
+from tokenmill.dialects.http import catalog_of
 from tokenmill.dialects.wire import Json
-from tokenmill.text.model import Model
 
 
 async def list_models(http: HttpRequest) -> Json:
-    return {"object": "list", "data": [_card(model) for model in served_models(http)]}
+    return {"object": "list", "data": [_card(card) for card in await catalog_of(http).cards()]}
 
 
 async def retrieve_model(http: HttpRequest) -> Json:
-    return _card(find_model(http, http.path_params["name"]))
+    return _card(await catalog_of(http).card(http.path_params["name"]))
 
 
-def _card(model: Model) -> Json:
+def _card(card: Card) -> Json:
     return {
-        "id": model.name,
+        "id": card.name,
         "object": "model",
-        "created": model.loaded_at,
+        "created": card.created_at,
         "owned_by": "tokenmill",
-        "root": model.origin,
+        "root": card.origin,
         "parent": None,
-        "revision": model.commit,
-        "max_model_len": model.source.max_model_len,
+        "revision": card.commit,
+        "max_model_len": card.max_model_len,
+        "aliases": card.aliases,
+        "loaded": card.is_loaded,
     }

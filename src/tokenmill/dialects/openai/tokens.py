@@ -1,15 +1,17 @@
-"""vLLM's tokenizer routes. Plain functions, so they run off the event loop."""
+"""vLLM's tokenizer routes."""
 
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
 from tokenmill.dialects.failures import renaming
-from tokenmill.dialects.http import find_model
+from tokenmill.dialects.http import find_model, off_loop
 from tokenmill.dialects.openai.messages import LegacyChatOptions
 from tokenmill.dialects.openai.unsupported import refuse_unsupported
 from tokenmill.dialects.wire import Json, WireList, WireModel
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Chat, Text
 from tokenmill.text.message_dicts import to_messages
+from tokenmill.text.model import Model
 
 
 class TokenizeBody(LegacyChatOptions):
@@ -34,8 +36,12 @@ class DetokenizeBody(WireModel):
     tokens: WireList[int]
 
 
-def tokenize(body: TokenizeBody, http: HttpRequest) -> Json:
-    model = find_model(http, body.model)
+async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
+    model = await find_model(http, body.model)
+    return await off_loop(lambda: _tokenize(body, model))
+
+
+def _tokenize(body: TokenizeBody, model: Model) -> Json:
     with renaming(body.tools_sent_as):
         token_ids = model.prompts.encode(body.to_prompt())
     spellings = model.prompts.tokenizer.spellings(token_ids) if body.return_token_strs else None
@@ -47,15 +53,19 @@ def tokenize(body: TokenizeBody, http: HttpRequest) -> Json:
     }
 
 
-def detokenize(body: DetokenizeBody, http: HttpRequest) -> Json:
-    prompts = find_model(http, body.model).prompts
-    prompts.check_ids(body.tokens, "tokens")
-    return {"prompt": prompts.tokenizer.decode(body.tokens)}
+async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
+    model = await find_model(http, body.model)
+    return await off_loop(lambda: _detokenize(body, model))
 
 
-def describe_tokenizer(http: HttpRequest) -> Json:
+def _detokenize(body: DetokenizeBody, model: Model) -> Json:
+    model.prompts.check_ids(body.tokens, "tokens")
+    return {"prompt": model.prompts.tokenizer.decode(body.tokens)}
+
+
+async def describe_tokenizer(http: HttpRequest) -> Json:
     """With this, lm-evaluation-harness needs no tokenizer of its own."""
-    model = find_model(http, http.query_params.get("model"))
+    model = await find_model(http, http.query_params.get("model"))
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **model.prompts.tokenizer.named_tokens,

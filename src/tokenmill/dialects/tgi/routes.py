@@ -14,6 +14,7 @@ from tokenmill.dialects.http import (
     find_model,
     health,
     json_response,
+    off_loop,
     prepare,
     sse_frame,
 )
@@ -25,6 +26,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.request import MAX_CHOICES, MAX_STOP_STRINGS, Text
 from tokenmill.text.generation import Generation
 from tokenmill.text.model import Model
+from tokenmill.text.prompts import PromptEncoder
 
 _STATUSES = {400: 422, 500: 424}
 _ERROR_TYPES = {404: "not_found", 502: "incomplete_generation", 504: "incomplete_generation"}
@@ -51,8 +53,12 @@ async def generate_as_pipeline(body: TgiBody, http: HttpRequest) -> Response:
     return WholeResponse(generation, lambda events: [renderer.whole(events)])
 
 
-def tokenize(body: TgiBody, http: HttpRequest) -> list[Json]:
-    prompts = find_model(http, None).prompts
+async def tokenize(body: TgiBody, http: HttpRequest) -> Response:
+    model = await find_model(http, None)
+    return await off_loop(lambda: _list_tokens(body, model.prompts))
+
+
+def _list_tokens(body: TgiBody, prompts: PromptEncoder) -> list[Json]:
     with renaming(SENT_AS):
         token_ids = prompts.encode(Text(body.inputs))  # which refuses a text that is too long
     (encoding,) = prompts.tokenizer.backend.encode_batch([body.inputs])
@@ -64,7 +70,7 @@ def tokenize(body: TgiBody, http: HttpRequest) -> list[Json]:
 
 
 async def info(http: HttpRequest) -> Json:
-    model = find_model(http, None)
+    model = await find_model(http, None)
     return {
         "model_id": model.name,
         "model_sha": model.commit,
@@ -84,7 +90,7 @@ async def info(http: HttpRequest) -> Json:
 
 
 async def _start(body: TgiBody, http: HttpRequest, streams: bool) -> tuple[Generation, TgiRenderer]:
-    model, given = find_model(http, None), body.parameters
+    model, given = await find_model(http, None), body.parameters
     with renaming(SENT_AS | {"logprobs": "top_n_tokens" if given.top_n_tokens else "best_of"}):
         generation = await _prepare(model, body, shows_logprobs=streams or given.has_details)
         special_ids = model.prompts.tokenizer.special_tokens

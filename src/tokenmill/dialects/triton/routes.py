@@ -7,14 +7,17 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from tokenmill.dialects.catalog import Card
 from tokenmill.dialects.dialect import Dialect, Endpoint
 from tokenmill.dialects.failures import Failure
 from tokenmill.dialects.http import (
     EventStream,
     WholeResponse,
+    catalog_of,
     find_model,
+    health,
     json_response,
-    served_models,
+    liveness,
     sse_frame,
 )
 from tokenmill.dialects.triton import schema
@@ -25,7 +28,6 @@ from tokenmill.dialects.wire import Json, WireModel, read_body
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Event
 from tokenmill.kserve.tensors import Tensor
-from tokenmill.text.model import Model
 
 _MODEL = "/v2/models/{name:path}"  # with any /versions/N
 
@@ -46,13 +48,8 @@ class GenerateBody(WireModel):
         return read_query(values, {k: value for k, value in given.items() if k not in names})
 
 
-async def live(http: HttpRequest) -> Response:
-    return Response()
-
-
-async def ready(http: HttpRequest) -> Response:
-    models = [_model_of(http)] if http.path_params else served_models(http)
-    return Response(status_code=200 if all(model.source.is_healthy for model in models) else 503)
+async def model_ready(http: HttpRequest) -> Response:
+    return Response(status_code=200 if (await _card_of(http)).is_ready else 503)
 
 
 async def describe_server(http: HttpRequest) -> Json:
@@ -60,19 +57,19 @@ async def describe_server(http: HttpRequest) -> Json:
 
 
 async def list_models(http: HttpRequest) -> list[Json]:
-    return list(map(schema.index_entry, served_models(http)))
+    return list(map(schema.index_entry, await catalog_of(http).cards()))
 
 
 async def describe_model(http: HttpRequest) -> Json:
-    return schema.model_metadata(_model_of(http))
+    return schema.model_metadata(await _card_of(http))
 
 
 async def show_config(http: HttpRequest) -> Json:
-    return schema.model_config(_model_of(http))
+    return schema.model_config(await _card_of(http))
 
 
 async def infer(http: HttpRequest) -> Response:
-    model = _model_of(http)
+    model = await find_model(http, _name_of(http))
     if http.headers.get("content-encoding", "identity") != "identity":
         raise InvalidRequestError("Content-Encoding is not supported. Send the body as it is.")
     json_length = http.headers.get(JSON_LENGTH_HEADER)
@@ -87,7 +84,7 @@ async def infer(http: HttpRequest) -> Response:
 
 
 async def generate(body: GenerateBody, http: HttpRequest) -> Response:
-    model, query = _model_of(http), body.to_query()
+    model, query = await find_model(http, _name_of(http)), body.to_query()
     query.refuse_stream("generate_stream")
     return WholeResponse(
         await query.prepare(model),
@@ -96,7 +93,7 @@ async def generate(body: GenerateBody, http: HttpRequest) -> Response:
 
 
 async def generate_stream(body: GenerateBody, http: HttpRequest) -> Response:
-    model, query = _model_of(http), body.to_query()
+    model, query = await find_model(http, _name_of(http)), body.to_query()
 
     async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
         async for outputs in stream_outputs(query, events):
@@ -107,10 +104,14 @@ async def generate_stream(body: GenerateBody, http: HttpRequest) -> Response:
     )
 
 
-def _model_of(http: HttpRequest) -> Model:
-    name, _, version = http.path_params["name"].partition("/versions/")
+def _name_of(http: HttpRequest) -> str:
+    name, _, version = str(http.path_params["name"]).partition("/versions/")
     schema.check_version(version)
-    return find_model(http, name)
+    return name
+
+
+async def _card_of(http: HttpRequest) -> Card:
+    return await catalog_of(http).card(_name_of(http))
 
 
 def _unwrap(tensors: Sequence[Tensor]) -> Json:
@@ -125,10 +126,10 @@ DIALECT = Dialect(
     name="Triton",
     endpoints=[
         Endpoint("GET", "/v2", describe_server),
-        Endpoint("GET", "/v2/health/live", live),
-        Endpoint("GET", "/v2/health/ready", ready),
+        Endpoint("GET", "/v2/health/live", liveness),
+        Endpoint("GET", "/v2/health/ready", health),
         Endpoint("POST", "/v2/repository/index", list_models),
-        Endpoint("GET", f"{_MODEL}/ready", ready),
+        Endpoint("GET", f"{_MODEL}/ready", model_ready),
         Endpoint("GET", f"{_MODEL}/config", show_config),
         Endpoint("POST", f"{_MODEL}/infer", infer),
         Endpoint("POST", f"{_MODEL}/generate", generate, GenerateBody),

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from tokenmill.dialects.catalog import Card
 from tokenmill.dialects.wire import Json
 from tokenmill.errors import UnknownModelError
 from tokenmill.kserve.tensors import config_type
@@ -79,12 +80,12 @@ def server_metadata() -> Json:
     return {"name": _PLATFORM, "version": version("tokenmill"), "extensions": extensions}
 
 
-def index_entry(model: Model) -> Json:
-    state = "READY" if model.source.is_healthy else "UNAVAILABLE"
+def index_entry(model: Card) -> Json:
+    state = "READY" if model.is_ready else "UNAVAILABLE"
     return {"name": model.name, "version": MODEL_VERSION, "state": state}
 
 
-def model_metadata(model: Model) -> Json:
+def model_metadata(model: Card) -> Json:
     return {
         "name": model.name,
         "versions": [MODEL_VERSION],
@@ -100,7 +101,7 @@ def model_metadata(model: Model) -> Json:
     }
 
 
-def model_config(model: Model) -> Json:
+def model_config(model: Card) -> Json:
     def declare(tensor: Json) -> Json:
         data_type = config_type(tensor["datatype"])
         return {"name": tensor["name"], "data_type": data_type, "dims": tensor["shape"]}

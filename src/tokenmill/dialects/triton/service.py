@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from tokenmill.dialects.catalog import Card, Catalog
 from tokenmill.dialects.failures import Failure, describe
-from tokenmill.dialects.http import choose_model
 from tokenmill.dialects.triton import schema
 from tokenmill.dialects.triton.queries import read_query, values_of
 from tokenmill.dialects.triton.replies import stream_outputs
@@ -16,7 +16,6 @@ from tokenmill.errors import InvalidRequestError, TokenmillError, UnknownModelEr
 from tokenmill.kserve import protobuf
 from tokenmill.kserve.protobuf import grpc, messages, stubs
 from tokenmill.kserve.tensors import MAX_TENSORS
-from tokenmill.text.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -48,21 +47,21 @@ def _unary(method: _Method) -> _Method:
 
 
 class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc]
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Catalog) -> None:
         self._models = models
 
     @_unary
     async def ServerLive(self, request: Any) -> Any:
-        return messages.ServerLiveResponse(live=True)
+        return messages.ServerLiveResponse(live=self._models.is_alive)
 
     @_unary
     async def ServerReady(self, request: Any) -> Any:
-        return messages.ServerReadyResponse(ready=all(m.source.is_healthy for m in self._models))
+        return messages.ServerReadyResponse(ready=self._models.is_ready)
 
     @_unary
     async def ModelReady(self, request: Any) -> Any:
         try:
-            is_ready = self._model(request.name, request.version).source.is_healthy
+            is_ready = (await self._card(request)).is_ready
         except UnknownModelError:
             is_ready = False
         return messages.ModelReadyResponse(ready=is_ready)
@@ -73,16 +72,17 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
 
     @_unary
     async def RepositoryIndex(self, request: Any) -> Any:
-        return messages.RepositoryIndexResponse(models=map(schema.index_entry, self._models))
+        cards = await self._models.cards()
+        return messages.RepositoryIndexResponse(models=map(schema.index_entry, cards))
 
     @_unary
     async def ModelMetadata(self, request: Any) -> Any:
-        model = self._model(request.name, request.version)
+        model = await self._card(request)
         return messages.ModelMetadataResponse(**schema.model_metadata(model))
 
     @_unary
     async def ModelConfig(self, request: Any) -> Any:
-        model = self._model(request.name, request.version)
+        model = await self._card(request)
         return messages.ModelConfigResponse(config=schema.model_config(model))
 
     @_unary
@@ -100,12 +100,12 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                 else:
                     await stream.start(group, request, self._replies(request))
 
-    def _model(self, name: str, version: str) -> Model:
-        schema.check_version(version)
-        return choose_model(self._models, name)
+    async def _card(self, request: Any) -> Card:
+        schema.check_version(request.version)
+        return await self._models.card(request.name)
 
     async def _replies(self, request: Any, can_stream: bool = True) -> AsyncGenerator[Any, None]:
-        model = self._model(request.model_name, request.model_version)
+        schema.check_version(request.model_version)
         parameters = protobuf.read_parameters(request)
         if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
             raise InvalidRequestError(f"A request can name at most {MAX_TENSORS} tensors.")
@@ -114,8 +114,10 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
         if not can_stream:
             query.refuse_stream("ModelStreamInfer")
         ends_empty = can_stream and bool(parameters.get(protobuf.EMPTY_FINAL_FLAG))
-        generation = await query.prepare(model)
-        async with contextlib.aclosing(generation.async_events()) as events:
+        async with (
+            self._models.lease(request.model_name) as model,
+            contextlib.aclosing((await query.prepare(model)).async_events()) as events,
+        ):
             async for outputs in stream_outputs(query, events):
                 reply = _reply_to(request, is_final=outputs.is_last and not ends_empty)
                 protobuf.write_tensors(reply.outputs, reply.raw_output_contents, outputs.tensors)

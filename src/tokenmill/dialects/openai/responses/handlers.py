@@ -20,7 +20,7 @@ from tokenmill.request import Request
 
 
 async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
-    model, store = find_model(http, body.model), _store_of(http)
+    model, store = await find_model(http, body.model), _store_of(http)
     earlier_items: list[Json] = []
 
     def to_requests() -> list[Request]:

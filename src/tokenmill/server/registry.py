@@ -1,0 +1,330 @@
+"""The models of a server: loaded on demand, and unloaded when idle or in the way."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tokenmill.config import HostingConfig, ModelConfig, ServerConfig
+from tokenmill.dialects.catalog import Card
+from tokenmill.errors import (
+    LoadError,
+    ModelUnavailableError,
+    NoRoomError,
+    TokenmillError,
+    UnknownModelError,
+)
+from tokenmill.loader import Loaded, load
+from tokenmill.resources import available_memory_bytes, return_freed_memory
+from tokenmill.room import Room
+from tokenmill.server.stays import Stay, Stays, unstoppable_future
+from tokenmill.text.model import Model
+
+logger = logging.getLogger(__name__)
+
+Load = Callable[[ModelConfig, Room | None], Loaded]
+
+# What TGI's clients send where they name no model.
+_PLACEHOLDER_NAMES = (None, "tgi", "dummy")
+_DEFAULT_IDLE_TIMEOUT_S = 900
+_DEFAULT_BUDGET_SHARE = 0.85  # of the free memory; tokenizers and requests are outside the budget
+_RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start no other
+
+
+@dataclass(eq=False)
+class _Entry:
+    config: ModelConfig
+    card: Card
+    is_permanent: bool
+    idle_timeout_s: float | None
+    stay: Stay | None = None  # the latest
+    failure: str | None = None  # of the latest load
+    failed_at_s: float = -math.inf
+
+
+class ModelRegistry:
+    """A `Catalog`. Until `start` has ended, everything but the health checks waits."""
+
+    def __init__(
+        self,
+        models: Sequence[tuple[ModelConfig, HostingConfig]],
+        config: ServerConfig,
+        load: Load = load,
+    ) -> None:
+        self._load = load
+        budget_bytes = config.memory_budget_bytes
+        if budget_bytes is None and len(models) > 1:
+            budget_bytes = int(_DEFAULT_BUDGET_SHARE * available_memory_bytes())
+        self._stays = Stays(budget_bytes, config.swap_timeout)
+        self._entries = [_enter(*model, is_first=not i) for i, model in enumerate(models)]
+        self._by_name = _index(self._entries)
+        self._starting = unstoppable_future()
+
+    @classmethod
+    def of(cls, *models: Model) -> Self:
+        """Over models that are loaded already, and stay so."""
+        by_name = {model.name: Loaded(model, summary="") for model in models}
+        hosted = [(ModelConfig(model=name), HostingConfig(keep_loaded=True)) for name in by_name]
+        registry = cls(hosted, ServerConfig(), lambda config, room: by_name[config.model])
+        registry.start()
+        return registry
+
+    def start(self) -> Loaded:
+        """Loads the first model, which it returns, and those that are kept loaded."""
+        try:
+            first = self._load_now(self._entries[0])
+            for entry in self._entries:
+                if entry.is_permanent:
+                    self._load_now(entry)
+            self._by_name = _index(self._entries)  # a fronted server has now told its model's name
+        except BaseException:
+            self.close()
+            raise
+        with self._stays.changed:
+            if not self._starting.done():
+                self._starting.set_result(None)
+        return first
+
+    def close(self) -> None:
+        """Unfinished and later requests get an error. A load that is under way is not awaited."""
+        with self._stays.changed:
+            self._stays.is_closed = True
+            self._stays.changed.notify_all()
+            for future in (self._starting, *(stay.loading for stay in self._stays.all)):
+                if not future.done():
+                    future.set_exception(_shutting_down())
+            stays = [stay for stay in self._stays.all if stay.loaded]
+            closing = [_resident(stay) for stay in stays]
+            for stay in stays:
+                stay.loaded = None
+        for loaded in closing:
+            loaded.close()
+
+    def loaded(self) -> list[Model]:
+        """Those in memory now. A reference that is kept holds some of that memory."""
+        with self._stays.changed:
+            return [stay.loaded.model for stay in self._stays.all if stay.loaded]
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.card.name for entry in self._entries]
+
+    @property
+    def is_loading(self) -> bool:
+        with self._stays.changed:
+            return not all(stay.has_tried for stay in self._stays.all)
+
+    @property
+    def is_alive(self) -> bool:
+        with self._stays.changed:
+            watched = (stay.loaded for stay in self._stays.all if not stay.can_recover)
+            is_sound = all(loaded.model.source.is_healthy for loaded in watched if loaded)
+            return is_sound and not self._stays.is_closed
+
+    @property
+    def is_ready(self) -> bool:
+        first = self._entries[0]
+        if first.failure:  # No request reaches a server that is not ready, so the probe retries.
+            with contextlib.suppress(ModelUnavailableError):
+                self._release(self._acquire(first))
+            return False
+        return self._starting.done() and self.is_alive and self._card_of(first).is_ready
+
+    async def cards(self) -> list[Card]:
+        await self._started()
+        return [self._card_of(entry) for entry in self._entries]
+
+    async def card(self, name: str | None) -> Card:
+        await self._started()
+        return self._card_of(self._find(name))
+
+    @contextlib.asynccontextmanager
+    async def lease(self, name: str | None) -> AsyncIterator[Model]:
+        await self._started()
+        stay = self._acquire(self._find(name))
+        try:
+            if stay.loaded is None:
+                try:
+                    await asyncio.wrap_future(stay.loading)
+                except LoadError as error:
+                    raise ModelUnavailableError(_cannot_load(stay, error)) from None
+            yield _resident(stay).model
+        finally:
+            self._release(stay)
+
+    async def _started(self) -> None:
+        if not self._starting.done():
+            await asyncio.wrap_future(self._starting)
+
+    def _find(self, name: str | None) -> _Entry:
+        if name is not None and name in self._by_name:
+            return self._by_name[name]
+        if name in _PLACEHOLDER_NAMES:
+            return self._entries[0]
+        raise UnknownModelError(
+            f"The model {name!r:.200} is not served here. Use: {', '.join(self.names)}.",
+            "model",
+            "model_not_found",
+        )
+
+    def _card_of(self, entry: _Entry) -> Card:
+        loaded = entry.stay.loaded if entry.stay else None
+        can_load = entry.failure is None and not self._stays.is_closed
+        is_ready = loaded.model.source.is_healthy if loaded else can_load
+        return replace(entry.card, is_loaded=loaded is not None, is_ready=is_ready)
+
+    def _load_now(self, entry: _Entry) -> Loaded:
+        stay = self._acquire(entry)
+        try:
+            stay.loading.result()
+            return _resident(stay)
+        finally:
+            self._release(stay)
+
+    def _acquire(self, entry: _Entry) -> Stay:
+        with self._stays.changed:
+            if self._stays.is_closed:
+                raise _shutting_down()
+            if entry.stay is None or entry.stay.is_leaving:
+                if entry.failure and time.monotonic() < entry.failed_at_s + _RETRY_DELAY_S:
+                    raise ModelUnavailableError(entry.failure)
+                entry.stay = Stay(entry.card.name, entry.is_permanent, entry.config.is_replicated)
+                self._stays.all.append(entry.stay)
+                threading.Thread(
+                    target=self._host, args=(entry, entry.stay), name="tokenmill-model", daemon=True
+                ).start()
+            entry.stay.num_leases += 1
+            return entry.stay
+
+    def _release(self, stay: Stay) -> None:
+        with self._stays.changed:
+            stay.num_leases -= 1
+            stay.last_used_s = time.monotonic()
+            if not stay.num_leases:
+                self._stays.changed.notify_all()
+
+    def _host(self, entry: _Entry, stay: Stay) -> None:
+        """The thread of one stay."""
+        try:
+            self._admit(entry, stay, self._load(entry.config, self._room_for(stay)))
+        except Exception as error:
+            self._refuse(entry, stay, error)
+        else:
+            self._wait_until_unwanted(stay, entry.idle_timeout_s)
+        try:
+            self._unload(stay)
+        finally:
+            with self._stays.changed:
+                self._stays.all.remove(stay)
+                self._stays.changed.notify_all()
+
+    def _room_for(self, stay: Stay) -> Room | None:
+        if (budget_bytes := self._stays.budget_bytes) is None:
+            return None
+        reserve = functools.partial(self._stays.reserve, stay)
+        return Room(budget_bytes, budget_bytes // len(self._entries), reserve)
+
+    def _admit(self, entry: _Entry, stay: Stay, loaded: Loaded) -> None:
+        model = loaded.model
+        with self._stays.changed:
+            stay.loaded, stay.has_tried, entry.failure = loaded, True, None
+            entry.card = replace(
+                entry.card,
+                name=model.name,
+                origin=model.origin,
+                commit=model.commit,
+                max_model_len=model.source.max_model_len,
+            )
+            if model.commit:  # a branch that moves must not change the model between two requests
+                entry.config = replace(entry.config, revision=model.commit)
+            if not stay.loading.done():
+                stay.loading.set_result(None)
+            self._stays.changed.notify_all()
+
+    def _refuse(self, entry: _Entry, stay: Stay, error: Exception) -> None:
+        if not isinstance(error, TokenmillError):
+            logger.error("Loading %s failed.", stay.name, exc_info=error)
+            error = LoadError(f"Loading failed with {type(error).__name__}; see the log.")
+        elif self._starting.done() and not self._stays.is_closed:
+            logger.error("%s", _cannot_load(stay, error))
+        with self._stays.changed:
+            stay.is_leaving = stay.has_tried = True
+            if not isinstance(error, NoRoomError):
+                entry.failure, entry.failed_at_s = _cannot_load(stay, error), time.monotonic()
+            if not stay.loading.done():
+                # A copy, since the traceback would keep the weights that were read.
+                kind = LoadError if isinstance(error, LoadError) else ModelUnavailableError
+                stay.loading.set_exception(kind(str(error)))
+
+    def _wait_until_unwanted(self, stay: Stay, idle_timeout_s: float | None) -> None:
+        with self._stays.changed:
+            while not self._stays.is_closed:
+                wait_s = None
+                # An engine that has died stays, so that the health checks go on reporting it.
+                if not stay.num_leases and _resident(stay).model.source.is_healthy:
+                    if idle_timeout_s is not None:
+                        wait_s = stay.last_used_s + idle_timeout_s - time.monotonic()
+                    if stay.is_leaving or (wait_s is not None and wait_s <= 0):
+                        cause = "to make room" if stay.is_leaving else "as it is idle"
+                        logger.info("Unloading %s, %s.", stay.name, cause)
+                        stay.is_leaving = True
+                        return
+                self._stays.changed.wait(wait_s)
+
+    def _unload(self, stay: Stay) -> None:
+        with self._stays.changed:
+            loaded, stay.loaded = stay.loaded, None
+        if loaded:
+            loaded.close()
+        del loaded
+        if self._starting.done() and not self._stays.is_closed:
+            return_freed_memory()
+
+
+def _enter(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entry:
+    card = Card(
+        name=config.served_model_name or config.model,
+        aliases=hosting.alias,
+        origin=config.model,
+        created_at=int(time.time()),
+        commit=None,
+        max_model_len=None,
+        is_loaded=False,
+        is_ready=False,
+    )
+    # A fronted server takes no memory here, and only connecting tells its model's name.
+    is_permanent = hosting.keep_loaded or "://" in config.model
+    idle_timeout_s = hosting.idle_timeout or (None if is_first else _DEFAULT_IDLE_TIMEOUT_S)
+    return _Entry(config, card, is_permanent, None if is_permanent else idle_timeout_s)
+
+
+def _index(entries: Sequence[_Entry]) -> dict[str, _Entry]:
+    by_name: dict[str, _Entry] = {}
+    for entry in entries:
+        for name in (entry.card.name, *entry.card.aliases):
+            if by_name.setdefault(name, entry) is not entry:
+                raise LoadError(
+                    f"Two models are named {name!r}. In a --config file, give each its own "
+                    "served_model_name and alias."
+                )
+    return by_name
+
+
+def _resident(stay: Stay) -> Loaded:
+    if stay.loaded is None:  # only closing unloads a model that is leased
+        raise _shutting_down()
+    return stay.loaded
+
+
+def _cannot_load(stay: Stay, error: Exception) -> str:
+    return f"Cannot load {stay.name}. {error}"
+
+
+def _shutting_down() -> ModelUnavailableError:
+    return ModelUnavailableError("The server is shutting down.")

@@ -1,0 +1,256 @@
+"""One set of settings, from flags, `TOKENMILL_*` variables and a TOML file, in that precedence."""
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import logging
+import os
+import re
+import tomllib
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from tokenmill.config import (
+    HostingConfig,
+    ListenerConfig,
+    ModelConfig,
+    ServerConfig,
+    flag,
+    suggest,
+)
+from tokenmill.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+Values = dict[str, Any]
+_Config = TypeVar("_Config", ListenerConfig, ServerConfig, HostingConfig)
+
+GROUPS = (ListenerConfig, ServerConfig, HostingConfig, ModelConfig)
+_TYPES = {f.name: f.type for group in GROUPS for f in dataclasses.fields(group) if f.metadata}
+_SECRETS = {f.name for group in GROUPS for f in dataclasses.fields(group) if not f.repr}
+_PER_MODEL = [f.name for group in (HostingConfig, ModelConfig) for f in dataclasses.fields(group)]
+_NOT_SHARED = ("served_model_name", "alias", "revision")
+# In a file, these are relative to that file, where they start with ./ or ../ or exist beside it.
+_PATHS = (
+    "model", "tokenizer", "chat_template", "download_dir", "ssl_certfile", "ssl_keyfile",
+    "api_key_file",
+)  # fmt: skip
+
+_PREFIX = "TOKENMILL_"
+# Kubernetes sets these for every Service whose name starts with "tokenmill".
+_SERVICE_LINK = re.compile(r"\w*_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_\w+)=.*|\w*_PORT=tcp://.*")
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
+_MAX_FILE_BYTES = 2**20
+_WANTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text in quotes",
+    tuple: "a list of texts",
+    Mapping: "a table, or a JSON object",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    listener: ListenerConfig
+    server: ServerConfig
+    models: Sequence[tuple[ModelConfig, HostingConfig]]
+
+
+def read_settings(
+    models: Sequence[str], flags: Values, path: str | os.PathLike[str] | None = None
+) -> Settings:
+    """`flags` holds only what was given. `models`, if any, choose among the file's and add to them.
+
+    In the file, a model's own table outranks the top.
+    """
+    for name in flags.keys() - {*_TYPES, *_PER_MODEL}:
+        raise LoadError(f"There is no setting {name!r}. {suggest(name, _TYPES)}")
+    overrides = with_environment(flags)
+    path = path or os.environ.get(_PREFIX + "CONFIG")
+    top, tables = _read_file(Path(path)) if path else ({}, [])
+    if models := models or _split(os.environ.get(_PREFIX + "MODEL", "")):
+        tables = [_table_for(name, tables) for name in models]
+    if not tables:
+        raise LoadError("Name a model, or give --config a file with a [[models]] table.")
+    shared = top | overrides
+    for name in _NOT_SHARED:
+        if len(tables) > 1 and name in shared:
+            raise LoadError(
+                f"{flag(name)} is for one model, and there are {len(tables)}. In a --config file, "
+                f"put {name} in that model's [[models]] table."
+            )
+    hosted = []
+    for table in tables:
+        with _blaming(f"For {table['model']}" if len(tables) > 1 else None):
+            hosted.append(_model_of(top | table | overrides))
+    return Settings(_build(ListenerConfig, shared), _build(ServerConfig, shared), hosted)
+
+
+def with_environment(flags: Values) -> Values:
+    """The flags, in their settings' types, over what the variables say. Empty ones are unset."""
+    values: Values = {}
+    for variable, text in os.environ.items():
+        if not variable.startswith(_PREFIX) or _SERVICE_LINK.fullmatch(f"{variable}={text}"):
+            continue
+        name = variable.removeprefix(_PREFIX).lower()
+        if name not in _TYPES:
+            _refuse_if_misspelt(variable, name)
+        elif text.strip() and name not in flags:
+            values[name] = _convert(name, _parse_text(name, text.strip()), variable)
+    for name, value in flags.items():
+        values[name] = _convert(name, value, flag(name)) if name in _TYPES else value
+    return values
+
+
+def _refuse_if_misspelt(variable: str, name: str) -> None:
+    """Others may be the user's own, such as TOKENMILL_URL in a client's script."""
+    if name not in ("config", "model"):
+        for nearest in difflib.get_close_matches(name, [*_TYPES, "config", "model"], 1, 0.75):
+            raise LoadError(
+                f"There is no setting {variable}. Did you mean {_PREFIX}{nearest.upper()}?"
+            )
+        logger.warning("%s is no setting, and is ignored.", variable)
+
+
+def _parse_text(name: str, text: str) -> object:
+    """Text that is not of the setting's type is left as it is, for `_convert` to refuse."""
+    kinds = _kinds_of(name)
+    if bool in kinds:
+        return _SWITCH_WORDS.get(text.lower(), text)
+    if tuple in kinds:
+        return _split(text)
+    if str not in kinds and Mapping not in kinds:
+        with contextlib.suppress(ValueError):
+            return kinds[0](text)
+    return text
+
+
+def _split(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _kinds_of(name: str) -> list[Any]:
+    annotation = _TYPES[name]
+    options = get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+    kinds = (get_origin(option) or option for option in options if option is not type(None))
+    return [str if kind is Literal else kind for kind in kinds]
+
+
+def _convert(name: str, value: object, origin: str) -> object:
+    kinds = _kinds_of(name)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if Mapping in kinds and isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if tuple in kinds:
+        items = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(item, str) for item in items):
+            return tuple(items)
+    elif (
+        type(value) in kinds
+        or (float in kinds and type(value) is int)
+        or (Mapping in kinds and isinstance(value, Mapping))
+    ):
+        return value
+    shown = "" if name in _SECRETS else f", not {value!r:.80}"
+    raise LoadError(f"{origin} takes {_WANTED[kinds[0]]}{shown}.")
+
+
+def _read_file(path: Path) -> tuple[Values, list[Values]]:
+    """Its top, and its [[models]] tables."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise LoadError(f"{path} is over 1 MiB. Give --config a TOML file of settings.")
+        top = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
+    except UnicodeDecodeError:
+        raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path} is not valid TOML: {error}.") from None
+    with _blaming(f"In {path}"):
+        top = _normalize_keys(top)
+        tables = top.pop("models", [])
+        if "model" in top:
+            raise LoadError("Put each model under a line [[models]].")
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise LoadError('Write each model as a line [[models]], and model = "..." under it.')
+        top = _check_table(top, path.parent)
+    checked = []
+    for number, table in enumerate(tables, 1):
+        with _blaming(f"In {path}, model {number}"):
+            checked.append(_check_model_table(_normalize_keys(table), path.parent))
+    return top, checked
+
+
+def _normalize_keys(table: Values) -> Values:
+    """A key may be spelt as its flag or its variable is."""
+    normal: Values = {}
+    for key, value in table.items():
+        if (name := key.lower().replace("-", "_")) in normal:
+            raise LoadError(f"{name} is given twice. Keep one.")
+        normal[name] = value
+    return normal
+
+
+def _check_model_table(table: Values, folder: Path) -> Values:
+    model = table.pop("model", None)
+    for name in table.keys() & _TYPES.keys() - set(_PER_MODEL):
+        raise LoadError(f"{name} is for the whole server. Move it above the first [[models]].")
+    checked = _check_table(table, folder, also_known="model")
+    if not isinstance(model, str) or not model.strip():
+        raise LoadError('Add model = "..." with a hub id, a folder, a GGUF file or a URL.')
+    if (located := _beside(folder, model)) != model:
+        checked.setdefault("served_model_name", model)
+    return checked | {"model": located}
+
+
+def _check_table(table: Values, folder: Path, also_known: str = "models") -> Values:
+    checked = {}
+    for name, value in table.items():
+        if name not in _TYPES:
+            cure = suggest(name, [*_TYPES, also_known])
+            raise LoadError(f"There is no setting {name!r:.80}. {cure}")
+        value = _convert(name, value, name)
+        checked[name] = _beside(folder, str(value)) if name in _PATHS else value
+    return checked
+
+
+def _beside(folder: Path, text: str) -> str:
+    # Unlike pathlib's, this function takes any text, such as a template, without raising.
+    is_path = text.startswith(("./", "../")) or os.path.exists(folder / text)  # noqa: PTH110
+    return str(folder.absolute() / text) if text and is_path else text
+
+
+def _table_for(name: str, tables: Sequence[Values]) -> Values:
+    for table in tables:
+        if name in (table["model"], table.get("served_model_name"), *table.get("alias", ())):
+            return table
+    return {"model": name}
+
+
+def _model_of(values: Values) -> tuple[ModelConfig, HostingConfig]:
+    own = {f.name: values[f.name] for f in dataclasses.fields(ModelConfig) if f.name in values}
+    return ModelConfig(**own), _build(HostingConfig, values)
+
+
+def _build(group: type[_Config], values: Values) -> _Config:
+    return group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.name in values})
+
+
+@contextlib.contextmanager
+def _blaming(place: str | None) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise LoadError(f"{place}: {error}" if place else str(error)) from None
