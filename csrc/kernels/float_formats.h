@@ -38,24 +38,39 @@ TOKENMILL_INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], Scalar sca
   }
 }
 
-// Runs Format::add_pair over every pair of columns, with the sums in registers throughout.
+// Runs Format::add_pair over whole blocks or a part of one, with the sums in registers throughout.
 template <class Format, int kRows>
-TOKENMILL_INLINE void multiply_pairs(Tile tile, TileSums& output) {
-  constexpr Index kPairBytes = Format::kWeightBlockBytes / (kBlock / 2);
-  F32 sums[kRows][kPanelVectors] = {};
-  const std::byte* weights = tile.panel;
-  for (Index block = 0; block < tile.num_blocks; ++block) {
-    const std::byte* input = tile.input + block * kRows * Format::kInputBlockBytes;
-    for (Index pair = 0; pair < kBlock / 2; ++pair) {
-      tile.prefetcher.advance<kPairBytes>();
-      Format::add_pair(sums, weights, input + pair * (Format::kInputBlockBytes / (kBlock / 2)));
+TOKENMILL_INLINE void add_pairs(const Tile& tile, Index first_pair, Index num_pairs,
+                                Stream& stream) {
+  constexpr Index kBlockPairs = kBlock / 2;
+  constexpr Index kPairBytes = Format::kWeightBlockBytes / kBlockPairs;
+  F32 sums[kRows][kPanelVectors];
+  copy_sums<kRows>(stream.sums, sums);
+  Prefetcher prefetcher = stream.prefetcher;
+  const std::byte* weights = stream.panel + first_pair * kPairBytes;
+  const Index run_pairs = min(num_pairs, kBlockPairs);
+  for (Index first = first_pair; first < first_pair + num_pairs; first += run_pairs) {
+    const std::byte* input = tile.input + first / kBlockPairs * kRows * Format::kInputBlockBytes +
+                             first % kBlockPairs * (Format::kInputBlockBytes / kBlockPairs);
+    for (Index pair = 0; pair < run_pairs; ++pair) {
+      prefetcher.advance<kPairBytes>();
+      Format::add_pair(sums, weights, input + pair * (Format::kInputBlockBytes / kBlockPairs));
       weights += kPairBytes;
     }
   }
-  TOKENMILL_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) output[r][v] = sums[r][v];
+  stream.prefetcher = prefetcher;
+  copy_sums<kRows>(sums, stream.sums);
+}
+
+template <class Format, int kRows>
+TOKENMILL_INLINE void multiply_pairs(Tile& tile) {
+  constexpr Index kInterleavedPairs = 8;
+  const Index num_pairs = tile.num_blocks * kBlock / 2;
+  const Index turn_pairs = tile.num_streams() > 1 ? kInterleavedPairs : num_pairs;
+  for (Index pair = 0; pair < num_pairs; pair += turn_pairs) {
+    tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
+      add_pairs<Format, kRows>(tile, pair, turn_pairs, stream);
+    });
   }
 }
 
@@ -105,8 +120,8 @@ struct PlainFormat : FloatInputs {
   }
 
   template <int kRows>
-  static void multiply_tile(const Tile& tile, TileSums& output) {
-    multiply_pairs<PlainFormat, kRows>(tile, output);
+  static void multiply_tile(Tile& tile) {
+    multiply_pairs<PlainFormat, kRows>(tile);
   }
 };
 
@@ -166,8 +181,8 @@ struct Bf16Format : FloatInputs {
 #endif
 
   template <int kRows>
-  static void multiply_tile(const Tile& tile, TileSums& output) {
-    multiply_pairs<Bf16Format, kRows>(tile, output);
+  static void multiply_tile(Tile& tile) {
+    multiply_pairs<Bf16Format, kRows>(tile);
   }
 };
 

@@ -211,19 +211,16 @@ struct IntegerTile {
   }
 
   template <int kRows>
-  static void multiply_tile(const Tile& tile, TileSums& totals) {
-    TOKENMILL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      TOKENMILL_UNROLL
-      for (F32& total : totals[r]) total = pinned(F32{});  // or it becomes a slow memset
-    }
-    Prefetcher prefetcher = tile.prefetcher;
+  static void multiply_tile(Tile& tile) {
     const std::byte* input = tile.input;
-    const std::byte* const end = tile.panel + tile.num_blocks * kWeightBlockBytes;
-    for (const std::byte* block = tile.panel; block < end; block += kWeightBlockBytes) {
+    const Index end = tile.num_blocks * kWeightBlockBytes;
+    for (Index block = 0; block < end; block += kWeightBlockBytes) {
       _Pragma("GCC unroll 1") for (int group = 0; group < kBlockGroups; ++group) {
-        add_group<kRows>(block, group, input + group * Index{sizeof(InputGroup)}, prefetcher,
-                         totals);
+        tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
+          const std::byte* inputs = input + group * Index{sizeof(InputGroup)};
+          asm volatile("" : "+r"(inputs));  // or their broadcasts are hoisted, and then spilled
+          add_group<kRows>(stream.panel + block, group, inputs, stream.prefetcher, stream.sums);
+        });
       }
       input += kRows * kInputBlockBytes;
     }

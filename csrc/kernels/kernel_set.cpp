@@ -10,6 +10,7 @@ namespace tokenmill {
 
 extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
     .panel_width = kPanelWidth,
+    .num_streams = kNumStreams,
     .matmul =
         {
             matmul_kernels<PlainFormat<F32Storage>>(),

@@ -44,6 +44,8 @@ struct MatmulTask {
   Index num_tiles;
   Index first_panel;
   Index end_panel;
+  // If not 0, each panel stands for `num_streams` panels that lie this far apart.
+  Index stream_panels;
   const float* bias;  // in panel order, or null
   Activation activation;
   bool is_gated;          // a panel holds gates, then the values they multiply
@@ -108,6 +110,7 @@ struct Peak {
 
 struct KernelSet {
   Index panel_width;
+  Index num_streams;  // divides the panels in a block of outputs
   MatmulKernels matmul[kNumFormats];
   void (*add_column_squares)(const PanelSource& source, float* sums);
   AttentionKernels attention[2];  // for an f32 and an f16 cache

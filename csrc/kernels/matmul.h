@@ -9,7 +9,7 @@ namespace {
 
 // How far ahead of itself a tile fetches when it is the only one to read its panel. Processors
 // with wider vectors have more bandwidth per core, and so need more in flight.
-inline constexpr Index kStreamingDistanceBytes = 64 * kPanelWidth;
+inline constexpr Index kStreamingDistanceBytes = 64 * kPanelWidth / min(kNumStreams, 2);
 
 void add_column_squares(const PanelSource& source, float* sums) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {
@@ -98,12 +98,22 @@ void multiply(const MatmulTask& task) {
     const Index num_rows = task.tile_starts[t + 1] - first_row;
     const std::byte* input = task.input + first_row * task.num_blocks * Format::kInputBlockBytes;
     for (Index p = task.first_panel; p < task.end_panel; ++p) {
-      const std::byte* panel = task.weights + p * panel_bytes;
-      const Tile tile{panel, input, task.num_blocks, plan_prefetch(task, panel, panel_bytes, t)};
-      TileSums sums;
-      with_row_count(num_rows,
-                     [&]<int kRows> { Format::template multiply_tile<kRows>(tile, sums); });
-      write_tile(task, p, first_row, num_rows, sums);
+      Tile tile;
+      tile.input = input;
+      tile.num_blocks = task.num_blocks;
+      tile.is_interleaved = task.stream_panels != 0;
+      with_row_count(num_rows, [&]<int kRows> {
+        for (int s = 0; s < tile.num_streams(); ++s) {
+          Stream& stream = tile.streams[s];
+          stream.panel = task.weights + (p + s * task.stream_panels) * panel_bytes;
+          stream.prefetcher = plan_prefetch(task, stream.panel, panel_bytes, t);
+          copy_sums<kRows>(TileSums{}, stream.sums);
+        }
+        Format::template multiply_tile<kRows>(tile);
+      });
+      for (int s = 0; s < tile.num_streams(); ++s) {
+        write_tile(task, p + s * task.stream_panels, first_row, num_rows, tile.streams[s].sums);
+      }
     }
   }
 }
@@ -115,13 +125,15 @@ constexpr MatmulKernels matmul_kernels() {
 }
 
 int32_t read_memory(const std::byte* data, Index num_bytes) {
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kStreamingDistanceBytes,
-                        kCacheLineBytes};
+  const Index stream_bytes = num_bytes / kNumStreams;
   I32 seen{};
-  for (Index line = 0; line < num_bytes; line += kCacheLineBytes) {
-    prefetcher.advance<kCacheLineBytes>();
-    for (Index at = 0; at < kCacheLineBytes; at += kVectorBytes)
-      seen |= load<I32>(data + line + at);
+  for (const std::byte* first = data; first < data + stream_bytes; first += kCacheLineBytes) {
+    TOKENMILL_UNROLL
+    for (int s = 0; s < kNumStreams; ++s) {
+      const std::byte* line = first + s * stream_bytes;
+      prefetch_lines(reinterpret_cast<uintptr_t>(line) + kStreamingDistanceBytes, kCacheLineBytes);
+      for (Index at = 0; at < kCacheLineBytes; at += kVectorBytes) seen |= load<I32>(line + at);
+    }
   }
   return fold_lanes(seen, max)[0];
 }

@@ -7,7 +7,7 @@
 //   pack_block       writes one block of a panel; or copy_block, if it takes a file's own codes
 //   unpack_block     reads one row of one block back as floats
 //   prepare_block    converts one block of an input row
-//   multiply_tile    sums a tile over all its blocks, each output in one run along the row
+//   multiply_tile    adds all of a tile's blocks to its sums, each output in one run along the row
 #pragma once
 
 #include "kernels/simd/simd.h"
@@ -48,12 +48,44 @@ struct Prefetcher {
   }
 };
 
-struct Tile {
+// One panel on its way through a tile.
+struct Stream {
+  TileSums sums;
   const std::byte* panel;
-  const std::byte* input;  // [block][row][kInputBlockBytes]
-  Index num_blocks;
   Prefetcher prefetcher;
 };
+
+struct Tile {
+  const std::byte* input;  // [block][row][kInputBlockBytes]
+  Index num_blocks;
+  bool is_interleaved;  // it takes turns among several panels
+  Stream streams[kNumStreams];
+
+  int num_streams() const { return is_interleaved ? kNumStreams : 1; }
+
+  // Unrolled for a lone row, since the processor's own prefetcher follows each load instruction.
+  template <int kRows, class Function>
+  TOKENMILL_INLINE void for_each_stream(Function function) {
+    const int count = num_streams();
+    if constexpr (kRows == 1) {
+      TOKENMILL_UNROLL
+      for (int s = 0; s < kNumStreams; ++s) {
+        if (s < count) function(streams[s]);
+      }
+    } else {
+      _Pragma("GCC unroll 1") for (int s = 0; s < count; ++s) function(streams[s]);
+    }
+  }
+};
+
+template <int kRows, class From, class To>
+TOKENMILL_INLINE void copy_sums(const From& from, To& to) {
+  TOKENMILL_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) to[r][v] = pinned(from[r][v]);  // or a slow memcpy
+  }
+}
 
 // Calls function.operator()<count>(), for a count from 1 to kTileRows.
 template <int kRows = kTileRows, class Function>

@@ -48,7 +48,9 @@ const std::byte* find_row(std::span<const SourceTensor> parts, Index row) {
 }  // namespace
 
 Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Format format)
-    : panel_width_(machine.kernels.panel_width), is_gated_(source.is_gated) {
+    : panel_width_(machine.kernels.panel_width),
+      num_streams_(machine.kernels.num_streams),
+      is_gated_(source.is_gated) {
   require(!source.parts.empty(), "a matrix needs a tensor");
   const Format stored = source.parts.front().format;
   require(is_float(stored) ? format <= Format::int4 : stored > Format::int4,
@@ -221,7 +223,10 @@ void Matrix::divide_tasks(ProductPlan& plan, Index min_tasks) const {
       num_tiles <= kMaxStreamingTiles
           ? 1
           : std::max(Index{1}, std::min(kTaskWeightBytes / panel_bytes_, num_panels_ / min_tasks));
-  plan.num_panel_groups = divide_up(num_panels_, plan.panels_per_task);
+  // A lone tile takes its panels from far apart, so that each stream runs on into the next task.
+  plan.stream_panels = num_tiles == 1 && num_streams_ > 1 ? num_panels_ / num_streams_ : 0;
+  plan.num_panel_groups =
+      plan.stream_panels ? plan.stream_panels : divide_up(num_panels_, plan.panels_per_task);
   plan.num_tile_groups = std::max(
       divide_up(num_tiles, kMaxTilesPerTask),
       std::min(divide_up(num_tiles, kMaxStreamingTiles), min_tasks / plan.num_panel_groups));
@@ -251,6 +256,7 @@ void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index tas
       .num_tiles = (tile_group + 1) * plan.num_tiles / plan.num_tile_groups - first_tile,
       .first_panel = first_panel,
       .end_panel = std::min(first_panel + plan.panels_per_task, num_panels_),
+      .stream_panels = plan.stream_panels,
       .bias = data_or_null(bias_),
       .activation = activation,
       .is_gated = is_gated_,

@@ -44,6 +44,7 @@ struct ProductPlan {
   Index first_tile_start = 0;  // into MatmulScratch::tile_starts
   Index input_offset_bytes = 0;
   Index first_task = 0, panels_per_task = 0, num_panel_groups = 0, num_tile_groups = 0;
+  Index stream_panels = 0;
 };
 
 struct MatmulScratch {
@@ -84,7 +85,7 @@ class Matrix {
   std::vector<float> inverse_column_lengths(Machine& machine, const MatrixSource& source) const;
 
   const MatmulKernels* kernels_;
-  Index panel_width_;
+  Index panel_width_, num_streams_;
   bool is_gated_;
   Index num_inputs_, num_outputs_, num_blocks_, num_panels_, panel_bytes_;
   std::byte* panels_;

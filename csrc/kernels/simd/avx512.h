@@ -16,6 +16,7 @@ namespace tokenmill {
 namespace {
 
 inline constexpr int kPanelVectors = 4;
+inline constexpr int kNumStreams = 1;
 inline constexpr int kWeightBias = 128;
 inline constexpr __mmask16 kAllLanes = 0xffff;
 

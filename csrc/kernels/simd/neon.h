@@ -13,6 +13,7 @@ namespace tokenmill {
 namespace {
 
 inline constexpr int kPanelVectors = 4;
+inline constexpr int kNumStreams = 1;
 inline constexpr int kWeightBias = 0;
 inline constexpr bool kHalfWidthSums = false;
 

@@ -18,6 +18,7 @@ namespace tokenmill {
 namespace {
 
 inline constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
+inline constexpr int kNumStreams = 1;
 inline constexpr int kWeightBias = 128;
 inline constexpr bool kHalfWidthSums = false;
 

@@ -2,6 +2,7 @@
 //
 //   kLanes          floats in a vector
 //   kPanelVectors   vectors of outputs in a register tile, and so in a panel of weights
+//   kNumStreams     panels that a thread reads side by side when memory is the limit
 //   multiply_add, sqrt, widen_f16, narrow_to_f16, look_up_bytes, store_low_bytes
 //   dot_bytes       adds to each lane the products of its four weight and four input bytes
 //   finish_dot      turns what dot_bytes accumulated into int32 sums
@@ -24,6 +25,7 @@ namespace tokenmill {
 namespace {
 
 inline constexpr int kPanelWidth = kPanelVectors * kLanes;
+static_assert(kBlock % (kNumStreams * kPanelWidth) == 0);
 inline constexpr Index kVectorBytes = sizeof(F32);
 inline constexpr Index kCacheLineBytes = 64;
 
