@@ -1,63 +1,83 @@
-"""The speed of decoding under a JSON schema, against none, on the shortest steps."""
+"""What a grammar costs: decoding under one, against the same decoding without."""
 
+import contextlib
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from benchmarks.common import describe_machine, table, write_section
-from tokenmill import LLM, SamplingParams, StructuredOutputsParams
+from benchmarks.common import MODEL, describe_machine, table, write_section
+from tokenmill.config import ModelConfig
+from tokenmill.events import Delta
+from tokenmill.loader import load
+from tokenmill.request import (
+    Chat,
+    Message,
+    Request,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokenIds,
+    Tool,
+)
+from tokenmill.text.model import Model
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CROWD = 16
-_NUM_ROUNDS = 5
-_FREE = SamplingParams(temperature=0.8, max_tokens=48, ignore_eos=True)
-_RECORD = {
+_STRING = {"type": "string"}
+_CITY = {
     "type": "object",
-    "properties": {
-        "full_name": {"type": "string", "maxLength": 40},
-        "year_of_birth": {"type": "integer", "minimum": 1000, "maximum": 2100},
-        "field": {"enum": ["physics", "chemistry", "mathematics"]},
-        "is_alive": {"type": "boolean"},
-    },
-    "required": ["full_name", "year_of_birth", "field", "is_alive"],
+    "properties": {"name": _STRING, "population": {"type": "integer"}, "sights": _STRING},
+    "required": ["name", "population", "sights"],
     "additionalProperties": False,
 }
-_ITEMS: dict[str, dict[str, Any]] = {"Records": _RECORD, "Free strings": {"type": "string"}}
+_CITIES = {"type": "array", "items": _CITY, "minItems": 20}  # so that no reply ends early
+_CHAT = Chat([Message("user", "Tell me about twenty cities.")])
+_PARAMS = SamplingParams(temperature=0.8, seed=0, ignore_eos=True)
+# Streams, tokens in each, and rounds.
+_LOADS = {"Solo": (1, 32, 5), "Crowd of 16": (16, 16, 3)}
 
 
-def tokens_per_second(llm: LLM, params: SamplingParams, num_streams: int, seed: int) -> float:
-    own_params = [replace(params, seed=seed * num_streams + i) for i in range(num_streams)]
-    start = time.perf_counter()
-    results = llm.generate(["Scientists:"] * num_streams, own_params, use_tqdm=False)
-    duration_s = time.perf_counter() - start
-    return sum(len(result.outputs[0].token_ids) for result in results) / duration_s
+def tokens_per_s(model: Model, request: Request) -> float:
+    """From the first token on, so without the prompt and the grammar's compilation."""
+    events = model.generate([model.prepare(request)]).events()
+    arrivals = [(time.perf_counter(), len(e.tokens)) for e in events if isinstance(e, Delta)]
+    (start_s, _), *later = arrivals[request.params.n - 1 :]
+    return sum(num_tokens for _, num_tokens in later) / (later[-1][0] - start_s)
 
 
-def speed_kept(llm: LLM, items: dict[str, Any], num_streams: int) -> str:
-    """The two take turns, since the machine's speed drifts."""
-    schema = {"type": "array", "items": items, "minItems": 50}  # too long to end early
-    constrained = replace(_FREE, structured_outputs=StructuredOutputsParams(json=schema))
-    llm.generate("Compile it.", replace(constrained, max_tokens=1))
+def share_of_speed(model: Model, request: Request, size: Sequence[int]) -> str:
+    """Against the same prompt as bare ids, taking turns, since the machine's speed drifts."""
+    num_streams, max_tokens, num_rounds = size
+    params = replace(request.params, n=num_streams, max_tokens=max_tokens)
+    constrained = replace(request, params=params)
+    prompt = TokenIds(model.prepare(constrained).job.prompt_ids)
+    free = Request(prompt, replace(params, structured_outputs=None))
     ratios = (
-        tokens_per_second(llm, constrained, num_streams, seed)
-        / tokens_per_second(llm, _FREE, num_streams, seed)
-        for seed in range(_NUM_ROUNDS)
+        tokens_per_s(model, constrained) / tokens_per_s(model, free) for _ in range(num_rounds)
     )
     return f"{statistics.median(ratios):.0%}"
 
 
 def main() -> None:
+    schema = replace(_PARAMS, structured_outputs=StructuredOutputsParams(json=_CITIES))
+    # A bad word keeps the model from opening a call, which would end its reply.
+    with_tools = replace(_CHAT, tools=[Tool("add_city", "Stores a city.", _CITY)])
+    cases = [
+        ("JSON schema", "off", Request(_CHAT, schema)),
+        (
+            "Free text, with tools on offer",
+            "off",
+            Request(with_tools, replace(_PARAMS, bad_words=["<"])),
+        ),
+        ("JSON schema, with forced tokens as drafts", "lookup", Request(_CHAT, schema)),
+    ]
     rows = []
-    for speculation in ("off", "lookup"):
-        with LLM(_MODEL, quantization="int4", speculation=speculation) as llm:
-            for name, items in _ITEMS.items():
-                kept = [speed_kept(llm, items, num_streams) for num_streams in (1, _CROWD)]
-                rows.append([name, f"`{speculation}`", *kept])
+    for name, speculation, request in cases:
+        settings = {"quantization": "int8", "speculation": speculation}
+        with contextlib.closing(load(ModelConfig.from_keywords(MODEL, settings)).model) as model:
+            rows.append([name, *(share_of_speed(model, request, own) for own in _LOADS.values())])
     write_section(
         "constraints",
-        table(["Schema: an array of", "Speculation", "One stream", f"{_CROWD} streams"], rows),
-        f"Tokens per second against no schema, for `{_MODEL}` in int4 on {describe_machine()}.",
+        table(["Share of unconstrained speed", *_LOADS], rows),
+        f"{MODEL} in int8, on {describe_machine()}.",
     )
 
 
