@@ -1,8 +1,10 @@
 """Structured answers: what their grammars allow, what is refused, and what a real model writes."""
 
+import decimal
 import json
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.support.schemas import random_schema
@@ -12,6 +14,15 @@ from tokenmill.request import Chat, Message, StructuredOutputsParams, Text, Tool
 
 MODEL = ScriptedModel()
 QUESTION = [{"role": "user", "content": "Describe a city."}]
+ROOT = {"$ref": "#"}
+ENDLESS = [
+    {"type": "object", "properties": {"a": ROOT}, "required": ["a"]},
+    {"type": ["object"], "properties": {"a": {"anyOf": [ROOT, False]}}, "required": ["a"]},
+    {"type": "object", "additionalProperties": ROOT, "required": ["a"]},
+    {"type": "object", "additionalProperties": ROOT, "minProperties": 1},
+    {"type": "array", "prefixItems": [ROOT], "minItems": 1},
+    {"type": "array", "prefixItems": [{}], "items": ROOT, "minItems": 2},
+]
 
 
 def prepare(params=None, **form):
@@ -41,6 +52,16 @@ def chain_of_definitions(length, depth):
         ),
         ({"json": '\ufeff{"type": "integer"}'}, ["-3"], ["3.5"]),
         ({"json": {}, "whitespace_pattern": ""}, ["[1,2]"], ["[1, 2]"]),
+        ({"json": {}, "whitespace_pattern": r"\s{1,3}"}, ["[1,\r\n\t2]"], ["[1,\u00a02]"]),
+        (
+            {"json": {"type": "array", "prefixItems": [{}], "items": ROOT, "minItems": 1}},
+            ["[1, [2]]"],
+            ["[1, 2]"],
+        ),
+        ({"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63}}, ["-7"], ["9" * 19]),
+        ({"json": {"type": "number", "exclusiveMaximum": 1e308}}, ["2.5"], ["1e309"]),
+        ({"json": pydantic.TypeAdapter(decimal.Decimal).json_schema()}, ["2.5"], ['"+"']),
+        ({"json": {"type": "null", "example": {"$ref": "other.json"}}}, ["null"], ["1"]),
         ({"json": {"type": "string", "format": "date"}}, ['"2024-02-29"'], ['"soon"']),
         ({"json": {"type": "string", "format": "path", "uniqueItems": False}}, ['"a"'], ["1"]),
         (
@@ -88,10 +109,10 @@ def test_a_grammar_allows_its_own_texts_and_no_others(form, good, bad):
         ({"json": {"$ref": "other.json"}}, "nothing is ever fetched"),
         ({"json": {"$ref": "#/$defs/missing"}}, "points at nothing"),
         ({"json": {"$ref": "#"}}, "unsatisfiable"),
-        (
-            {"json": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}},
-            "unsatisfiable",
-        ),
+        *(({"json": schema}, "no finite value fits the .ref '#'") for schema in ENDLESS),
+        ({"json": {}, "whitespace_pattern": "[ *]"}, "only spaces"),
+        ({"json": {}, "whitespace_pattern": "( "}, "whitespace pattern .* unclosed group"),
+        ({"json": {"anyOf": [{"pattern": "(?=a)"}]}}, "look-around"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         (

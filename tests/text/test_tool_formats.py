@@ -203,5 +203,6 @@ def test_the_real_template_shows_the_tools_and_the_whole_history(name):
         assert prompt.count(text) == 1, text
     assert prompt.index("Rome") < prompt.index("sunny") < prompt.index("rainy")
     assert '\\"city' not in prompt and "None" not in prompt
-    messages += [Message("assistant", "Mixed."), Message("user", "Thanks")]
-    assert "rainy" in model.render(replace(CHAT, messages=messages))
+    for reply in ([Message("assistant", "Mixed.")], []):
+        prompt = model.render(replace(CHAT, messages=[*messages, *reply, Message("user", "Ta")]))
+        assert prompt.index("rainy") < prompt.rindex("Ta")

@@ -90,6 +90,11 @@ def test_a_reply_is_either_a_call_or_a_structured_answer():
             '[TOOL_CALLS] [{"name": "add", "arguments": {"x": 1}}]',
             ("", [{"x": 1}], "tool_calls"),
         ),
+        (
+            "qwen3_coder",
+            "So:\n<function=add>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>",
+            ("So:", [{"x": 1}], "tool_calls"),
+        ),
         ("llama3_json", '{"name": "Bob"}', ('{"name": "Bob"}', [], "stop")),
         ("glm4", "\nadd them up", ("add them up", [], "stop")),
         ("glm4", '\nSure.<|assistant|>add\n{"x": 1}', ("Sure.", [{"x": 1}], "tool_calls")),
@@ -142,7 +147,7 @@ def test_harmony_can_speak_before_a_call():
 
 @pytest.mark.parametrize("parser", ["qwen3_coder", "gemma4"])
 def test_an_object_without_named_properties_takes_any_keys(parser):
-    model, arguments = ScriptedModel(parser=parser), {"a": [1, {"b": "c"}], "d": "e", "f": 2.5}
+    model, arguments = ScriptedModel(parser=parser), {"a": [1, {"b": "c"}], "D-e.1": "", "2": 2.5}
     prepared = model.prepare(replace(CHAT, tools=[Tool("f", None, {"type": "object"})]))
     text = write_call(model, arguments)
     assert model.allows(prepared, text)
@@ -274,6 +279,7 @@ def with_arguments(arguments):
         (None, with_parameters({"type": "string"}), "'f' cannot be used: their type"),
         (None, with_parameters({"$ref": "other.json"}), "'f' cannot be used: the .ref"),
         (None, with_parameters({"not": {}}), "'f' cannot be used: Unimplemented keys"),
+        (None, with_parameters({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "finite"),
         (None, with_arguments('{"x": '), "not a JSON object"),
         (None, with_arguments('{"x": ' + "[" * 900 + "]" * 900 + "}"), "nested too deeply"),
         ("gemma4", with_parameters({"properties": {"a": {"not": {}}}}), "'f' cannot be used"),

@@ -1,6 +1,7 @@
 """Checks a user's JSON schema before llguidance sees it. That refuses what it cannot enforce."""
 
 import json
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ MAX_REFERENCED = 256
 # it overflows its stack.
 MAX_SUMMED_DEPTH = 800
 
-_DATA = frozenset({"const", "enum", "default", "examples", "required"})
+_DATA = frozenset({"const", "enum", "default", "example", "examples", "required"})
 _SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 # `$schema` would make llguidance skip the keywords of other drafts; `x-guidance` can loosen it.
 _LEFT_OUT = frozenset({"$schema", "$id", "x-guidance"})
@@ -31,13 +32,16 @@ _ENFORCED_FORMATS = (
     *("date-time", "date", "time", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
 )
+_MAX_BOUND = 2**53 - 1  # llguidance holds bounds as floats
+_SIGN_OF_BOUND = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 
 
 class SchemaError(ValueError):
     """Its message is a clause about the schema."""
 
 
-def clean_schema(given: str | Mapping[str, Any]) -> Schema:
+def clean_schema(given: str | Mapping[str, Any], **defaults: Any) -> Schema:
     """A copy that is within the limits and refers only to itself."""
     try:
         text = given if isinstance(given, str) else json.dumps(given, default=dict)
@@ -53,14 +57,15 @@ def clean_schema(given: str | Mapping[str, Any]) -> Schema:
     if _depth_of(parsed) > MAX_DEPTH:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep")
 
+    parsed = defaults | parsed
     references: set[str] = set()
-    root: Schema = map_schemas(parsed, lambda schema: _clean(schema, references, schema is parsed))
+    root: Schema = map_schemas(parsed, lambda own: _narrow(_clean(own, references, own is parsed)))
     if len(references) > MAX_REFERENCED:
         raise SchemaError(f"it refers to over {MAX_REFERENCED} definitions")
     targets = {reference: resolve(root, reference) for reference in references}
     if sum(map(_depth_of, targets.values())) > MAX_SUMMED_DEPTH:
         raise SchemaError(f"its definitions are nested over {MAX_SUMMED_DEPTH} deep in all")
-    _check_has_end(root, targets)
+    _check_has_end(targets)
     return root
 
 
@@ -126,29 +131,57 @@ def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
     }
 
 
-def _check_has_end(root: Schema, targets: Mapping[str, Any]) -> None:
+def _narrow(schema: Schema) -> Schema:
+    """Gives up values that llguidance cannot write, and that a reply can do without."""
+    narrowed = dict(schema)
+    for key, sign in _SIGN_OF_BOUND.items():
+        if isinstance(bound := schema.get(key), int | float) and sign * bound > _MAX_BOUND:
+            narrowed[key] = sign * _MAX_BOUND
+    # Such as pydantic's Decimal, which is a number or a string.
+    if isinstance(choices := schema.get("anyOf"), list):
+        narrowed["anyOf"] = [choice for choice in choices if not _looks_around(choice)] or choices
+    return narrowed
+
+
+def _looks_around(schema: Any) -> bool:
+    return isinstance(schema, dict) and bool(_LOOK_AROUND.search(str(schema.get("pattern"))))
+
+
+def _check_has_end(targets: Mapping[str, Any]) -> None:
     """Refuses a recursion that no finite value satisfies, since llguidance would follow it."""
     finite: set[str] = set()
 
     def has_end(schema: Any) -> bool:
         if not isinstance(schema, dict):
-            return True
-        needed = _listed(schema, "allOf")
-        if schema.get("type") == "object" and isinstance(schema.get("properties"), dict):
-            needed += [schema["properties"].get(str(key)) for key in _listed(schema, "required")]
-        if schema.get("type") == "array" and schema.get("minItems"):
-            needed.append(schema.get("items"))
+            return schema is not False
         choices = (_listed(schema, key) or [True] for key in ("anyOf", "oneOf"))
+        types = _listed(schema, "type") or [schema.get("type")]
         return (
             (schema.get("$ref") is None or schema["$ref"] in finite)
-            and all(map(has_end, needed))
+            and all(map(has_end, _listed(schema, "allOf")))
             and all(any(map(has_end, choice)) for choice in choices)
+            and any(all(map(has_end, _required_parts(schema, type))) for type in types)
         )
 
     while found := {ref for ref in targets.keys() - finite if has_end(targets[ref])}:
         finite |= found
-    if not has_end(root) or len(finite) < len(targets):
-        raise SchemaError("it is unsatisfiable, as a $ref requires itself without end")
+    if endless := targets.keys() - finite:
+        raise SchemaError(
+            f"it is unsatisfiable, as no finite value fits the $ref {reprlib.repr(min(endless))}"
+        )
+
+
+def _required_parts(schema: Schema, type: Any) -> list[Any]:
+    """The schemas of what every value of that type must hold."""
+    if type == "array" and isinstance(fewest := schema.get("minItems"), int | float):
+        parts = [*_listed(schema, "prefixItems"), schema.get("items")]
+        return [part for index, part in enumerate(parts) if index < fewest]
+    if type != "object":
+        return []
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    others = None if "patternProperties" in schema else schema.get("additionalProperties")
+    parts = [properties.get(str(key), others) for key in _listed(schema, "required")]
+    return [others] if schema.get("minProperties") and not properties else parts
 
 
 def _listed(schema: Schema, key: str) -> list[Any]:

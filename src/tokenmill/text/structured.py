@@ -22,22 +22,41 @@ _MAX_OPTIONALS = 4096  # a long run of them is very slow to compile
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:)", re.MULTILINE)
 # Strings, regexes and comments; or else what can open a level.
 _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([:(\[])')
+_BLANK = r"[ \t\r\n]|\\[ nrst]|\\x(20|0[9aAdD])"
+_ONLY_BLANKS = re.compile(rf"({_BLANK}|\[({_BLANK})+\]|\(\?:|[()|?*+]|\{{[\d,]+\}})*+")
 
 
 def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
     if form.regex is not None:
         if fault := find_expression_fault(regex(form.regex)):
-            raise InvalidRequestError(f"The regex does not compile: {fault}", FIELD)
+            raise _refusal("regex", f"does not compile: {fault}")
         return lark.terminal(regex(form.regex))
     if form.choice is not None:
         return lark.terminal(either(map(quote, form.choice)))
     if form.grammar is not None:
         return lark.rule(f"%lark {{\n{_check_grammar(form.grammar)}\n}}")
+    whitespace = _check_whitespace(form.whitespace_pattern)
     try:
         schema = clean_schema({"type": "object"} if form.json is None else form.json)
-        return lark.rule(checked_json_of(schema, form.whitespace_pattern))
+        return lark.rule(checked_json_of(schema, whitespace))
     except SchemaError as error:
-        raise InvalidRequestError(f"The JSON schema cannot be used: {error}.", FIELD) from error
+        raise _refusal("JSON schema", f"cannot be used: {error}") from error
+
+
+def _refusal(what: str, clause: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The {what} in {FIELD} {clause}.", FIELD)
+
+
+def _check_whitespace(given: str | None) -> str | None:
+    """Anything but JSON's own four blanks would make the reply invalid."""
+    if given is None:
+        return None
+    if not _ONLY_BLANKS.fullmatch(given):
+        raise _refusal("whitespace pattern", "may match only spaces, tabs and line breaks")
+    pattern = given.replace(r"\s", r"[ \t\r\n]")
+    if fault := find_expression_fault(regex(pattern)):
+        raise _refusal("whitespace pattern", f"does not compile: {fault}")
+    return pattern
 
 
 def _check_grammar(given: str) -> str:
@@ -50,7 +69,7 @@ def _check_grammar(given: str) -> str:
     _check_count(num_levels, _MAX_RULES_AND_GROUPS, "rules and groups")
     _check_count(grammar.count("?") + grammar.count("*"), _MAX_OPTIONALS, "optional parts")
     if fault := find_fault(grammar):
-        raise InvalidRequestError(f"The grammar does not compile: {fault}", FIELD)
+        raise _refusal("grammar", f"does not compile: {fault}")
     return grammar
 
 
@@ -60,12 +79,11 @@ def _convert_gbnf(grammar: str) -> str:
     try:
         return str(gbnf_to_lark(grammar))
     except Exception as error:  # the converter raises nothing narrower
-        raise InvalidRequestError(
-            f"The grammar is neither Lark with a rule `start` nor GBNF with a rule `root`: {error}",
-            FIELD,
+        raise _refusal(
+            "grammar", f"is neither Lark with a rule `start` nor GBNF with a rule `root`: {error}"
         ) from error
 
 
 def _check_count(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise InvalidRequestError(f"The grammar has over {limit} {what}. Simplify it.", FIELD)
+        raise _refusal("grammar", f"has over {limit} {what}. Simplify it")

@@ -56,6 +56,7 @@ class ToolFormat:
 
     # What the family's templates need of the history.
     has_short_ids: bool = False
+    needs_reply_to_results: bool = False  # before the user speaks again
     empty_content: str | None = ""  # beside calls
 
     # For a template that leaves tools or calls out. None takes the generic text of `prompting`.

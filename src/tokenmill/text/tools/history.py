@@ -31,6 +31,8 @@ def fit_history(format: ToolFormat, messages: Sequence[Message]) -> list[Message
     fitted = _complete(messages)
     if format.separator is None:
         fitted = _one_call_a_turn(fitted)
+    if format.needs_reply_to_results:
+        fitted = _reply_to_results(fitted)
     return list(map(_shorten_ids, fitted)) if format.has_short_ids else fitted
 
 
@@ -63,6 +65,15 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
                 turns.append([Message(message.role, "", tool_calls=[call])])
             turn_of[call.id] = turns[-1]
     return [message for turn in turns for message in turn]
+
+
+def _reply_to_results(messages: Sequence[Message]) -> list[Message]:
+    replied: list[Message] = []
+    for message in messages:
+        if message.role == "user" and replied and replied[-1].role == "tool":
+            replied.append(Message("assistant", "OK."))  # an empty one is refused too
+        replied.append(message)
+    return replied
 
 
 def _shorten_ids(message: Message) -> Message:

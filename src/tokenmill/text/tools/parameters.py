@@ -35,7 +35,7 @@ def blaming(tool_name: str) -> Iterator[None]:
 def _schema_of(tool: Tool) -> Schema:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
     with blaming(tool.name):
-        schema = {"type": "object"} | clean_schema(tool.parameters or {"properties": {}})
+        schema = clean_schema(tool.parameters or {"properties": {}}, type="object")
         if schema["type"] != "object":
             raise SchemaError('their type must be "object"')
     properties, required = schema.get("properties"), schema.get("required", [])

@@ -8,7 +8,7 @@ from tokenmill.text.lark import ANY_TEXT, checked_json_of, either, quote, regex
 from tokenmill.text.schemas import Schema, SchemaError
 from tokenmill.text.tools.arguments.shapes import Shapes
 
-FREE_KEY = r"/[a-zA-Z_][a-zA-Z0-9_]{0,63}/"  # of an object that names no properties
+FREE_KEY = r"/[-.$@a-zA-Z0-9_]{1,64}/"  # of an object that names no properties
 # Templates write these as JSON does, or as Python does.
 JSON_OF_WORD = {
     **{"true": "true", "false": "false", "null": "null"},

@@ -11,6 +11,7 @@ MISTRAL_WITH_IDS = ToolFormat(
     heads=["[TOOL_CALLS]$name[CALL_ID]$id[ARGS]", "[TOOL_CALLS]$name[ARGS]"],
     separator="",
     has_short_ids=True,
+    needs_reply_to_results=True,
 )
 
 # Ministral 3 and later
@@ -21,6 +22,7 @@ MISTRAL_ARGS = ToolFormat(
     triggers=["[TOOL_CALLS]"],
     heads=["[TOOL_CALLS]$name[ARGS]"],
     separator="",
+    needs_reply_to_results=True,
 )
 
 # Nemo and earlier
@@ -35,4 +37,5 @@ MISTRAL_ARRAY = ToolFormat(
     separator=", ",
     closing="]",
     has_short_ids=True,
+    needs_reply_to_results=True,
 )

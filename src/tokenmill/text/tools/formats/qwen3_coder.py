@@ -7,8 +7,9 @@ QWEN3_CODER = ToolFormat(
     name="qwen3_coder",
     aliases=["qwen3_xml"],
     signs=["<function=", "<parameter="],
-    triggers=["<tool_call>"],
-    heads=["<tool_call>\n<function=$name>\n"],
+    # Should the model leave out the outer tag, its call is still a call.
+    triggers=["<tool_call>", "<function="],
+    heads=["<tool_call>\n<function=$name>\n", "<function=$name>\n"],
     arguments=TaggedArguments("<parameter=$key>\n", "\n</parameter>", after="\n"),
     tails=["</function>\n</tool_call>"],
     separator="\n",
