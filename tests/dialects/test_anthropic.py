@@ -5,8 +5,13 @@ import jsonschema
 import pydantic
 import pytest
 
+from tests.support.checkpoints import SMOLLM
 from tests.support.reciter import reciting
+from tests.support.servers import serve_in_thread
+from tokenmill.config import ModelConfig
+from tokenmill.dialects.anthropic.signatures import sign
 from tokenmill.errors import UpstreamError
+from tokenmill.loader import load
 
 HI = [{"role": "user", "content": "Hi"}]
 PLACE = {
@@ -17,6 +22,7 @@ PLACE = {
 }
 WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": PLACE}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+DAMAGED = {"type": "thinking", "thinking": "", "signature": sign("Hm.")[:-1]}
 # Hermes calls and <think> tags, with a switch for thinking.
 TEMPLATE = """
 {%- if tools %}<|im_start|>system
@@ -134,10 +140,33 @@ def test_an_effort_asks_for_thinking_unless_that_is_switched_off(served):
         assert served.source.prompt.endswith(ending)
 
 
-def test_thinking_can_be_left_out_of_the_reply(served):
-    served.source.say("<think>Secret.</think>Yes")
-    thinking, text = create(served, thinking={"type": "adaptive", "display": "omitted"}).content
+def test_thinking_that_is_left_out_of_the_reply_comes_back_in_its_signature(served):
+    served.source.say("<think>Café.</think>Yes")
+    message = create(served, thinking={"type": "adaptive", "display": "omitted"})
+    thinking, text = message.content
     assert (thinking.thinking, text.text) == ("", "Yes")
+    create(served, [*HI, message.to_param(), *HI])
+    assert "<think>Café.</think>Yes" in served.source.prompt
+
+    thinking.signature = "QW5vdGhlcidz"
+    create(served, [*HI, message.to_param(), *HI])
+    assert "assistant\nYes" in served.source.prompt
+
+
+def test_a_real_model_answers_once_its_budget_for_thinking_is_spent():
+    template = TEMPLATE.replace("{% if enable_thinking is false %}<think></think>{% endif %}", "")
+    config = ModelConfig(model=SMOLLM, threads=1, chat_template=template + "<think>")
+    model = load(config).model
+    with serve_in_thread(model) as server:
+        message = client_of(server).messages.create(
+            model=SMOLLM,
+            messages=[{"role": "user", "content": "Why is the sky blue?"}],
+            max_tokens=12,
+            thinking={"type": "enabled", "budget_tokens": 6},
+            extra_body={"temperature": 0},
+        )
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    assert len(model.prompts.tokenizer.encode(message.content[0].thinking, False)) == 6
 
 
 def test_a_call_that_is_cut_off_is_not_tool_use(served):
@@ -191,6 +220,8 @@ def test_models(served):
         ({"messages": [{"role": "user", "content": [{"type": "x" * 9999}]}]}, "content[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "role assistant"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context length"),
+        ({"messages": [*HI, {"role": "assistant", "content": [DAMAGED]}, *HI]}, "signature"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences takes"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "needs a name"),

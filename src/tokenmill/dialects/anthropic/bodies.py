@@ -47,6 +47,7 @@ class ToolPolicy(WireModel):
 
 class Thinking(WireModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=2, lt=2**31)
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -88,6 +89,7 @@ class ConversationBody(WireModel):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled" if self.thinking else effort is not None,
             reasoning_effort=effort,
+            thinking_budget_tokens=self.thinking.budget_tokens if self.thinking else None,
         )
 
 

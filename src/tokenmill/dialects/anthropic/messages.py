@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic_core
 from pydantic import Field
 
+from tokenmill.dialects.anthropic.signatures import thinking_in
 from tokenmill.dialects.wire import WireList, WireModel
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Message, ToolCall
@@ -20,6 +21,11 @@ class TextBlock(WireModel):
 class ThinkingBlock(WireModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = ""
+
+    @property
+    def reasoning(self) -> str:
+        return self.thinking or thinking_in(self.signature)
 
 
 class ToolUseBlock(WireModel):
@@ -69,7 +75,7 @@ def _split_turn(role: str, blocks: Sequence[Block]) -> Iterator[Message]:
         yield Message(
             role,
             _texts(blocks),
-            reasoning="".join(b.thinking for b in blocks if isinstance(b, ThinkingBlock)),
+            reasoning="".join(b.reasoning for b in blocks if isinstance(b, ThinkingBlock)),
             tool_calls=[
                 ToolCall(block.id, block.name, pydantic_core.to_json(block.input).decode())
                 for block in blocks

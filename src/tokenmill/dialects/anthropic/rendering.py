@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pydantic_core
 
 from tokenmill.dialects.anthropic.bodies import MessageBody
+from tokenmill.dialects.anthropic.signatures import sign
 from tokenmill.dialects.http import typed_sse_frame
 from tokenmill.dialects.wire import Json
 from tokenmill.errors import GenerationError
@@ -20,6 +21,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
+_THINKING: Json = {"type": "thinking", "thinking": "", "signature": ""}
 
 
 class _Piece(NamedTuple):
@@ -33,6 +35,7 @@ class MessageRenderer:
         self._model = model
         self._usage = Usage()
         self._call: Json = {}  # the block of the latest call
+        self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
 
     def whole(self, events: Sequence[Event]) -> Json:
         pieces: list[_Piece] = []
@@ -44,13 +47,14 @@ class MessageRenderer:
             elif isinstance(event, Finished):
                 ending = self._ending(event)
         content = [
-            _fill(block, "".join(piece.text for piece in own))
+            self._fill(block, "".join(piece.text for piece in own))
             for block, own in itertools.groupby(pieces, key=lambda piece: piece.block)
         ]
         return self._message(content) | ending
 
     async def frames(self, events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
         index, open_block = -1, None
+        texts: list[str] = []  # of the open block
         async for event in events:
             self._usage.count(event)
             if isinstance(event, Started):
@@ -59,30 +63,39 @@ class MessageRenderer:
                 for block, text in self._pieces(event):
                     if block != open_block:
                         if open_block:
-                            yield _frame("content_block_stop", index=index)
-                        index, open_block = index + 1, block
+                            yield _closing_frames(index, open_block, texts)
+                        index, open_block, texts = index + 1, block, []
                         yield _frame("content_block_start", index=index, content_block=block)
-                    if text:
+                    texts.append(text)
+                    if text and not (self._omits_thinking and block is _THINKING):
                         kind, key = _DELTAS[block["type"]]
                         delta = {"type": kind, key: text}
                         yield _frame("content_block_delta", index=index, delta=delta)
             else:
                 if open_block:
-                    yield _frame("content_block_stop", index=index)
+                    yield _closing_frames(index, open_block, texts)
                 yield _frame("message_delta", delta=self._ending(event), usage=self._counts())
                 yield _frame("message_stop")
 
     def _pieces(self, delta: Delta) -> Iterator[_Piece]:
         if delta.reasoning:
-            wish = self._body.thinking
-            shown = "" if wish and wish.display == "omitted" else delta.reasoning
-            yield _Piece({"type": "thinking", "thinking": "", "signature": ""}, shown)
+            yield _Piece(_THINKING, delta.reasoning)
         if delta.text:
             yield _Piece({"type": "text", "text": ""}, delta.text)
         for call in delta.calls:
             if call.id is not None:
                 self._call = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
             yield _Piece(self._call, call.arguments)
+
+    def _fill(self, block: Json, text: str) -> Json:
+        if block is _THINKING:
+            return block | {
+                "thinking": "" if self._omits_thinking else text,
+                "signature": sign(text),
+            }
+        if block["type"] == "text":
+            return block | {"text": text}
+        return block | {"input": _read_arguments(block["name"], text)}
 
     def _message(self, content: list[Json]) -> Json:
         return {
@@ -119,16 +132,22 @@ class MessageRenderer:
         return {"stop_reason": reason, "stop_sequence": sequence}
 
 
-def _fill(block: Json, text: str) -> Json:
-    if block["type"] != "tool_use":
-        return block | {block["type"]: text}
+def _read_arguments(name: str, text: str) -> object:
     try:
         # A call that was cut off keeps its complete arguments, as clients read it from a stream.
-        return block | {"input": pydantic_core.from_json(text.strip() or "{}", allow_partial=True)}
+        return pydantic_core.from_json(text.strip() or "{}", allow_partial=True)
     except ValueError as error:  # a server that we front may take no grammar
         raise GenerationError(
-            f"The model's arguments for {block['name']} are not JSON ({error}). Try again."
+            f"The model's arguments for {name} are not JSON ({error}). Try again."
         ) from error
+
+
+def _closing_frames(index: int, block: Json, texts: Sequence[str]) -> bytes:
+    stop = _frame("content_block_stop", index=index)
+    if block is not _THINKING:
+        return stop
+    delta = {"type": "signature_delta", "signature": sign("".join(texts))}
+    return _frame("content_block_delta", index=index, delta=delta) + stop
 
 
 def _frame(kind: str, **fields: object) -> bytes:
