@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.servers import DEADLINE_S
-from tokenmill import LLM
+from tokenmill import LLM, SamplingParams
 from tokenmill.errors import LoadError
 
 KEY = "sk-not-for-logs"
@@ -35,6 +35,19 @@ def test_our_own_server_answers_as_it_does_directly(server, front):
         )
         assert through["choices"] == direct["choices"]
         assert through["usage"]["total_tokens"] == direct["usage"]["total_tokens"]
+
+
+def test_a_cache_salt_goes_upstream(server):
+    prompt = list(range(3000, 3040))
+    with LLM(server.url, tokenizer=SMOLLM) as llm:
+        llm.generate(prompt, SamplingParams(max_tokens=1, cache_salt="mine"))
+    usages = [
+        server.complete(prompt=prompt, max_tokens=1, cache_salt=s)["usage"] for s in ("mine", None)
+    ]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [
+        True,
+        False,
+    ]
 
 
 def test_our_own_triton_routes_can_be_fronted(server, front):

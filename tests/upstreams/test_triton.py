@@ -219,6 +219,7 @@ def test_the_translation_can_be_replaced(triton, llm_of):
     [
         ("vllm", {"logit_bias": {5: 1}}),
         ("vllm", {"prompt_logprobs": 1}),
+        ("vllm", {"cache_salt": "mine"}),
         ("vllm", {"typical_p": 0.5}),
         ("vllm", {"use_beam_search": True}),
         ("ensemble", {"min_p": 0.1}),

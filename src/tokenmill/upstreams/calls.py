@@ -63,6 +63,7 @@ class CallMaker:
             "presence_penalty": sampling.presence_penalty,
             "logit_bias": dict(sampling.logit_bias),
             "bad_words": sorted(words),
+            "cache_salt": job.cache_salt,
             "ignore_eos": ignores_eos,
             "stop_token_ids": sorted(
                 job.stop_ids.difference(() if ignores_eos else self._end_tokens)

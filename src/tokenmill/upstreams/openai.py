@@ -25,7 +25,7 @@ _STANDARD = frozenset(
         *("frequency_penalty", "presence_penalty", "logit_bias"),
     }
 )
-_VLLM = _STANDARD | VLLM_PARAMETERS | {"logprobs"}
+_VLLM = _STANDARD | VLLM_PARAMETERS | {"logprobs", "cache_salt"}
 # By a model's `owned_by`. Other servers may ignore what OpenAI's API lacks, without a word.
 _EXTENDED = {"vllm": _VLLM, "tokenmill": _VLLM | {"typical_p"}}
 _REFUSALS = frozenset({400, 413, 422})
