@@ -135,6 +135,7 @@ def test_infer_in_tensorrt_llms_layout(client, api):
     assert list(get("text_output")) == [b" three,"]  # greedy unless told, and the stop word stays
     assert get("output_log_probs").shape == (1, 1, 2)
     assert get("output_log_probs").sum() == pytest.approx(get("cum_log_probs").item())
+    assert list(infer(max_tokens=1, return_context_logits=False)("text_output")) == [b" three"]
     assert len(set(infer(beam_width=2, max_tokens=2)("text_output"))) == 2
     guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": " five"}
     assert list(infer(**guide)("text_output")) == [b" five"]
@@ -174,6 +175,7 @@ def test_grpc_tensors_in_typed_lists(served):
     ("values", "message"),
     [
         ({"image": "x"}, "input 'image' is not supported"),
+        ({"return_context_logits": True}, "'return_context_logits' is not supported"),
         ({"text_input": ["a", "b"]}, "text_input has 2 elements"),
         ({"text_input": ""}, "empty"),
         ({"text_input": 5}, "text_input"),

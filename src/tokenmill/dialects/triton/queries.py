@@ -24,7 +24,7 @@ from tokenmill.text.model import Model
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 # Triton keeps these from a model.
 _PROTOCOL_PARAMETER = re.compile(r"binary_data_output|priority|timeout|(sequence|triton)_.*")
-_TEXT_FIELDS = ("stop", "guided_regex", "guided_grammar", "guided_whitespace_pattern")
+_TEXT_FIELDS = ("stop", "cache_salt", "guided_regex", "guided_grammar", "guided_whitespace_pattern")
 _SCORED_OUTPUTS = {"cumulative_logprob", "logprobs", "cum_log_probs", "output_log_probs"}
 _GUIDE_KINDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
 _TENSORRT_NAMES = {
@@ -107,6 +107,7 @@ def values_of(tensors: Iterable[Tensor]) -> Json:
 
 def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Query:
     """`values` are the inputs by name, each alone or in a list. No `outputs` means the usual."""
+    values, parameters = _without_idle_switches(values), _without_idle_switches(parameters)
     _refuse_unknown("input", values, INPUTS)
     _refuse_unknown("output", outputs, OUTPUTS)
     values = {name: _unwrap(name, value) for name, value in values.items()}
@@ -192,6 +193,15 @@ def _tensorrt_fields(inputs: _Inputs) -> Json:
             "guided_decoding_guide needs a guided_decoding_guide_type.", "guided_decoding_guide"
         )
     return fields
+
+
+def _without_idle_switches(values: Json) -> Json:
+    """Clients also say which outputs they do not want, among them those that we lack."""
+    return {
+        name: value
+        for name, value in values.items()
+        if not (name.startswith("return_") and name not in INPUTS and value in (False, [False]))
+    }
 
 
 def _unwrap(name: str, value: Any) -> Any:

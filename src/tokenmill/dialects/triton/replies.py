@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from tokenmill.dialects.triton.queries import Query
 from tokenmill.dialects.triton.schema import OUTPUTS
+from tokenmill.dialects.wire import logprob_of
 from tokenmill.events import Candidate, Delta, Event, Started, Token, fold
 from tokenmill.kserve.tensors import Tensor
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Outputs(NamedTuple):
@@ -104,12 +103,12 @@ def _element(name: str, row: _Row) -> Any:
 
 
 def _describe(candidate: Candidate) -> dict[str, Any]:
-    logprob = max(candidate.logprob, _LOWEST_LOGPROB)
+    logprob = logprob_of(candidate)
     return {"logprob": logprob, "rank": candidate.rank, "decoded_token": candidate.text}
 
 
 def _logprobs_of(tokens: Sequence[Token]) -> list[float]:
-    return [max(token.score.logprob, _LOWEST_LOGPROB) for token in tokens if token.score]
+    return [logprob_of(token.score) for token in tokens if token.score]
 
 
 def _padded(rows: Sequence[list[float]]) -> tuple[list[int], list[Any]]:
