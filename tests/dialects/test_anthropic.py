@@ -133,6 +133,23 @@ def test_thinking_text_and_calls_become_blocks(served):
     assert counted.input_tokens == reply.usage.input_tokens
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_whose_threads_are_not_stored(served, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        served.source.say("Cold.")
+        return f"3 in {city}"
+
+    served.source.say(call_text("Oslo"))
+    runner = served.anthropic.beta.messages.tool_runner(
+        model=served.model, messages=HI, max_tokens=50, tools=[weather], stream=stream
+    )
+    assert runner.until_done().content[0].text == "Cold."
+    parts = ["Looks outside.", "user\nHi", call_text("Oslo"), "tool\n3 in Oslo"]
+    assert [part for part in parts if part not in served.source.prompt] == []
+
+
 def test_an_effort_asks_for_thinking_unless_that_is_switched_off(served):
     served.source.say("Yes")
     for thinking, ending in [(anthropic.omit, "assistant\n"), ({"type": "disabled"}, "</think>")]:

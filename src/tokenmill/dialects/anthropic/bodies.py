@@ -17,6 +17,7 @@ from tokenmill.request import (
     ToolChoice,
 )
 
+THREAD_LOST = "thread_not_found"
 SENT_AS = {
     "stop": "stop_sequences",
     "structured_outputs": "output_config.format",
@@ -61,6 +62,10 @@ class OutputConfig(WireModel):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
+class Thread(WireModel):
+    type: Literal["create", "continue"]
+
+
 class ConversationBody(WireModel):
     model: str | None = None
     messages: WireList[Turn]
@@ -69,10 +74,17 @@ class ConversationBody(WireModel):
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    thread: Thread | None = None
+    compaction: Unsupported = None
     container: Unsupported = None
     mcp_servers: Unsupported = None
 
     def to_chat(self) -> Chat:
+        if self.thread and self.thread.type == "continue":
+            # On this code, Anthropic's clients send all of it again, which the prefix cache has.
+            raise InvalidRequestError(
+                "Threads are not stored here. Send the whole conversation.", "thread", THREAD_LOST
+            )
         if not self.messages:
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
         messages = to_messages(self.system, self.messages)

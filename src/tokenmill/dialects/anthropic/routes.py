@@ -1,11 +1,12 @@
 """The routes, and the shape of their errors."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from tokenmill.dialects.anthropic.bodies import SENT_AS, ConversationBody, MessageBody
+from tokenmill.dialects.anthropic.bodies import SENT_AS, THREAD_LOST, ConversationBody, MessageBody
 from tokenmill.dialects.anthropic.rendering import MessageRenderer
 from tokenmill.dialects.catalog import Card
 from tokenmill.dialects.dialect import Dialect, Endpoint
@@ -78,6 +79,14 @@ def _error_body(failure: Failure) -> Json:
     return {"type": "error", "error": error}
 
 
+def _error_response(failure: Failure) -> Response:
+    if failure.code != THREAD_LOST:
+        return json_response(_error_body(failure), failure.status)
+    body = _error_body(replace(failure, status=404))
+    body["error"]["details"] = {"error_code": THREAD_LOST}
+    return json_response(body, 404)
+
+
 def _error_frame(failure: Failure) -> bytes:
     return typed_sse_frame(_error_body(failure))
 
@@ -90,6 +99,6 @@ DIALECT = Dialect(
         Endpoint("GET", "/v1/models", list_models, when=_has_version_header),
         Endpoint("GET", "/v1/models/{name:path}", retrieve_model, when=_has_version_header),
     ],
-    error_response=lambda failure: json_response(_error_body(failure), failure.status),
+    error_response=_error_response,
     prefixes=("/v1/messages",),
 )
