@@ -140,6 +140,17 @@ def test_classes_against_transformers(
         assert ours.encode(text, True) == theirs.encode(text), text
 
 
+def test_tokens_that_only_the_settings_declare(saved_tokenizers, tmp_path):
+    listed = {900: {"content": "<|im_start|>"}, 901: {"content": "<|x|>", "special": True}}
+    settings = {"added_tokens_decoder": listed, "additional_special_tokens": ["<|im_start|>"]}
+    ours = load(
+        tmp_path, {"tokenizer.json": saved_tokenizers["marked"]}, "LlamaTokenizer", **settings
+    )
+    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "<|im_start|>a<|x|>b"
+    assert ours.encode(text, True) == theirs.encode(text)
+    assert ours.special_tokens.keys() == {0, 1, 2, 900, 901}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import tokenizers
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.vocabularies.classes import read_named_tokens
+from tokenmill.checkpoints.vocabularies.declared import read_named_tokens
 from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE
 from tokenmill.errors import InvalidRequestError
 
@@ -30,16 +30,9 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        backend = checkpoint.tokenizer_home.build_tokenizer()
-        if backend is None:
-            return None
-        named_tokens = read_named_tokens(checkpoint.tokenizer_home)
-        specials = backend.get_added_tokens_decoder().values()
-        missing = set(named_tokens.values()) - {t.content for t in specials if t.special}
-        backend.add_special_tokens(
-            [t for t in sorted(missing) if backend.token_to_id(t) is not None]
-        )
-        return cls(backend, named_tokens)
+        home = checkpoint.tokenizer_home
+        backend = home.build_tokenizer()
+        return None if backend is None else cls(backend, read_named_tokens(home))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)

@@ -56,8 +56,9 @@ class Vocabulary:
         if model in ("none", "no_vocab"):
             return None
         pieces = Pieces.from_kinds(self._spellings, self._kinds, marks_spaces=model == "llama")
-        for id in self.end_ids():
-            pieces.place(id, self._spellings[id])
+        for id in {*self.end_ids(), self._named_id("bos")}:
+            if id is not None:
+                pieces.place(id, self._spellings[id])
         if model == "llama":
             backend = self._build_sentencepiece(pieces, is_phi3=architecture == "phi3")
         elif model == "gpt2":

@@ -8,6 +8,7 @@ import tokenizers
 from tokenmill.checkpoints.folder import Folder, damaged, read_file
 from tokenmill.checkpoints.vocabularies import older_files
 from tokenmill.checkpoints.vocabularies.classes import apply_class
+from tokenmill.checkpoints.vocabularies.declared import mark_special_tokens, read_added_tokens
 from tokenmill.errors import LoadError
 
 
@@ -15,12 +16,14 @@ def _read_json(path: Path, files: Folder) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(read_file(path).decode("utf-8-sig"))
     backend.no_truncation()
     backend.no_padding()
+    declared = read_added_tokens(files).values()
+    backend.add_tokens([token for token in declared if backend.token_to_id(token.content) is None])
     return backend
 
 
 # In order of preference: a file, its reader, and the other files that it reads.
 _READERS = {
-    "tokenizer.json": (_read_json, ()),
+    "tokenizer.json": (_read_json, ("added_tokens.json",)),
     "tokenizer.model": (older_files.read_tokenizer_model, ("added_tokens.json",)),
     "qwen.tiktoken": (older_files.read_qwen_ranks, ()),
     "merges.txt": (older_files.read_merges, ("vocab.json", "added_tokens.json")),
@@ -44,5 +47,6 @@ def build_tokenizer(files: Folder) -> tokenizers.Tokenizer | None:
             except Exception as error:  # the libraries raise nothing narrower
                 raise damaged(path, error) from error
             apply_class(backend, files)
+            mark_special_tokens(backend, files)
             return backend
     return None

@@ -42,12 +42,3 @@ def apply_class(backend: tokenizers.Tokenizer, files: Folder) -> None:
     elif name in ("LlamaTokenizer", "CodeLlamaTokenizer") and b"ByteLevel" not in splitter:
         scheme = "always" if name == "LlamaTokenizer" and settings.get("legacy") else "first"
         splitting.mark_spaces(backend, "never" if adds_space is False else scheme)
-
-
-def read_named_tokens(files: Folder) -> dict[str, str]:
-    """Such as "bos_token"."""
-    settings = files.read_json("special_tokens_map.json") | files.read_json("tokenizer_config.json")
-    names = (f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-    tokens = {name: settings.get(name) for name in names}
-    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in tokens.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}

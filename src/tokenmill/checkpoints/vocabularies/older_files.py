@@ -11,7 +11,8 @@ from tokenizers import normalizers
 
 from tokenmill.checkpoints.folder import Folder, read_file
 from tokenmill.checkpoints.vocabularies import splitting
-from tokenmill.checkpoints.vocabularies.classes import find_class, read_named_tokens
+from tokenmill.checkpoints.vocabularies.classes import find_class
+from tokenmill.checkpoints.vocabularies.declared import read_added_tokens, read_named_tokens
 from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE, Pieces, surround
 from tokenmill.checkpoints.vocabularies.sentencepiece_model import SentencePieceModel
 from tokenmill.errors import LoadError
@@ -110,13 +111,10 @@ def _build_tiktoken(pieces: Pieces, pattern: str) -> tokenizers.Tokenizer:
 
 
 def _add_listed_tokens(pieces: Pieces, files: Folder) -> None:
-    listed = {id: {"content": text} for text, id in files.read_json("added_tokens.json").items()}
-    described = files.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
-    for id, token in (listed | {int(id): token for id, token in described.items()}).items():
+    for id, token in read_added_tokens(files).items():
         if not 0 <= id < len(pieces.spellings) + _MAX_ADDED_TOKENS:
             raise ValueError(f"the added token {id} lies far outside it")
-        flags = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
-        pieces.place(id, token["content"], **flags)
+        pieces.place(id, token.content, token.special, lstrip=token.lstrip, rstrip=token.rstrip)
 
 
 def _surround_as_configured(backend: tokenizers.Tokenizer, files: Folder) -> None:
