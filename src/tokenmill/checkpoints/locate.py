@@ -42,7 +42,8 @@ def _find(name: str, config: ModelConfig, needs: Needs) -> Checkpoint:
         if config.revision is not None:
             raise LoadError(f"--revision is for hub models, and {path} is local. Leave it out.")
         return _find_locally(Path(path), needs)
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
+    names_a_file = name.lower().endswith(".gguf") and not needs.tag
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or names_a_file:
         raise LoadError(
             f"There is no folder or file {path}. Name a folder, a GGUF file, or a hub id such as "
             "owner/name or owner/name:Q4_K_M."

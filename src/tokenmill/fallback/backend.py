@@ -21,7 +21,7 @@ from tokenmill.backends.step import Floats, Ints, Masks, Step, StepOutput
 
 logger = logging.getLogger(__name__)
 
-# A model takes its cache back under the name that it gave it.
+# A model takes its cache back under the name that it gave it. The later ones are older.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
@@ -83,7 +83,8 @@ class TransformersBackend:
             **{name: value for name, value in optional.items() if name in self._parameters},
             **cache,
         )
-        return output.logits[0], {name: output[name] for name in _CACHE_NAMES if name in output}
+        names = [name for name in _CACHE_NAMES if name in output]
+        return output.logits[0], {name: output[name] for name in names[:1]}
 
 
 @dataclass(frozen=True)
