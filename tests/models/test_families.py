@@ -119,9 +119,11 @@ def test_mistral_with_layer_types(tiny, tmp_path):
     assert score_errors(oracle_scores(tmp_path, TOKEN_IDS), tmp_path, dtype="float32").max() < 0.001
 
 
-def test_gemma3_under_its_other_names(tiny, expected, tmp_path):
-    make_tiny("gemma3").save_pretrained(tmp_path, save_original_format=False)
-    assert score_errors(expected("gemma3"), tmp_path).max() < 0.001
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "qwen3_moe", "glm4_moe"])
+def test_tensors_as_transformers_keeps_them_in_memory(expected, tmp_path, name):
+    """Experts are then stacked, and Gemma's tensors have other names."""
+    make_tiny(name).save_pretrained(tmp_path, save_original_format=False)
+    assert score_errors(expected(name), tmp_path).max() < 0.001
 
 
 def change_tensors(source, target, change):
@@ -138,6 +140,14 @@ def test_the_layer_that_drafts_for_glm4_moe_is_left_out(tiny, expected, tmp_path
 
     change_tensors(tiny("glm4_moe"), tmp_path, add_layer)
     assert score_errors(expected("glm4_moe"), tmp_path, dtype="float32").max() < 0.001
+
+
+def test_tied_embeddings_stored_under_the_name_of_the_head(tiny, expected, tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    change_tensors(tiny("gemma2"), tmp_path, rename)
+    assert score_errors(expected("gemma2"), tmp_path, dtype="float32").max() < 0.001
 
 
 def test_a_token_reads_only_its_chosen_experts(tiny, tmp_path):

@@ -1,6 +1,8 @@
 """A model's files in Hugging Face's layout, as which every other format is presented too."""
 
-from collections.abc import Container
+import functools
+from collections.abc import Callable, Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import tokenizers
 
 from tokenmill.checkpoints import safetensors_file, torch_file
 from tokenmill.checkpoints.folder import Folder, damaged
-from tokenmill.checkpoints.tensors import Entry, StoredTensors
+from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
 from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.errors import LoadError
 
@@ -19,6 +21,8 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# As transformers keeps them in memory, and so as trainers that save a state dict write them.
+_STACKS_OF_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 
 
 class Checkpoint(Folder):
@@ -44,7 +48,7 @@ class Checkpoint(Folder):
         for name in self.list_shards():
             reader = safetensors_file if name.endswith(".safetensors") else torch_file
             entries |= reader.list_tensors(self.folder / name)
-        return StoredTensors(self.folder, entries, optional_prefix)
+        return StoredTensors(self.folder, _unstack_experts(entries), optional_prefix)
 
     def can_list_tensors(self) -> bool:
         """False for a model on the hub whose weights have not been fetched."""
@@ -61,6 +65,23 @@ class Checkpoint(Folder):
         ):
             raise damaged(self.folder / weights_name, "weight_map must name files beside it")
         return sorted(set(shards.values()))
+
+
+def _unstack_experts(entries: dict[str, Entry]) -> dict[str, Entry]:
+    def read_one(read_all: Callable[[], Tensor], expert: int) -> Tensor:
+        return read_all()[expert, ...]
+
+    unstacked = {}
+    for name, entry in entries.items():
+        if not name.endswith(_STACKS_OF_EXPERTS) or len(entry.shape) != 3 or 0 in entry.shape:
+            unstacked[name] = entry
+            continue
+        experts, _, module = name.rpartition(".")
+        for expert in range(entry.shape[0]):
+            read = functools.partial(read_one, entry.read, expert) if entry.read else None
+            own = replace(entry, shape=entry.shape[1:], read=read)
+            unstacked[f"{experts}.{expert}.{module}.weight"] = own
+    return unstacked
 
 
 def choose_weights(names: Container[str]) -> str | None:

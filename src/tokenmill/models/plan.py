@@ -16,6 +16,9 @@ from tokenmill.models.weights import (
     Vector,
 )
 
+# The names of every family's experts, if a checkpoint had them stacked.
+_UNSTACKED_EXPERTS = MlpNames(("mlp.experts.{}.gate_up_proj",), "mlp.experts.{}.down_proj")
+
 
 def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
     """Raises LoadError, before any weight is read, unless `tensors` fit `spec`."""
@@ -24,6 +27,9 @@ def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
         (root for root in names.roots if f"{root}{names.embeddings}.weight" in tensors),
         names.roots[0],
     )
+    if spec.mixture and _had_stacked_experts(spec, root, tensors):
+        mixture = replace(spec.mixture, router_name="mlp.gate", expert_names=_UNSTACKED_EXPERTS)
+        spec = replace(spec, mixture=mixture)
     top, width = _Planner(spec, root), spec.embedding_size or hidden
     embeddings = Matrix((root + names.embeddings,), (spec.vocab_size,), width, "vocabulary")
     positions = None
@@ -38,7 +44,9 @@ def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
         input_norm=None if names.embeddings_output else final_norm,
     )
     ignored = names.ignored
-    if spec.is_head_tied and _has_no_own_values(head, embeddings, tensors):
+    if spec.is_head_tied and _is_stored(head, tensors) and not _is_stored(embeddings, tensors):
+        embeddings = head  # of two names for one tensor, safetensors keeps either
+    elif spec.is_head_tied and _has_no_own_values(head, embeddings, tensors):
         head = embeddings = replace(head, modules=embeddings.modules)
         ignored += (f"{names.head}.weight",)
     weights = DecoderWeights(
@@ -57,11 +65,21 @@ def plan_weights(spec: DecoderSpec, tensors: Tensors) -> DecoderWeights:
     return weights
 
 
+def _had_stacked_experts(spec: DecoderSpec, root: str, tensors: Tensors) -> bool:
+    first = _UNSTACKED_EXPERTS.input[0].format(0)
+    layers = map(spec.names.layer.format, range(spec.num_layers))
+    return any(f"{root}{layer}{first}.weight" in tensors for layer in layers)
+
+
+def _is_stored(matrix: Matrix, tensors: Tensors) -> bool:
+    return all(name in tensors for name, _ in matrix.shapes())
+
+
 def _has_no_own_values(head: Matrix, embeddings: Matrix, tensors: Tensors) -> bool:
     """Like transformers, keep a stored head that differs, even if the config ties it."""
-    shapes = dict([*head.shapes(), *embeddings.shapes()])
-    if not all(name in tensors for name in shapes):
+    if not _is_stored(head, tensors):
         return True
+    shapes = dict([*head.shapes(), *embeddings.shapes()])
     tensors.check(shapes, ignored=["*"])
     first, second = (tensors.read(*item).view(np.uint16) for item in shapes.items())
     return np.array_equal(first, second)
