@@ -33,6 +33,16 @@ def test_chatglm(tmp_path, changes, as_glm):
     assert score_errors(model_scores(model, text), tmp_path, text).max() < 0.001
 
 
+@pytest.mark.parametrize(
+    ("name", "ratio", "first_frequency"),
+    [("THUDM/ChatGLM2-6B", 4, 1 / 4), ("THUDM/chatglm3-6b", 16, 1), ("", 50, 1)],
+)
+def test_a_name_tells_whether_the_ratio_divides_positions(name, ratio, first_frequency):
+    config = {"model_type": "chatglm", "multi_query_attention": True}
+    spec = describe(config | {"_name_or_path": name, "rope_ratio": ratio})
+    assert spec.attention[0].rope.frequencies[0] == first_frequency
+
+
 def test_qwen_within_its_trained_context(tiny):
     text = TOKEN_IDS[:199]
     expected = model_scores(make_tiny("qwen"), text)

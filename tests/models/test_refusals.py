@@ -19,6 +19,7 @@ CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}
         ("llama", "model_type", "bert"),
         ("llama", "hidden_act", "mish"),
         ("llama", "is_causal", False),
+        ("llama", "rope_interleaved", True),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "per_layer_config", {"1": {"intermediate_size": 7}}),
         ("mistral", "layer_types", ["chunked_attention"] * 32),

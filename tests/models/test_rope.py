@@ -83,6 +83,7 @@ def test_yarn_lengthens_the_context(tiny, tmp_path):
     assert score_errors(oracle_scores(tmp_path, TOKEN_IDS), tmp_path, dtype="float32").max() < 0.001
 
 
-def test_adjacent_pairs_on_request():
-    spec = describe({"model_type": "llama", "rope_interleaved": True})
-    assert spec.attention[0].rope.has_adjacent_pairs
+def test_the_context_ends_where_dual_chunk_attention_would_begin():
+    config = {"model_type": "qwen2", "max_position_embeddings": 1_010_000}
+    chunks = {"chunk_size": 262_144, "local_size": 8192}
+    assert describe(config | {"dual_chunk_attention_config": chunks}).max_positions == 262_144

@@ -28,9 +28,7 @@ def rope_options(options: Options) -> Options:
         rope_theta=options.number("rope_theta", 10_000),
         partial_rotary_factor=options.number("partial_rotary_factor", 1),
     ).with_values(
-        max_position_embeddings=max_positions,
-        original_max_position_embeddings=original_context,
-        rope_interleaved=options.flag("rope_interleaved", False),
+        max_position_embeddings=max_positions, original_max_position_embeddings=original_context
     )
 
 
@@ -48,7 +46,7 @@ def read_rope(rope: Options, head_size: int, allows_partial: bool = False) -> Ro
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     frequencies = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
     frequencies, magnitude = rope.choice("rope_type", _STRETCHES, "default")(frequencies, rope)
-    return Rope(tuple(frequencies.tolist()), magnitude, rope.flag("rope_interleaved", False))
+    return Rope(tuple(frequencies.tolist()), magnitude)
 
 
 def rope_context(rope: Options) -> int:

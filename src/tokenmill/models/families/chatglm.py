@@ -19,8 +19,8 @@ _NAMES = WeightNames(
     mlp_norm="post_attention_layernorm",
     mlp=MlpNames(("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h"),
 )
-# Its `rope_ratio` divides the positions, where every later model's multiplies the base. Only the
-# ratio and the vocabulary tell it from them.
+# Its `rope_ratio` divides the positions, where every later model's multiplies the base. Only its
+# name, or else this ratio and vocabulary, tell it from them.
 _CHATGLM2_32K = (16, 65_024)
 
 
@@ -37,7 +37,8 @@ def describe(options: Options) -> DecoderSpec:
     )
     vocab_size, ratio = options.count("padded_vocab_size", 65_024), options.number("rope_ratio", 1)
     rope = {"rope_type": "default", "rope_theta": 10_000 * ratio}
-    if (ratio, vocab_size) == _CHATGLM2_32K:
+    name = str(options.values.get("_name_or_path")).lower()
+    if "chatglm2" in name or ("chatglm3" not in name and (ratio, vocab_size) == _CHATGLM2_32K):
         rope = {"rope_type": "linear", "factor": ratio}
     has_bias = options.flag("add_bias_linear", False)
     as_glm = {

@@ -19,7 +19,9 @@ def describe_glm(options: Options) -> DecoderSpec:
         rms_norm_eps=1.5625e-7,
         attention_bias=True,
     )
-    return _describe(options.with_values(rope_interleaved=True)).with_names(mlp=llama.FUSED_MLP)
+    spec = _describe(options).with_names(mlp=llama.FUSED_MLP)
+    rope = spec.attention[0].rope
+    return spec.with_attention(rope=rope and replace(rope, has_adjacent_pairs=True))
 
 
 def describe_glm4(options: Options) -> DecoderSpec:

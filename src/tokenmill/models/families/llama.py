@@ -29,6 +29,8 @@ _IS_SLIDING = {"full_attention": False, "sliding_attention": True}
 
 
 def describe(options: Options, allows_partial_rope: bool = False) -> DecoderSpec:
+    # It comes from a trainer, whose exporter may or may not have reordered the weights for it.
+    options.refuse_unless(rope_interleaved=False)
     options = options.with_defaults(
         vocab_size=32_000,
         hidden_size=4096,

@@ -47,6 +47,9 @@ def _describe(options: Options) -> DecoderSpec:
         sliding_window=4096,
     )
     spec = llama.describe(options)
+    if "dual_chunk_attention_config" in options:  # within one chunk, it is plain attention
+        chunk_size = options.section("dual_chunk_attention_config").count("chunk_size")
+        spec = replace(spec, max_positions=min(spec.max_positions, chunk_size))
     if not options.flag("use_sliding_window", False):
         return spec
     first = options.count("max_window_layers", 28, least=0)
