@@ -1,17 +1,15 @@
 """The fields of a SentencePiece file, which is a protobuf message.
 
-The library's processor hides the pieces' kinds and the normalizer, and its schema imports only
-under the very newest protobuf, which gRPC clients rule out.
+They are read by number. The sentencepiece package's processor hides which pieces are user-defined,
+and the normalizer; and its schema needs protobuf 7, which Triton's client rules out.
 """
 
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 _BPE = 2
-_VARINT, _SIZED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
 @dataclass(frozen=True)
@@ -27,15 +25,16 @@ class SentencePieceModel:
     @classmethod
     def parse(cls, content: bytes) -> Self:
         """The numbers and defaults are those of sentencepiece_model.proto."""
-        fields = list(_read_fields(content))
+        fields = _read_fields(content)
         specs = dict(fields)
         if 3 not in specs:  # which comes after the pieces
             raise ValueError("it ends early")
         pieces = [dict(_read_fields(value)) for number, value in fields if number == 1]
         trainer, normalizer = (dict(_read_fields(specs.get(number, b""))) for number in (2, 3))
+        score_bits = np.array([piece.get(2, 0) for piece in pieces], np.uint32)
         return cls(
             spellings=[piece[1].decode() for piece in pieces],
-            scores=[struct.unpack("<f", piece.get(2, bytes(4)))[0] for piece in pieces],
+            scores=score_bits.view(np.float32).tolist(),
             kinds=[piece.get(3, 1) for piece in pieces],
             is_bpe=trainer.get(3) == _BPE,
             charsmap=normalizer.get(2, b""),
@@ -44,27 +43,9 @@ class SentencePieceModel:
         )
 
 
-def _read_fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, and its value as a whole number or as bytes."""
-    position = 0
+def _read_fields(message: bytes) -> list[tuple[int, Any]]:
+    """Each field's number, and its value: bytes, a whole number, or a float's bits."""
+    from google.protobuf import empty_pb2, unknown_fields  # few checkpoints need it
 
-    def read_varint() -> int:
-        nonlocal position
-        value = 0
-        for index, byte in enumerate(message[position : position + 10]):
-            value |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                position += index + 1
-                return value
-        raise ValueError("it ends early")
-
-    while position < len(message):
-        number, wire_type = divmod(read_varint(), 8)
-        if wire_type == _VARINT:
-            yield number, read_varint()
-            continue
-        size = read_varint() if wire_type == _SIZED else _FIXED_SIZES.get(wire_type)
-        if size is None or position + size > len(message):
-            raise ValueError("it ends early, or is not a SentencePiece model")
-        position += size
-        yield number, message[position - size : position]
+    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    return [(field.field_number, field.data) for field in fields]
