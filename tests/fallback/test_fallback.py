@@ -24,6 +24,14 @@ OTHERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def restore_torchs_threads():
+    """Loading a checkpoint sets their number for the whole process."""
+    num_threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(num_threads)
+
+
 def save_other(model_type, folder):
     sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 16, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(
@@ -165,6 +173,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path, monkeypat
         ({}, {"quantization": "int8"}, "--quantization does not apply"),
         ({}, {"max_model_len": 100}, "only 99 positions"),
         ({"num_hidden_layers": 3}, {}, r"layers\.2.* is missing"),
+        ({"num_hidden_layers": 1}, {}, r"hold gpt_neox\.layers\.1.* no place for"),
         ({"intermediate_size": 25}, {}, r"mlp.* has the wrong shape"),
         ({"num_attention_heads": 5}, {}, "transformers cannot load"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized already"),
@@ -175,6 +184,12 @@ def test_what_is_refused(tmp_path, changes, settings, message):
     save_other("gpt_neox", tmp_path / "saved")
     with pytest.raises(LoadError, match=message):
         LLM(copy_with(tmp_path / "saved", tmp_path / "changed", **changes), **settings)
+
+
+def test_a_gpu_that_is_not_there(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(LoadError, match="torch finds no GPU"):
+        LLM(copy_with(tiny("llama"), tmp_path, hidden_act="mish"), device="cuda")
 
 
 def test_objects_that_are_refused():

@@ -1,6 +1,7 @@
 """Decides whether transformers can run a checkpoint, and has it load one."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
@@ -10,7 +11,10 @@ from tokenmill.checkpoints.folder import missing_extra
 from tokenmill.config import ModelConfig, flag
 from tokenmill.errors import LoadError
 
-_ENGINE_SETTINGS = ("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens")
+_ENGINE_SETTINGS = (
+    *("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens"),
+    *("tensor_parallel_size", "gpu_memory_utilization"),
+)
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _CONTEXT_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
@@ -26,7 +30,7 @@ def vet(config: ModelConfig, checkpoint: Checkpoint, reason: str) -> None:
     if "quantization_config" in options:
         raise LoadError(f"{reason} It is also quantized already; use the original checkpoint.")
     try:
-        import torch  # noqa: F401 (transformers starts without it)
+        import torch  # transformers starts without it
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     except ImportError as error:
         cure = missing_extra("Running it through transformers instead", "transformers")
@@ -46,6 +50,8 @@ def vet(config: ModelConfig, checkpoint: Checkpoint, reason: str) -> None:
             "then add --trust-remote-code."
         )
     refuse_settings(config)
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise LoadError("--device is cuda, but torch finds no GPU. Use --device cpu.")
 
 
 def refuse_settings(config: ModelConfig, others: Iterable[str] = ()) -> None:
@@ -67,10 +73,17 @@ def outline_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
 
 
 def load_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
+    import torch
+
+    make = _make_random_model if config.load_format == "dummy" else _read_model
+    model = make(config, checkpoint)
+    with _as_load_error(config):
+        return model.to("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _read_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
     import transformers
 
-    if config.load_format == "dummy":
-        return _make_random_model(config, checkpoint)
     checkpoint.open_tensors("")  # for our own messages about damaged files
     with _as_load_error(config):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -86,7 +99,18 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
             f"In the weights of {config.model}, {min(unfit)} is missing or has the wrong shape. "
             "Download or save the checkpoint again."
         )
+    # It only warns of surplus ones, which are often harmless. A whole layer too many is not.
+    used = {_without_numbers(name) for name, _ in model.named_parameters()}
+    if surplus := [key for key in report["unexpected_keys"] if _without_numbers(key) in used]:
+        raise LoadError(
+            f"The weights of {config.model} hold {min(surplus)}, which its config.json has no "
+            "place for. Download or save the checkpoint again."
+        )
     return model
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\.\d+\.", "..", name)
 
 
 def max_positions(model: Any) -> int | None:
