@@ -65,6 +65,11 @@ def select(files: Files, needs: Needs) -> Checkpoint:
     may_be_gguf = not choose_weights(files.names) if needs.model else not vocabulary
     if (needs.tag or may_be_gguf) and (name := choose_file(files.origin, files.names, needs.tag)):
         return select_gguf(files, name, needs)
+    if needs.model and not has_config and "adapter_config.json" in files.names:
+        raise LoadError(
+            f"{files.origin} holds an adapter, such as LoRA, and not a whole model. Merge it into "
+            "its base model with PEFT's merge_and_unload, and name the result."
+        )
     if needs.model and not has_config:
         raise no_config(files.origin)
     if not needs.model and not vocabulary:
