@@ -6,10 +6,12 @@ import re
 import gguf
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from tests.support.checkpoints import SMOLLM, make_tiny, real_folder
 from tests.support.gguf_files import describe_byte_level, write_gguf
-from tests.support.scoring import our_scores, random_ids, score_errors
+from tests.support.scoring import model_scores, our_scores, random_ids, score_errors
 from tokenmill import LLM, SamplingParams
 from tokenmill.config import ModelConfig
 from tokenmill.loader import load_engine
@@ -80,14 +82,18 @@ def test_some_types_keep_their_values_and_size(blocks_by_type, tmp_path, name, k
     )
 
 
-def test_smollm_chats_and_scores_within_its_formats_own_error(smollm, tmp_path):
-    folder = real_folder(SMOLLM)
-    path = write_gguf(
-        folder,
-        tmp_path / "smollm.gguf",
-        lambda name, _: "Q4_0" if "ffn" in name else "Q8_0",
-        describe_byte_level(folder, "smollm"),
-    )
+def test_smollm_chats_and_scores_within_its_formats_own_error(tmp_path):
+    folder, rounded = real_folder(SMOLLM), {}
+
+    def store(name, weight):
+        if re.search("attn_[qk]|token_embd", name):  # exact, so the oracle needs no reordering
+            return "BF16"
+        kind = gguf.GGMLQuantizationType["Q4_0" if "ffn" in name else "Q8_0"]
+        raw = gguf.quantize(weight, kind)
+        rounded[name] = torch.from_numpy(gguf.dequantize(raw, kind))
+        return kind.name, raw
+
+    path = write_gguf(folder, tmp_path / "a.gguf", store, describe_byte_level(folder, "smollm"))
     text = (
         "The mill stood by the river, where the water turned its wheel all year. Farmers brought "
         "their grain in the autumn, and the miller kept one sack in sixteen as his pay."
@@ -99,7 +105,15 @@ def test_smollm_chats_and_scores_within_its_formats_own_error(smollm, tmp_path):
         (ended,) = llm.chat(question, SamplingParams(logit_bias={2: 100}))
         assert ended.outputs[0].finish_reason == "stop"
         token_ids = llm.generate(text, SamplingParams(max_tokens=1))[0].prompt_token_ids
-        original = our_scores(smollm, token_ids)
-        errors = np.abs(our_scores(llm, token_ids) - original)
-    own_errors = score_errors(original, path, token_ids, dtype="float32", threads=1)
-    assert errors.mean() < 1.15 * own_errors.mean() < 0.4
+        ours = our_scores(llm, token_ids)
+
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    original = model_scores(oracle, token_ids)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, oracle.config.num_hidden_layers)
+    for key, weight in oracle.named_parameters():
+        weight.data = rounded.pop(names.get_name(key, [".weight"]), weight.data)
+    assert not rounded
+    as_rounded = model_scores(oracle, token_ids)
+    own_error = np.abs(as_rounded - original).mean()
+    assert np.abs(ours - original).mean() < 1.15 * own_error
+    assert np.abs(ours - as_rounded).mean() < 0.2 * own_error
