@@ -66,17 +66,17 @@ def setup(request, tiny):
     name, kernels, format = request.param
 
     def load(**settings):
-        defaults = {"speculation": "off", "max_model_len": 700}
+        defaults = {"speculation": "off", "max_model_len": 700, "threads": 1}
         return LLM(tiny(name), kernels=kernels, **format, **defaults | settings)
 
-    return load, alone(load(threads=1, max_num_batched_tokens=10**9), PROMPTS, PARAMS)
+    return load, alone(load(max_num_batched_tokens=10**9), PROMPTS, PARAMS)
 
 
 def test_in_a_crowd(setup):
     load, expected = setup
     others = [random_ids(3 + 11 * seed, seed + 10) for seed in range(12)]
-    crowd = outputs(load(), others[:6] + PROMPTS + others[6:], [SEEDED] * 6 + PARAMS + [GREEDY] * 6)
-    assert crowd[6:9] == expected
+    prompts, params = others[:6] + PROMPTS + others[6:], [SEEDED] * 6 + PARAMS + [GREEDY] * 6
+    assert outputs(load(threads=2), prompts, params)[6:9] == expected
 
 
 @pytest.mark.parametrize("budget", [1, 5, 37])

@@ -1,3 +1,4 @@
+import functools
 import pydoc_data.topics
 
 import numpy as np
@@ -5,7 +6,14 @@ import pytest
 import transformers
 
 from tests.support.checkpoints import GPT2, SMOLLM, copy_with, make_tiny, save_tiny
-from tests.support.scoring import KERNEL_SETS, TOKEN_IDS, oracle_scores, score_errors
+from tests.support.scoring import (
+    KERNEL_SETS,
+    TOKEN_IDS,
+    model_scores,
+    oracle_scores,
+    random_ids,
+    score_errors,
+)
 from tokenmill import LLM, SamplingParams
 
 
@@ -46,6 +54,14 @@ def test_a_stored_head_outranks_the_tie_in_the_config(tmp_path):
     assert score_errors(oracle_scores(folder, TOKEN_IDS), folder).max() < 0.001
 
 
+def test_far_into_a_long_text(tmp_path):
+    """Where an angle that is computed carelessly has lost its last digits."""
+    model = make_tiny("llama", max_position_embeddings=4200, num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    token_ids = random_ids(4200)
+    assert score_errors(model_scores(model, token_ids), tmp_path, token_ids).max() < 0.001
+
+
 def real_text_ids(model, length):
     text = pydoc_data.topics.topics["execmodel"] + pydoc_data.topics.topics["exceptions"]
     token_ids = transformers.AutoTokenizer.from_pretrained(model)(text).input_ids[:length]
@@ -53,13 +69,20 @@ def real_text_ids(model, length):
     return token_ids
 
 
-@pytest.mark.parametrize(("model", "length"), [(SMOLLM, 2300), (GPT2, 1024)])
-def test_real_models(model, length):
-    token_ids = real_text_ids(model, length)
-    expected = oracle_scores(model, token_ids)
-    for dtype, limit in [("auto", 0.03), ("float32", 0.001)]:
-        errors = score_errors(expected, model, token_ids, dtype=dtype)
-        assert max(errors.mean(), errors[-290:].mean()) < limit
+@functools.cache
+def scored_text(model):
+    token_ids = real_text_ids(model, 560)  # three spans of keys
+    return token_ids, oracle_scores(model, token_ids)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "limit"),
+    [(SMOLLM, "auto", 0.03), (SMOLLM, "float32", 0.001), (GPT2, "auto", 0.001)],
+)
+def test_real_models(model, dtype, limit):
+    token_ids, expected = scored_text(model)
+    errors = score_errors(expected, model, token_ids, dtype=dtype)
+    assert max(errors.mean(), errors[-290:].mean()) < limit
 
 
 def round_to_gguf(values, bits):
@@ -79,8 +102,7 @@ def test_quantized_real_weights_beat_q8_0_and_q4_0(bits):
                 module.weight.copy_(round_to_gguf(module.weight, 8 if name == "lm_head" else bits))
                 module.register_forward_pre_hook(lambda _, inputs: round_to_gguf(inputs[0], 8))
 
-    token_ids = real_text_ids(SMOLLM, 800)
-    expected = oracle_scores(SMOLLM, token_ids)
+    token_ids, expected = scored_text(SMOLLM)
     theirs = np.abs(oracle_scores(SMOLLM, token_ids, as_llama_cpp) - expected).mean()
     assert (
         score_errors(expected, SMOLLM, token_ids, quantization=f"int{bits}").mean() < 0.9 * theirs

@@ -26,7 +26,7 @@ def our_scores(llm, token_ids):
 
 
 def score_errors(expected, model, token_ids=TOKEN_IDS, **settings):
-    with LLM(model, **settings) as llm:
+    with LLM(model, **{"threads": 1} | settings) as llm:
         return np.abs(our_scores(llm, token_ids) - expected)
 
 
