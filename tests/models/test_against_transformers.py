@@ -70,17 +70,17 @@ def real_text_ids(model, length):
 
 
 @functools.cache
-def scored_text(model):
-    token_ids = real_text_ids(model, 560)  # three spans of keys
+def scored_text(model, length):
+    token_ids = real_text_ids(model, length)
     return token_ids, oracle_scores(model, token_ids)
 
 
 @pytest.mark.parametrize(
-    ("model", "dtype", "limit"),
-    [(SMOLLM, "auto", 0.03), (SMOLLM, "float32", 0.001), (GPT2, "auto", 0.001)],
+    ("model", "length", "dtype", "limit"),
+    [(SMOLLM, 2300, "auto", 0.03), (SMOLLM, 560, "float32", 0.001), (GPT2, 1024, "auto", 0.001)],
 )
-def test_real_models(model, dtype, limit):
-    token_ids, expected = scored_text(model)
+def test_real_models(model, length, dtype, limit):
+    token_ids, expected = scored_text(model, length)
     errors = score_errors(expected, model, token_ids, dtype=dtype)
     assert max(errors.mean(), errors[-290:].mean()) < limit
 
@@ -102,7 +102,7 @@ def test_quantized_real_weights_beat_q8_0_and_q4_0(bits):
                 module.weight.copy_(round_to_gguf(module.weight, 8 if name == "lm_head" else bits))
                 module.register_forward_pre_hook(lambda _, inputs: round_to_gguf(inputs[0], 8))
 
-    token_ids, expected = scored_text(SMOLLM)
+    token_ids, expected = scored_text(SMOLLM, 560)
     theirs = np.abs(oracle_scores(SMOLLM, token_ids, as_llama_cpp) - expected).mean()
     assert (
         score_errors(expected, SMOLLM, token_ids, quantization=f"int{bits}").mean() < 0.9 * theirs

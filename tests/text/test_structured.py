@@ -1,10 +1,8 @@
 """Structured answers: what their grammars allow, what is refused, and what a real model writes."""
 
-import decimal
 import json
 
 import jsonschema
-import pydantic
 import pytest
 
 from tests.support.schemas import random_schema
@@ -14,6 +12,7 @@ from tokenmill.request import Chat, Message, StructuredOutputsParams, Text, Tool
 
 MODEL = ScriptedModel()
 QUESTION = [{"role": "user", "content": "Describe a city."}]
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!\+$)\+?\d*$"}]}
 ROOT = {"$ref": "#"}
 ENDLESS = [
     {"type": "object", "properties": {"a": ROOT}, "required": ["a"]},
@@ -60,7 +59,7 @@ def chain_of_definitions(length, depth):
         ),
         ({"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63}}, ["-7"], ["9" * 19]),
         ({"json": {"type": "number", "exclusiveMaximum": 1e308}}, ["2.5"], ["1e309"]),
-        ({"json": pydantic.TypeAdapter(decimal.Decimal).json_schema()}, ["2.5"], ['"+"']),
+        ({"json": DECIMAL}, ["2.5"], ['"+"']),
         ({"json": {"type": "null", "example": {"$ref": "other.json"}}}, ["null"], ["1"]),
         ({"json": {"type": "string", "format": "date"}}, ['"2024-02-29"'], ['"soon"']),
         ({"json": {"type": "string", "format": "path", "uniqueItems": False}}, ['"a"'], ["1"]),

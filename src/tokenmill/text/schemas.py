@@ -137,7 +137,7 @@ def _narrow(schema: Schema) -> Schema:
     for key, sign in _SIGN_OF_BOUND.items():
         if isinstance(bound := schema.get(key), int | float) and sign * bound > _MAX_BOUND:
             narrowed[key] = sign * _MAX_BOUND
-    # Such as pydantic's Decimal, which is a number or a string.
+    # Such as a decimal, given as a number or as a string.
     if isinstance(choices := schema.get("anyOf"), list):
         narrowed["anyOf"] = [choice for choice in choices if not _looks_around(choice)] or choices
     return narrowed
