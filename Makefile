@@ -2,21 +2,23 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+JOBS ?= 2
 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
-DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+# Bytecode is written on first use, which is quicker than compiling all of torch.
+DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 # It exists for Linux only. Elsewhere its tests skip.
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
-.PHONY: serve test lint format test-sanitized test-other-processors test-packaging
+.PHONY: serve test lint format test-sanitized test-arm test-packaging
 .PHONY: bench bench-accuracy bench-costs clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv-dev/installed $(TRITON_SERVER)
-	$(DEV) pytest $(ARGS)
+	$(DEV) OMP_NUM_THREADS=1 pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv-dev/installed
 	$(DEV) ruff check .
@@ -36,20 +38,18 @@ define build_native_tests
 	$(DEV) cmake --build build/$(1) --target kernel_tests
 endef
 
-test-sanitized: .venv-dev/tools
+test-sanitized: .venv-dev/build-tools
 	$(call build_native_tests,sanitized,-DTOKENMILL_SANITIZE=ON -DCMAKE_CXX_FLAGS=-g1)
 	build/sanitized/tests/native/kernel_tests
 
-# For x86-64 Linux, with qemu-user and g++-aarch64-linux-gnu. Cortex-A72 has no dot product, and
-# Nehalem no AVX.
-test-other-processors: .venv-dev/installed
+# Needs qemu-user and g++-aarch64-linux-gnu. Cortex-A72 has no dot product.
+test-arm: .venv-dev/build-tools
 	$(call build_native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 build/arm/tests/native/kernel_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 build/arm/tests/native/kernel_tests
-	$(DEV) pytest tests/backends/test_older_processors.py
 
-test-packaging: .venv-dev/tools
+test-packaging: .venv-dev/build-tools
 	$(DEV) tests/packaging.sh
 
 # These rewrite their parts of docs/performance.md. Run nothing else meanwhile.
@@ -72,10 +72,15 @@ clean:
 	.venv/bin/pip install --quiet --editable .
 	touch $@
 
-.venv-dev/tools: pyproject.toml
+# Apart from the other tools, so that the C++ can compile while those are installed.
+.venv-dev/build-tools: pyproject.toml
 	$(PYTHON) -m venv .venv-dev
 	.venv-dev/bin/pip install --quiet 'pip>=25.1'
-	.venv-dev/bin/pip install --quiet --group build --group test --group lint
+	.venv-dev/bin/pip install --quiet --group build
+	touch $@
+
+.venv-dev/tools: .venv-dev/build-tools
+	.venv-dev/bin/pip install --quiet --no-compile --group test --group lint
 	# It pins an old huggingface_hub, but works with ours.
 	.venv-dev/bin/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@
@@ -86,7 +91,7 @@ clean:
 	touch $@
 
 # A real Triton Inference Server, to test against. Its Python backend needs an older numpy.
-.venv-triton/installed: | .venv-dev/tools
+.venv-triton/installed: | .venv-dev/build-tools
 	$(PYTHON) -m venv --without-pip .venv-triton
 	.venv-dev/bin/pip --python .venv-triton/bin/python install --quiet --no-deps --no-compile \
 		nvidia-pytriton==0.7.0 'numpy<2'

@@ -27,8 +27,9 @@ def say(text):
 class ScriptedEvents:
     script: list = field(default_factory=list)  # the events after `Started`; an error is raised
     requests: list = field(default_factory=list)
-    name = "scripted"
-    source = SimpleNamespace(is_healthy=True, stats=Stats())
+    name = origin = "scripted"
+    commit = None
+    source = SimpleNamespace(is_healthy=True, stats=Stats(), max_model_len=512)
 
     def prepare(self, request):
         self.requests.append(request)
