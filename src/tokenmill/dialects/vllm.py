@@ -19,7 +19,7 @@ from tokenmill.dialects.http import (
 )
 from tokenmill.dialects.openai.errors import error_object, error_response
 from tokenmill.dialects.openai.sampling import SamplingFields
-from tokenmill.dialects.wire import Json, to_json
+from tokenmill.dialects.wire import Json, check_repeats, to_json
 from tokenmill.events import Delta, Event, Finished, fold
 from tokenmill.request import Request, Text
 
@@ -34,7 +34,9 @@ class VllmBody(SamplingFields):
     def to_requests(self) -> list[Request]:
         if self.stream:
             self.refuse_streamed_search()
-        return [Request(Text(self.prompt), self.sampling_params())]
+        params = self.sampling_params()
+        check_repeats(self.prompt, params.n, "prompt")
+        return [Request(Text(self.prompt), params)]
 
 
 async def generate(body: VllmBody, http: HttpRequest) -> Response:

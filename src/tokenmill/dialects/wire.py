@@ -8,8 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from tokenmill.dialects.json_size import check_json_size
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Candidate
+from tokenmill.request import MAX_CHOICES
 
 MAX_BODY_BYTES = 32 * 2**20
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -45,25 +47,34 @@ class WireModel(BaseModel):
 
 async def read_body(http: HttpRequest) -> bytes:
     """Whatever its Content-Type, as `curl -d` needs."""
+    _check_length(stated_length(http) or 0)
     content = bytearray()
     try:
         async for piece in http.stream():
             content += piece
-            if len(content) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
+            _check_length(len(content))
     except ClientDisconnect:
         raise InvalidRequestError("The body broke off. Send it again.") from None
     return bytes(content)
 
 
-def parse_object(content: bytes) -> Json:
-    """The fields of a JSON object, less those that are null."""
+def stated_length(http: HttpRequest) -> int | None:
+    length = http.headers.get("content-length", "")
+    return int(length) if length.isdecimal() and len(length) <= 20 else None
+
+
+def parse_json(content: bytes) -> Any:
+    check_json_size(content)
     try:
         # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
-        data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        return pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
-    if not isinstance(data, dict):
+
+
+def parse_object(content: bytes) -> Json:
+    """The fields of a JSON object, less those that are null."""
+    if not isinstance(data := parse_json(content), dict):
         raise InvalidRequestError("The body must be a JSON object.")
     return _without_nulls(data)
 
@@ -75,12 +86,27 @@ def validate(kind: type[Body], fields: Json) -> Body:
         raise _explain(error) from None
 
 
+def check_repeats(prompt: str, num_choices: int, field: str) -> None:
+    """For replies that repeat the prompt as it was sent, which truncation does not shorten."""
+    if len(prompt) * min(num_choices, MAX_CHOICES) > MAX_BODY_BYTES:
+        raise InvalidRequestError(
+            f"{field} is repeated in each choice, which makes over {MAX_BODY_BYTES} characters. "
+            "Shorten it, or ask for fewer.",
+            field,
+        )
+
+
 def to_json(content: object) -> bytes:
     return pydantic_core.to_json(content, inf_nan_mode="null")
 
 
 def logprob_of(candidate: Candidate) -> float:
     return max(candidate.logprob, _LOWEST_LOGPROB)
+
+
+def _check_length(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
 
 
 def _without_nulls(data: Json) -> Json:
