@@ -62,6 +62,7 @@ class IpexBody(WireModel):
             top_p=given.top_p,
             typical_p=given.typical_p or 1.0,
             repetition_penalty=given.repetition_penalty,
+            cache_salt=given.cache_salt,
         )
         return [Request(Text(self.inputs), params)]
 

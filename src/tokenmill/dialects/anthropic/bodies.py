@@ -112,6 +112,7 @@ class MessageBody(ConversationBody):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    cache_salt: str | None = None
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
 
     def to_requests(self) -> list[Request]:
@@ -122,6 +123,7 @@ class MessageBody(ConversationBody):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
+            cache_salt=self.cache_salt,
             structured_outputs=StructuredOutputsParams(json=form.json_schema) if form else None,
         )
         return [Request(self.to_chat(), params)]

@@ -38,6 +38,7 @@ class SamplingFields(ConstraintFields):
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
 
     @property
     def num_choices(self) -> int:

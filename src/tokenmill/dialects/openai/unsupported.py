@@ -10,7 +10,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "background": (False,),
-    "cache_salt": (),
     "chat_template": (),
     "context_management": ([],),
     "conversation": (),

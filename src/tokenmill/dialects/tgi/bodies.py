@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tokenmill.dialects.wire import Json, Unsupported, WireList, WireModel
+from tokenmill.dialects.wire import Json, Unsupported, WireList, WireModel, check_repeats
 from tokenmill.errors import InvalidRequestError
 from tokenmill.request import Request, SamplingParams, StructuredOutputsParams, Text
 
@@ -28,6 +28,7 @@ class SharedParameters(WireModel):
     top_p: float | None = Field(default=None, gt=0, lt=1)
     typical_p: float | None = Field(default=None, gt=0, lt=1)
     repetition_penalty: float | None = Field(default=None, gt=0)
+    cache_salt: str | None = None  # ours
 
     @property
     def shapes_sampling(self) -> bool:
@@ -88,6 +89,8 @@ class TgiBody(WireModel):
         given = self.parameters
         if given.best_of > 1 and not given.samples:
             raise InvalidRequestError("best_of needs sampling. Set do_sample.", "best_of")
+        if given.return_full_text:
+            check_repeats(self.inputs, given.best_of, "inputs")
         scores: Json = {}
         if shows_logprobs or given.top_n_tokens or given.best_of > 1:
             scores["logprobs"] = given.top_n_tokens
@@ -108,6 +111,7 @@ class TgiBody(WireModel):
             include_stop_str_in_output=True,
             truncate_prompt_tokens=given.truncate,
             structured_outputs=given.grammar.to_params() if given.grammar else None,
+            cache_salt=given.cache_salt,
             **scores,
         )
         return Request(Text(self.inputs), params)
