@@ -215,6 +215,10 @@ class ListenerConfig:
     drain_timeout: float = _setting(
         20.0, "Seconds that running replies get to finish after SIGTERM or Ctrl-C."
     )
+    client_timeout: float = _setting(
+        60.0, "Seconds after which a client that stalls, sending or reading, is dropped."
+    )
+    log_format: Literal["text", "json"] = _setting("text", "The form of the log's lines.")
 
     def __post_init__(self) -> None:
         for name in ("port", "grpc_port"):
@@ -222,13 +226,27 @@ class ListenerConfig:
                 raise LoadError(f"{flag(name)} is from 0 to 65535, not {port}.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise LoadError("--ssl-keyfile needs --ssl-certfile.")
-        _check_seconds(self, "drain_timeout")
+        _check_choices(self)
+        for name in ("drain_timeout", "client_timeout"):
+            _check_seconds(self, name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     """Each is a flag of `tokenmill serve` and a keyword of `create_app`."""
 
+    api_key: tuple[str, ...] = _setting(
+        (), "A key that clients must send. Can be repeated.", is_secret=True
+    )
+    api_key_file: str | None = _setting(None, "A file of such keys, one on each line.")
+    allowed_origins: tuple[str, ...] = _setting(
+        (), "An origin whose web pages may call the server, or *. Can be repeated."
+    )
+    max_concurrent_requests: int | None = _setting(
+        None, "Answer requests beyond this many with 429. Default: they all queue."
+    )
+    disable_log_requests: bool = _setting(False, "Log no line for each request.")
+    disable_log_stats: bool = _setting(False, "Log no throughput line.")
     memory_budget: str | int | None = _setting(
         None,
         "Most memory for the weights and KV caches of all loaded models, such as 12GiB. "
@@ -254,10 +272,12 @@ class ServerConfig:
     def __post_init__(self) -> None:
         _check_choices(self)
         _check_seconds(self, "swap_timeout")
+        if (most := self.max_concurrent_requests) is not None and most < 1:
+            raise LoadError(f"--max-concurrent-requests must be at least 1, not {most}.")
         _ = self.memory_budget_bytes
 
 
-def _check_choices(config: ModelConfig | ServerConfig) -> None:
+def _check_choices(config: ModelConfig | ListenerConfig | ServerConfig) -> None:
     for setting in fields(config):
         value = getattr(config, setting.name)
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):

@@ -52,6 +52,9 @@ class Started:
     # Only with `echo` or `prompt_logprobs`.
     prompt_text: str = ""
     prompt_tokens: Sequence[Token] = ()
+    # How long it waited for its first step, and how long the prompt took from then.
+    queued_s: float = field(default=0.0, compare=False)
+    prefill_s: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ import time
 import openai
 import pytest
 
-from tests.support.servers import DEADLINE_S, serve_in_thread
+from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
 from tokenmill.config import ModelConfig
 from tokenmill.loader import load
 
@@ -45,13 +45,6 @@ def open_request(server, **body):
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
     connection.sendall((head + content).encode())
     return connection
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -49,6 +49,17 @@ def real_folder(name):
     return locate(ModelConfig(model=name), vet=lambda checkpoint: None).folder
 
 
+def save_babbler(folder):
+    """For `load_format="dummy"`: a real tokenizer and chat template, over a model of no cost."""
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real_folder(SMOLLM) / name, folder / name)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = json.loads((folder / "config.json").read_text()) | sizes | heads
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def copy_with(source, target, file="config.json", **changes):
     """Copies a checkpoint, and changes some keys of one of its JSON files."""
     shutil.copytree(source, target, dirs_exist_ok=True)

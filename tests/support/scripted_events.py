@@ -35,7 +35,7 @@ class ScriptedEvents:
         self.requests.append(request)
         return request
 
-    def generate(self, requests, max_running):
+    def generate(self, requests, max_running, watch):
         return self
 
     async def async_events(self):

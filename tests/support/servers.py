@@ -1,16 +1,22 @@
 """Real servers on loopback: the command in its own process, or the app in a thread."""
 
+import collections
 import contextlib
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import httpx2
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.config import ListenerConfig, ServerConfig
 from tokenmill.server.app import App
@@ -30,12 +36,32 @@ class Running:
     process: subprocess.Popen | None = None
     greeting: str = ""
     grpc_address: str = ""
+    app: App | None = None
+    read_log: Callable[[], str] | None = None
 
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def get(self, path):
         return httpx2.get(self.url + path, timeout=DEADLINE_S, verify=_TLS)
+
+    def request(self, method, path, headers=None, **options):
+        url = self.url + path
+        return httpx2.request(
+            method, url, headers=headers, timeout=DEADLINE_S, verify=_TLS, **options
+        )
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), DEADLINE_S)
+
+    def metrics(self):
+        """By name, summed over the labels; also by `name label`, for each label's value."""
+        values = collections.Counter()
+        for family in text_string_to_metric_families(self.get("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                for key in (name, *(f"{name} {label}" for label in labels.values())):
+                    values[key] += value
+        return values
 
     def post(self, path, **body):
         # The standard encoder, since tests also send NaN.
@@ -63,7 +89,13 @@ def serve(model, *flags):
         try:
             greeting = "".join(process.stdout.readline() for _ in range(5))
             if ready := re.match(r"Serving (.+) at (\S+)", greeting):
-                yield Running(ready[2], ready[1], process, greeting)
+                yield Running(
+                    ready[2],
+                    ready[1],
+                    process,
+                    greeting,
+                    read_log=lambda: os.pread(log.fileno(), 2**24, 0).decode(),
+                )
         finally:
             process.terminate()
             process.wait(DEADLINE_S)
@@ -73,16 +105,16 @@ def serve(model, *flags):
 
 
 @contextlib.contextmanager
-def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5):
+def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5, **settings):
     """`model` is a `Model`, or a registry that has been started."""
     models = model if isinstance(model, ModelRegistry) else ModelRegistry.of(model)
     app, listening = (
         App(models, config or ServerConfig()),
-        ListenerConfig(drain_timeout=drain_timeout),
+        ListenerConfig(drain_timeout=drain_timeout, **settings),
     )
     is_ready = threading.Event()
     with listen("127.0.0.1", 0) as listener:
-        running = Running(url_of(listener), models.names[0])
+        running = Running(url_of(listener), models.names[0], app=app)
         if with_grpc:
             from tokenmill.server.grpc import ServerWithGrpc
 
@@ -100,6 +132,14 @@ def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5):
             server.should_exit = True
             thread.join()
             models.close()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return found
 
 
 def run_command(*arguments):

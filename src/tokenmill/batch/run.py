@@ -66,6 +66,7 @@ def _answer_all(
         contextlib.closing(load(config).model) as model,
         show_progress(output.num_rows, num_lines) as advance,
     ):
-        app = App(ModelRegistry.of(model), ServerConfig())
+        quiet = ServerConfig(disable_log_requests=True, disable_log_stats=True)
+        app = App(ModelRegistry.of(model), quiet)
         transport = httpx2.ASGITransport(app)  # opens no socket
         asyncio.run(run(httpx2.AsyncClient(transport=transport, base_url="http://batch"), advance))

@@ -24,6 +24,7 @@ _STATUSES: dict[type, int] = {
     EngineStoppedError: 503,
     UpstreamTimeoutError: 504,
 }
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}  # OpenAI's
 # A name such as `prompt` is also a plain word, except at the start of a message.
 _PARAMETER = re.compile(r"^[a-z_]+|\b[a-z]+(?:_[a-z]+)+\b")
 
@@ -40,7 +41,7 @@ class Failure:
 
 def describe(error: Exception) -> Failure:
     if isinstance(error, HTTPException):
-        return Failure(error.status_code, error.detail)
+        return Failure(error.status_code, error.detail, code=_CODES.get(error.status_code))
     if not isinstance(error, TokenmillError):
         return Failure(500, "The server failed on this request. Its log has the cause.")
     status = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
@@ -17,13 +19,18 @@ from tokenmill.dialects.wire import Json, to_json
 from tokenmill.errors import EngineStoppedError, TokenmillError
 from tokenmill.events import Event
 from tokenmill.request import MAX_CHOICES, Request
-from tokenmill.text.generation import Generation
+from tokenmill.text.generation import Generation, Watch
 from tokenmill.text.model import Model
 
+T = TypeVar("T")
+
+MAX_SMALL_BODY_BYTES = 2**14
+# One at a time: parsing holds the GIL, so more threads would only take more turns from the loop.
+_large_body_parser = ThreadPoolExecutor(1, "tokenmill-parser")
 SSE = "text/event-stream; charset=utf-8"
-# In the ASGI scope: what the app undoes once the response has ended, and who answered.
-CLEANUP_KEY = "tokenmill.cleanup"
-MODEL_NAME_KEY = "tokenmill.model"
+CLEANUP_KEY = "tokenmill.cleanup"  # in the ASGI scope: what is undone once the response has ended
+# Set around each request, over HTTP or gRPC. It takes the name of the model that will answer.
+start_watching: ContextVar[Callable[[str], Watch]] = ContextVar("start_watching")
 
 
 def catalog_of(http: HttpRequest) -> Catalog:
@@ -39,9 +46,7 @@ def server_config(http: HttpRequest) -> ServerConfig:
 async def find_model(http: HttpRequest, name: str | None) -> Model:
     """Without a name, the first one. It stays loaded until the response has ended."""
     cleanup: contextlib.AsyncExitStack = http.scope[CLEANUP_KEY]
-    model = await cleanup.enter_async_context(catalog_of(http).lease(name))
-    http.scope[MODEL_NAME_KEY] = model.name
-    return model
+    return await cleanup.enter_async_context(catalog_of(http).lease(name))
 
 
 async def health(http: HttpRequest) -> Response:
@@ -56,10 +61,18 @@ async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) 
     """Checks and tokenizes off the event loop. After this, only a fault of ours can fail."""
     if not model.source.is_healthy:
         raise EngineStoppedError("The engine has stopped. See the server's log, and restart it.")
+    watch = start_watching.get()(model.name)
     # One HTTP request, however many prompts it holds, leaves seats in the batch for others.
     return await run_in_threadpool(
-        lambda: model.generate(list(map(model.prepare, make_requests())), max_running=MAX_CHOICES)
+        lambda: model.generate(list(map(model.prepare, make_requests())), MAX_CHOICES, watch)
     )
+
+
+async def run_parser(parse: Callable[[], T], num_bytes: int | None) -> T:
+    """At once for a small body. One that is large, or of unknown size, leaves the event loop."""
+    if num_bytes is not None and num_bytes <= MAX_SMALL_BODY_BYTES:
+        return parse()
+    return await asyncio.wrap_future(_large_body_parser.submit(parse))
 
 
 def json_response(content: Any, status_code: int = 200) -> Response:

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config import ListenerConfig, ServerConfig
 from tokenmill.dialects.http import CLEANUP_KEY
@@ -18,7 +18,11 @@ from tokenmill.dialects.registry import DIALECTS
 from tokenmill.errors import LoadError, TokenmillError
 from tokenmill.loader import load
 from tokenmill.preflight import check_before_loading
+from tokenmill.server.gate import Gate
+from tokenmill.server.keys import Keys
+from tokenmill.server.monitor import Monitor
 from tokenmill.server.openapi import schema_route
+from tokenmill.server.origins import Origins
 from tokenmill.server.playground.routes import PLAYGROUND
 from tokenmill.server.registry import Load, ModelRegistry
 from tokenmill.server.routing import Router
@@ -31,15 +35,24 @@ class App(Starlette):
     """Every dialect, over some models. It needs no lifespan events: a mounted app gets none."""
 
     def __init__(self, models: ModelRegistry, config: ServerConfig) -> None:
-        router = Router([*DIALECTS, PLAYGROUND])
+        self.keys = Keys(config)
+        self.monitor = Monitor(models, config)
+        self._origins = Origins(config.allowed_origins)
+        self._dialects = router = Router([*DIALECTS, PLAYGROUND, self.monitor.metrics.dialect])
         errors = (TokenmillError, HTTPException, Exception)
         super().__init__(
-            routes=[*router.routes(), schema_route(router)],
+            routes=[*router.routes, schema_route(router)],
             exception_handlers=dict.fromkeys(errors, router.answer_error),
             lifespan=_close_at_shutdown,
         )
         self.models = self.state.models = models
         self.state.config = config
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Outside all that Starlette builds, so that even a 500 has an id and CORS headers."""
+        inner = super().build_middleware_stack()
+        gate = Gate(inner, self._dialects, self.keys, self._origins, self.monitor)
+        return self._origins.add_cors(gate)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.AsyncExitStack() as scope[CLEANUP_KEY]:

@@ -12,6 +12,7 @@ from tokenmill.dialects.wire import MAX_BODY_BYTES
 from tokenmill.io_loop import io_loop, wait_for
 from tokenmill.kserve.protobuf import grpc, stubs
 from tokenmill.server.app import App
+from tokenmill.server.grpc_gate import GrpcGate
 from tokenmill.server.runner import Server
 
 _OPTIONS = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
@@ -47,8 +48,10 @@ class ServerWithGrpc(Server):
 
 
 async def _start(app: App, address: str, config: ListenerConfig) -> Any:
-    server = grpc.aio.server(options=_OPTIONS)
-    stubs.add_GRPCInferenceServiceServicer_to_server(InferenceService(app.models), server)
+    gate = GrpcGate(app.keys, app.monitor)
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[gate])
+    service = InferenceService(app.models, gate.admit)
+    stubs.add_GRPCInferenceServiceServicer_to_server(service, server)
     if config.ssl_certfile:
         files = (config.ssl_keyfile or config.ssl_certfile, config.ssl_certfile)
         key_and_chain = tuple(Path(file).read_bytes() for file in files)

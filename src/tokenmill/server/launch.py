@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenmill.server.listener import check_certificate, listen, url_of
+from tokenmill.server.listener import allow_many_connections, check_certificate, listen, url_of
+from tokenmill.server.logs import use_log_format
 from tokenmill.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ def launch(
 ) -> None:
     """Returns when the server has stopped, or raises what kept the first model from loading."""
     config = settings.listener
+    use_log_format(config.log_format)
     check_certificate(config)
+    allow_many_connections()
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(config.host, config.port))
         url = url_of(listener, is_secure=config.ssl_certfile is not None)
@@ -46,6 +49,7 @@ def launch(
         from tokenmill.server.runner import Server
 
         app = build_app(settings, load or loader.load)
+        app.keys.warn_if_exposed(listener.getsockname()[0])
         models = app.models
         cleanup.callback(models.close)
         failures: list[Exception] = []

@@ -1,12 +1,14 @@
 """Claims the port, before the model is loaded, so that a busy one is reported at once."""
 
 import errno
+import resource
 import socket
 import ssl
 
 from tokenmill.config import ListenerConfig
 from tokenmill.errors import LoadError
 
+_MACOS_OPEN_MAX = 10240  # its hard limit reads as infinite
 _CURES = {
     errno.EADDRINUSE: "Stop the program that uses it, or choose another {flag}.",
     errno.EACCES: "Choose a {flag} above 1023.",
@@ -24,6 +26,13 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise LoadError(
             f"Cannot listen on {host} port {port}: {cause}. {cure.format(flag=flag)}"
         ) from error
+
+
+def allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = _MACOS_OPEN_MAX if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, highest), hard))
 
 
 def check_certificate(config: ListenerConfig) -> None:

@@ -1,5 +1,7 @@
 """Hands each request, and each error, to the dialect whose it is."""
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +11,21 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from tokenmill.dialects.dialect import Dialect, Endpoint
 from tokenmill.dialects.failures import describe
-from tokenmill.dialects.http import as_response
-from tokenmill.dialects.wire import parse_object, read_body, validate
+from tokenmill.dialects.http import MAX_SMALL_BODY_BYTES, as_response, run_parser
+from tokenmill.dialects.wire import (
+    Json,
+    WireModel,
+    parse_object,
+    read_body,
+    stated_length,
+    validate,
+)
+from tokenmill.errors import InvalidRequestError
 
 _DIALECT_KEY = "tokenmill.dialect"  # in the ASGI scope
 
@@ -35,9 +46,25 @@ class Router:
                 self.offers.setdefault(key, []).append(Offer(dialect, endpoint))
         for offers in self.offers.values():
             offers.sort(key=lambda offer: offer.endpoint.when is None)
+        self.routes = [
+            Route(path, functools.partial(_respond, offers), methods=[method])
+            for (path, method), offers in self.offers.items()
+        ]
 
-    def routes(self) -> list[Route]:
-        return [_route(path, method, offers) for (path, method), offers in self.offers.items()]
+    def template_of(self, scope: Scope) -> str:
+        """The path as its route declares it, which holds nothing of the client's."""
+        offers = self._offers_for(scope)
+        return offers[0].endpoint.path.replace(":path}", "}") if offers else "other"
+
+    async def refuse(self, http: HttpRequest, error: HTTPException) -> Response:
+        """Answers a request that will not be routed. Only a small body is read, for its dialect."""
+        if offers := self._offers_for(http.scope):
+            fields: Json = {}
+            if len(offers) > 1 and 0 < (stated_length(http) or 0) <= MAX_SMALL_BODY_BYTES:
+                with contextlib.suppress(InvalidRequestError):
+                    fields = parse_object(await read_body(http))
+            _claim(offers, http, fields)
+        return await self.answer_error(http, error)
 
     async def answer_error(self, http: HttpRequest, error: Exception) -> Response:
         failure, dialect = describe(error), http.scope.get(_DIALECT_KEY)
@@ -52,18 +79,34 @@ class Router:
             response.headers.update(error.headers or {})
         return response
 
+    def _offers_for(self, scope: Scope) -> Sequence[Offer]:
+        for route, offers in zip(self.routes, self.offers.values(), strict=True):
+            if route.matches(scope)[0] is Match.FULL:
+                return offers
+        return ()
 
-def _route(path: str, method: str, offers: Sequence[Offer]) -> Route:
+
+async def _respond(offers: Sequence[Offer], http: HttpRequest) -> Response:
+    endpoint, body = await _read(offers, http)
+    if inspect.iscoroutinefunction(endpoint.handle):
+        return as_response(await endpoint.handle(*body, http))
+    return await run_in_threadpool(lambda: as_response(endpoint.handle(*body, http)))
+
+
+async def _read(offers: Sequence[Offer], http: HttpRequest) -> tuple[Endpoint, list[WireModel]]:
     fallback = offers[-1]
+    http.scope[_DIALECT_KEY] = fallback.dialect
+    content = await read_body(http) if fallback.endpoint.body else b"{}"
 
-    async def respond(http: HttpRequest) -> Response:
-        http.scope[_DIALECT_KEY] = fallback.dialect
-        fields = parse_object(await read_body(http)) if fallback.endpoint.body else {}
-        claims = (o for o in offers if o.endpoint.when and o.endpoint.when(http, fields))
-        http.scope[_DIALECT_KEY], endpoint = next(claims, fallback)
-        body = [validate(endpoint.body, fields)] if endpoint.body else []
-        if inspect.iscoroutinefunction(endpoint.handle):
-            return as_response(await endpoint.handle(*body, http))
-        return await run_in_threadpool(lambda: as_response(endpoint.handle(*body, http)))
+    def parse() -> tuple[Endpoint, list[WireModel]]:
+        fields = parse_object(content)
+        endpoint = _claim(offers, http, fields)
+        return endpoint, [validate(endpoint.body, fields)] if endpoint.body else []
 
-    return Route(path, respond, methods=[method])
+    return await run_parser(parse, len(content))
+
+
+def _claim(offers: Sequence[Offer], http: HttpRequest, fields: Json) -> Endpoint:
+    claims = (o for o in offers if o.endpoint.when and o.endpoint.when(http, fields))
+    http.scope[_DIALECT_KEY], endpoint = next(claims, offers[-1])
+    return endpoint

@@ -1,6 +1,7 @@
 """Runs the application under uvicorn, and ends it within a deadline."""
 
 import asyncio
+import functools
 import logging
 import os
 import signal
@@ -8,11 +9,13 @@ import socket
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from tokenmill.config import ListenerConfig
 from tokenmill.server.app import App
+from tokenmill.server.connection import Connection
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +31,13 @@ class Server(uvicorn.Server):
         self, app: App, on_listening: Callable[[], object], config: ListenerConfig | None = None
     ) -> None:
         config = config or ListenerConfig()
+        connection: Any = functools.partial(Connection, client_timeout_s=config.client_timeout)
         super().__init__(
             uvicorn.Config(
                 app,
                 log_config=None,
                 access_log=False,
+                http=connection,
                 ws="none",
                 ssl_certfile=config.ssl_certfile,
                 ssl_keyfile=config.ssl_keyfile,

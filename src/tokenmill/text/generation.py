@@ -3,16 +3,22 @@
 import asyncio
 import functools
 import queue
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
 from tokenmill.errors import GenerationError
-from tokenmill.events import Event, Finished
+from tokenmill.events import Event, Finished, Started
 from tokenmill.jobs import JobHandle, Prefilled, TokenSource, Update
 from tokenmill.text.best_of import SampleSelector
 from tokenmill.text.replies import PreparedRequest, ReplyDecoder
 from tokenmill.text.tokenizer import Tokenizer
 
 _Letter = tuple[int, Update]  # the request's index, and its job's update
+# Hears of each event before the consumer does, and of the error that ends them.
+Watch = Callable[[Event | GenerationError], None]
+
+_MAX_UNREAD_UPDATES = 1024  # beyond these, jobs are paused until the consumer has caught up
 
 
 class Generation:
@@ -27,10 +33,12 @@ class Generation:
         tokenizer: Tokenizer | None,
         requests: Sequence[PreparedRequest],
         max_running: int,
+        watch: Watch | None = None,
     ) -> None:
         self._source = source
         self._requests = requests
         self._max_running = max_running
+        self._watch = watch
         self._decoders = [ReplyDecoder(i, request, tokenizer) for i, request in enumerate(requests)]
         self._selectors = {
             index: SampleSelector(params)
@@ -38,6 +46,7 @@ class Generation:
             if params.num_samples > params.n
         }
         self._handles: list[JobHandle] = []
+        self._submitted_at: list[float] = []
         self._num_running = 0  # choices that were submitted and have not finished
 
     def events(self) -> Generator[Event, None, None]:
@@ -51,10 +60,18 @@ class Generation:
     async def async_events(self) -> AsyncGenerator[Event, None]:
         mailbox: asyncio.Queue[_Letter] = asyncio.Queue()
         loop = asyncio.get_running_loop()
+        paused: set[int] = set()
+
+        def receive(letter: _Letter) -> None:
+            mailbox.put_nowait(letter)
+            if mailbox.qsize() > _MAX_UNREAD_UPDATES:
+                paused.add(letter[0])
+                self._handles[letter[0]].pause()
+
         try:
-            while self._top_up(
-                lambda letter: loop.call_soon_threadsafe(mailbox.put_nowait, letter)
-            ):
+            while self._top_up(lambda letter: loop.call_soon_threadsafe(receive, letter)):
+                while paused and mailbox.empty():
+                    self._handles[paused.pop()].resume()
                 for event in self._decode(*await mailbox.get()):
                     yield event
         finally:
@@ -71,18 +88,26 @@ class Generation:
             num_choices = len(job.generated_ids)
             if self._num_running and self._num_running + num_choices > self._max_running:
                 break
+            self._submitted_at.append(time.monotonic())
             self._handles.append(self._source.submit(job, functools.partial(deliver, index)))
             self._num_running += num_choices
         return self._num_running > 0
 
     def _decode(self, index: int, update: Update) -> Iterator[Event]:
         if isinstance(update, GenerationError):
+            if self._watch:
+                self._watch(update)
             raise update
         for event in self._decoders[index].decode(update):
             if isinstance(event, Finished):
                 self._num_running -= 1
                 if not isinstance(update, Prefilled) and update.ended_by is None:
                     self._handles[index].cancel(event.choice)  # it knows nothing of stop strings
+            elif isinstance(event, Started) and isinstance(update, Prefilled):
+                prefill_s = time.monotonic() - self._submitted_at[index] - update.queued_s
+                event = replace(event, queued_s=update.queued_s, prefill_s=max(prefill_s, 0))
+            if self._watch:
+                self._watch(event)
             yield from self._selectors[index].select(event) if index in self._selectors else [event]
 
     def _cancel(self) -> None:

@@ -9,7 +9,7 @@ from tokenmill.jobs import BeamSearch, Job, TokenSource
 from tokenmill.request import Chat, Infill, Prompt, Request, SamplingParams, Text
 from tokenmill.text.constraints import build_constraint
 from tokenmill.text.defaults import GenerationDefaults
-from tokenmill.text.generation import Generation
+from tokenmill.text.generation import Generation, Watch
 from tokenmill.text.layout import Layout, plan_layout
 from tokenmill.text.prompts import PromptEncoder
 from tokenmill.text.replies import PreparedRequest
@@ -76,10 +76,13 @@ class Model:
         return PreparedRequest(request, job, text, layout)
 
     def generate(
-        self, requests: Sequence[PreparedRequest], max_running: int | None = None
+        self,
+        requests: Sequence[PreparedRequest],
+        max_running: int | None = None,
+        watch: Watch | None = None,
     ) -> Generation:
         """Further requests wait while `max_running` choices are with the engine."""
-        return Generation(self.source, self._tokenizer, requests, max_running or sys.maxsize)
+        return Generation(self.source, self._tokenizer, requests, max_running or sys.maxsize, watch)
 
     def close(self) -> None:
         self.source.close()

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
-from tokenmill.errors import EngineStoppedError, GenerationError
+from tokenmill.errors import EngineStoppedError, GenerationError, InvalidRequestError
 from tokenmill.io_loop import io_loop, is_io_thread
 from tokenmill.jobs import GeneratedText, Job, Prefilled, Stats, Update
 from tokenmill.text.tokenizer import Tokenizer
@@ -149,5 +149,6 @@ class Upstream:
         except Exception as error:  # of the upstream's making, or of a user's layout
             if not is_over:
                 failure = self._address.explain(error)
-                logger.warning("%s", failure)
+                if not isinstance(failure, InvalidRequestError):  # a refusal may quote the prompt
+                    logger.warning("%s", failure)
                 run.deliver(failure)

@@ -23,7 +23,14 @@ from tokenmill.dialects.http import (
 )
 from tokenmill.dialects.wire import Json
 
-_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
 
 
 async def create_message(body: MessageBody, http: HttpRequest) -> Response:

@@ -16,6 +16,7 @@ from tokenmill.dialects.http import (
     json_response,
     off_loop,
     prepare,
+    server_config,
     sse_frame,
 )
 from tokenmill.dialects.openai.completions import MAX_CHOICES_IN_ALL
@@ -29,7 +30,14 @@ from tokenmill.text.model import Model
 from tokenmill.text.prompts import PromptEncoder
 
 _STATUSES = {400: 422, 500: 424}
-_ERROR_TYPES = {404: "not_found", 502: "incomplete_generation", 504: "incomplete_generation"}
+_ERROR_TYPES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    429: "overloaded",
+    502: "incomplete_generation",
+    504: "incomplete_generation",
+}
 
 
 async def generate(body: TgiBody, http: HttpRequest) -> Response:
@@ -75,7 +83,7 @@ async def info(http: HttpRequest) -> Json:
         "model_id": model.name,
         "model_sha": model.commit,
         "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": 2**31 - 1,  # none is turned away; they queue
+        "max_concurrent_requests": server_config(http).max_concurrent_requests or 2**31 - 1,
         "max_best_of": MAX_CHOICES,
         "max_stop_sequences": MAX_STOP_STRINGS,
         "max_input_tokens": model.source.max_model_len - 1,

@@ -6,14 +6,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import pydantic_core
 from pydantic import Field
 
 from tokenmill.dialects.failures import renaming
 from tokenmill.dialects.http import prepare
 from tokenmill.dialects.openai.sampling import SamplingFields
 from tokenmill.dialects.triton.schema import INPUTS, LIST_INPUTS, OUTPUTS, VLLM_INPUTS
-from tokenmill.dialects.wire import Json, WireList, WireModel, parse_object, validate
+from tokenmill.dialects.wire import (
+    Json,
+    WireList,
+    WireModel,
+    check_repeats,
+    parse_json,
+    parse_object,
+    validate,
+)
 from tokenmill.errors import InvalidRequestError
 from tokenmill.kserve.tensors import Tensor
 from tokenmill.request import Request, Text
@@ -131,13 +138,16 @@ def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Q
     usual += [name for name, (_, switch) in OUTPUTS.items() if switch and getattr(inputs, switch)]
     sampling = validate(_Sampling, _DEFAULTS | fields)
     _refuse_unknown("sampling parameter", sampling.model_extra or (), _Sampling.model_fields)
+    repeats_prompt = not (inputs.stream or inputs.exclude_input_in_output)
+    if repeats_prompt:
+        check_repeats(inputs.text_input, sampling.num_choices, "text_input")
     return Query(
         inputs.text_input,
         sampling,
         list(dict.fromkeys(outputs)) or usual,
         is_tensorrt,
         is_streamed=inputs.stream,
-        repeats_prompt=not (inputs.stream or inputs.exclude_input_in_output),
+        repeats_prompt=repeats_prompt,
     )
 
 
@@ -153,8 +163,8 @@ def _vllm_fields(sampling_parameters: str | Json | None, loose: Json) -> Json:
     # The backend's own clients send numbers as text, and encode `structured_outputs` twice.
     for name in fields.keys() & _Sampling.model_fields.keys() - set(_TEXT_FIELDS):
         if isinstance(fields[name], str):
-            with contextlib.suppress(ValueError):
-                fields[name] = pydantic_core.from_json(fields[name])
+            with contextlib.suppress(InvalidRequestError):
+                fields[name] = parse_json(fields[name].encode())
     return fields
 
 

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from pydantic import Field
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -18,13 +17,14 @@ from tokenmill.dialects.http import (
     health,
     json_response,
     liveness,
+    run_parser,
     sse_frame,
 )
 from tokenmill.dialects.triton import schema
-from tokenmill.dialects.triton.infer import JSON_LENGTH_HEADER, read_infer, write_infer
+from tokenmill.dialects.triton.infer import JSON_LENGTH_HEADER, InferBody, read_infer, write_infer
 from tokenmill.dialects.triton.queries import Query, read_query, values_of
 from tokenmill.dialects.triton.replies import stream_outputs, whole_outputs
-from tokenmill.dialects.wire import Json, WireModel, read_body
+from tokenmill.dialects.wire import Json, WireList, WireModel, read_body, stated_length
 from tokenmill.errors import InvalidRequestError
 from tokenmill.events import Event
 from tokenmill.kserve.tensors import Tensor
@@ -35,8 +35,8 @@ _MODEL = "/v2/models/{name:path}"  # with any /versions/N
 class GenerateBody(WireModel):
     """At either level, a key is an input if the model has one of its name, or else a parameter."""
 
-    id: str = ""
-    text_input: str | list[str]
+    id: str = Field("", max_length=schema.MAX_ID_CHARACTERS)
+    text_input: str | WireList[str]
     parameters: Json = Field(default_factory=dict)
 
     def to_query(self) -> Query:
@@ -73,8 +73,14 @@ async def infer(http: HttpRequest) -> Response:
     if http.headers.get("content-encoding", "identity") != "identity":
         raise InvalidRequestError("Content-Encoding is not supported. Send the body as it is.")
     json_length = http.headers.get(JSON_LENGTH_HEADER)
-    body, inputs = await run_in_threadpool(read_infer, await read_body(http), json_length)
-    query = read_query(values_of(inputs), body.parameters, [entry.name for entry in body.outputs])
+    content = await read_body(http)
+
+    def parse() -> tuple[InferBody, Query]:
+        body, inputs = read_infer(content, json_length)
+        outputs = [entry.name for entry in body.outputs]
+        return body, read_query(values_of(inputs), body.parameters, outputs)
+
+    body, query = await run_parser(parse, len(content))
     query.refuse_stream("generate_stream")
     envelope = schema.envelope(model, body.id)
     return WholeResponse(
@@ -84,7 +90,8 @@ async def infer(http: HttpRequest) -> Response:
 
 
 async def generate(body: GenerateBody, http: HttpRequest) -> Response:
-    model, query = await find_model(http, _name_of(http)), body.to_query()
+    model = await find_model(http, _name_of(http))
+    query = await run_parser(body.to_query, stated_length(http))
     query.refuse_stream("generate_stream")
     return WholeResponse(
         await query.prepare(model),
@@ -93,7 +100,8 @@ async def generate(body: GenerateBody, http: HttpRequest) -> Response:
 
 
 async def generate_stream(body: GenerateBody, http: HttpRequest) -> Response:
-    model, query = await find_model(http, _name_of(http)), body.to_query()
+    model = await find_model(http, _name_of(http))
+    query = await run_parser(body.to_query, stated_length(http))
 
     async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
         async for outputs in stream_outputs(query, events):

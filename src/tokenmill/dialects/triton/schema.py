@@ -8,6 +8,7 @@ from tokenmill.errors import UnknownModelError
 from tokenmill.kserve.tensors import config_type
 from tokenmill.text.model import Model
 
+MAX_ID_CHARACTERS = 1024  # each reply of a stream repeats a request's id
 MODEL_VERSION = "1"
 
 VLLM_INPUTS = {

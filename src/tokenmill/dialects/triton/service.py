@@ -5,12 +5,16 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
+
+from starlette.exceptions import HTTPException
 
 from tokenmill.dialects.catalog import Card, Catalog
 from tokenmill.dialects.failures import Failure, describe
+from tokenmill.dialects.http import run_parser
 from tokenmill.dialects.triton import schema
-from tokenmill.dialects.triton.queries import read_query, values_of
+from tokenmill.dialects.triton.queries import Query, read_query, values_of
 from tokenmill.dialects.triton.replies import stream_outputs
 from tokenmill.errors import InvalidRequestError, TokenmillError, UnknownModelError
 from tokenmill.kserve import protobuf
@@ -23,11 +27,13 @@ _MAX_OPEN_REQUESTS = 1024  # on one stream; it is not read further until one has
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     404: grpc.StatusCode.NOT_FOUND,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 
+Admit = Callable[[str, Any], AbstractContextManager[object]]
 _Method = Callable[..., Awaitable[Any]]
 
 
@@ -39,16 +45,22 @@ def _unary(method: _Method) -> _Method:
         try:
             return await method(service, request)
         except Exception as error:
-            failure = _describe(error)
-        code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
-        return await context.abort(code, failure.message)
+            return await _abort(context, error)
 
     return answer
 
 
+async def _abort(context: Any, error: Exception) -> None:
+    failure = _describe(error)
+    await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)
+
+
 class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc]
-    def __init__(self, models: Catalog) -> None:
+    """`admit` surrounds each request to a model, and takes the method's name and its context."""
+
+    def __init__(self, models: Catalog, admit: Admit) -> None:
         self._models = models
+        self._admit = admit
 
     @_unary
     async def ServerLive(self, request: Any) -> Any:
@@ -85,9 +97,11 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
         model = await self._card(request)
         return messages.ModelConfigResponse(config=schema.model_config(model))
 
-    @_unary
-    async def ModelInfer(self, request: Any) -> Any:
-        (reply,) = [r async for r in self._replies(request, can_stream=False)]
+    async def ModelInfer(self, request: Any, context: Any) -> Any:
+        try:
+            (reply,) = [r async for r in self._replies(request, context, can_stream=False)]
+        except Exception as error:
+            return await _abort(context, error)
         return reply
 
     async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
@@ -98,32 +112,49 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                 if _is_stop_signal(request):
                     await stream.stop(request)
                 else:
-                    await stream.start(group, request, self._replies(request))
+                    await stream.start(
+                        group, request, self._replies(request, context, can_stream=True)
+                    )
 
     async def _card(self, request: Any) -> Card:
         schema.check_version(request.version)
         return await self._models.card(request.name)
 
-    async def _replies(self, request: Any, can_stream: bool = True) -> AsyncGenerator[Any, None]:
-        schema.check_version(request.model_version)
-        parameters = protobuf.read_parameters(request)
-        if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
-            raise InvalidRequestError(f"A request can name at most {MAX_TENSORS} tensors.")
-        inputs = protobuf.read_tensors(request.inputs, request.raw_input_contents, errors="strict")
-        query = read_query(values_of(inputs), parameters, [entry.name for entry in request.outputs])
-        if not can_stream:
-            query.refuse_stream("ModelStreamInfer")
-        ends_empty = can_stream and bool(parameters.get(protobuf.EMPTY_FINAL_FLAG))
-        async with (
-            self._models.lease(request.model_name) as model,
-            contextlib.aclosing((await query.prepare(model)).async_events()) as events,
-        ):
-            async for outputs in stream_outputs(query, events):
-                reply = _reply_to(request, is_final=outputs.is_last and not ends_empty)
-                protobuf.write_tensors(reply.outputs, reply.raw_output_contents, outputs.tensors)
-                yield reply
-        if ends_empty:
-            yield _reply_to(request, is_final=True)
+    async def _replies(
+        self, request: Any, context: Any, can_stream: bool
+    ) -> AsyncGenerator[Any, None]:
+        with self._admit("ModelStreamInfer" if can_stream else "ModelInfer", context):
+            query, asks_for_empty = await run_parser(lambda: _read(request), request.ByteSize())
+            if not can_stream:
+                query.refuse_stream("ModelStreamInfer")
+            ends_empty = can_stream and asks_for_empty
+            last = _reply_to(request, is_final=True)
+            async with (
+                self._models.lease(request.model_name) as model,
+                contextlib.aclosing((await query.prepare(model)).async_events()) as events,
+            ):
+                async for outputs in stream_outputs(query, events):
+                    is_final = outputs.is_last and not ends_empty
+                    reply = last if is_final else _reply_to(request, is_final=False)
+                    protobuf.write_tensors(
+                        reply.outputs, reply.raw_output_contents, outputs.tensors
+                    )
+                    if not is_final:
+                        yield reply
+        yield last  # only now, so that the client's next request finds this one's seat free
+
+
+def _read(request: Any) -> tuple[Query, bool]:
+    """Also whether it asks for a last reply that is empty."""
+    schema.check_version(request.model_version)
+    if len(request.id) > schema.MAX_ID_CHARACTERS:
+        raise InvalidRequestError(f"id takes up to {schema.MAX_ID_CHARACTERS} characters.")
+    parameters = protobuf.read_parameters(request)
+    if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
+        raise InvalidRequestError(f"A request can name at most {MAX_TENSORS} tensors.")
+    inputs = protobuf.read_tensors(request.inputs, request.raw_input_contents, errors="strict")
+    query = read_query(values_of(inputs), parameters, [entry.name for entry in request.outputs])
+    return query, bool(parameters.get(protobuf.EMPTY_FINAL_FLAG))
 
 
 class _Stream:
@@ -191,6 +222,6 @@ def _is_stop_signal(request: Any) -> bool:
 
 
 def _describe(error: Exception) -> Failure:
-    if not isinstance(error, TokenmillError):
+    if not isinstance(error, TokenmillError | HTTPException):
         logger.error("A gRPC request failed.", exc_info=error)
     return describe(error)
