@@ -16,7 +16,7 @@ Quantization = Literal["none", "int8", "int4"]
 # vLLM's other spellings.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_THREADS = 1024
-_SAMPLING_DEFAULTS = (
+SAMPLING_DEFAULTS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens",
 )  # fmt: skip
 
@@ -67,6 +67,9 @@ class ModelConfig:
         0.9, "Most of a GPU's memory that the weights and the KV cache take, from 0 to 1."
     )
     min_gpus: int = _setting(0, "GPUs that the machine must have. Checked at start.")
+    min_gpu_memory: str | int | None = _setting(
+        None, "Memory that each of those GPUs must have, such as 24GB."
+    )
     min_memory: str | int | None = _setting(
         None, "Memory that the machine must have, such as 16GiB. Checked at start."
     )
@@ -156,7 +159,7 @@ class ModelConfig:
         for name in ("step_timeout", "upstream_timeout"):
             _check_seconds(self, name)
         _check_sampling_defaults(self.override_generation_config or {})
-        _ = self.kv_cache_bytes, self.min_memory_bytes
+        _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes
 
     @property
     def is_replicated(self) -> bool:
@@ -182,6 +185,10 @@ class ModelConfig:
     @property
     def min_memory_bytes(self) -> int | None:
         return _size_bytes(self, "min_memory")
+
+    @property
+    def min_gpu_memory_bytes(self) -> int | None:
+        return _size_bytes(self, "min_gpu_memory")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,8 +300,8 @@ def _check_seconds(config: object, name: str) -> None:
 
 def _check_sampling_defaults(values: Mapping[str, Any]) -> None:
     origin = flag("override_generation_config")
-    for name in values.keys() - _SAMPLING_DEFAULTS:
-        raise LoadError(f"{origin} has no key {name!r}. {suggest(name, _SAMPLING_DEFAULTS)}")
+    for name in values.keys() - SAMPLING_DEFAULTS:
+        raise LoadError(f"{origin} has no key {name!r}. {suggest(name, SAMPLING_DEFAULTS)}")
     try:
         SamplingParams(**{name.replace("_new", ""): value for name, value in values.items()})
     except InvalidRequestError as error:

@@ -13,13 +13,17 @@ from tokenmill.resources import format_bytes, total_memory_bytes
 
 
 def check_before_loading(config: ModelConfig) -> None:
+    if config.require_revision and config.tokenizer and not _is_local(config.tokenizer):
+        raise LoadError(
+            f"--tokenizer {config.tokenizer} cannot be pinned to a commit, as --require-revision "
+            "demands. Download it, and name its folder."
+        )
     if "://" in config.model:
         return
     if not config.is_replicated:  # then it is Ray that finds the hardware
-        _check_hardware(config)
-    # A tag may follow a colon. Unlike pathlib's, these functions take any text without raising.
-    path = os.path.expanduser(config.model)  # noqa: PTH111
-    if os.path.exists(path) or os.path.exists(path.rpartition(":")[0]):  # noqa: PTH110
+        _check_memory(config)
+        _check_gpus(config)
+    if _is_local(config.model):
         return
     if config.model.startswith(("/", ".", "~")):
         locate(config, vet=lambda checkpoint: None)  # which says what is missing
@@ -27,26 +31,42 @@ def check_before_loading(config: ModelConfig) -> None:
         _refuse_unpinned(config)
 
 
-def _check_hardware(config: ModelConfig) -> None:
+def _is_local(name: str) -> bool:
+    # A tag may follow a colon. Unlike pathlib's, these functions take any text without raising.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return os.path.exists(path) or os.path.exists(path.rpartition(":")[0])  # noqa: PTH110
+
+
+def _check_memory(config: ModelConfig) -> None:
     needed_bytes = config.min_memory_bytes
     if needed_bytes and needed_bytes > (total_bytes := total_memory_bytes()):
         raise LoadError(
             f"{config.model} needs {format_bytes(needed_bytes)} of memory, and this machine or "
             f"container has {format_bytes(total_bytes)}. Use a larger one, or lower --min-memory."
         )
-    if config.min_gpus and config.min_gpus > (num_gpus := _count_gpus()):
+
+
+def _check_gpus(config: ModelConfig) -> None:
+    each_bytes = config.min_gpu_memory_bytes or 0
+    if not (config.min_gpus or each_bytes):
+        return
+    num_needed, sizes_bytes = max(config.min_gpus, 1), _gpu_sizes_bytes()
+    if sum(size >= each_bytes for size in sizes_bytes) < num_needed:
+        needed = f"{num_needed} GPUs" if num_needed > 1 else "a GPU"
+        of_size = f" of {format_bytes(each_bytes)}" if each_bytes else ""
+        found = ", ".join(map(format_bytes, sizes_bytes)) or "none"
         raise LoadError(
-            f"{config.model} has --min-gpus {config.min_gpus}, and torch sees {num_gpus}. Use a "
-            "machine with more, check CUDA_VISIBLE_DEVICES, or lower that setting."
+            f"{config.model} needs {needed}{of_size}. The GPUs here: {found}. Use another machine, "
+            "check CUDA_VISIBLE_DEVICES, or lower --min-gpus and --min-gpu-memory."
         )
 
 
-def _count_gpus() -> int:
+def _gpu_sizes_bytes() -> list[int]:
     try:
-        import torch
+        from torch import cuda
     except ImportError:
-        raise LoadError("--min-gpus needs torch. Run: pip install 'tokenmill[cuda]'") from None
-    return int(torch.cuda.device_count())
+        raise LoadError("Checking GPUs needs torch. Run: pip install 'tokenmill[cuda]'") from None
+    return [cuda.get_device_properties(i).total_memory for i in range(cuda.device_count())]
 
 
 def _refuse_unpinned(config: ModelConfig) -> NoReturn:
@@ -54,7 +74,7 @@ def _refuse_unpinned(config: ModelConfig) -> NoReturn:
         raise LoadError(
             f"{config.model} is not pinned to a commit, as --require-revision demands. "
             f"{config.revision or 'main'} is now at {checkpoint.commit}. "
-            f"To use that, add: --revision {checkpoint.commit}"
+            f"To use that, set --revision {checkpoint.commit}"
         )
 
     refuse(locate(replace(config, load_format="dummy", tokenizer=None), vet=refuse))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tokenmill.server.listener import allow_many_connections, check_certificate, listen, url_of
 from tokenmill.server.logs import use_log_format
 from tokenmill.server.settings import Settings
+from tokenmill.server.systemd import report_ready
 
 if TYPE_CHECKING:
     from tokenmill.loader import Loaded
@@ -60,6 +61,7 @@ def launch(
                 gc.freeze()  # or each full collection would walk all of that, and stall a step
                 gc.enable()
                 on_ready(Ready(url, grpc_address, first, models.names))
+                report_ready(lambda: models.is_alive)
             except Exception as error:
                 if not server.should_exit:
                     failures.append(error)

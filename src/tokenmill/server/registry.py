@@ -78,10 +78,10 @@ class ModelRegistry:
     def start(self) -> Loaded:
         """Loads the first model, which it returns, and those that are kept loaded."""
         try:
-            first = self._load_now(self._entries[0])
             for entry in self._entries:
                 if entry.is_permanent:
                     self._load_now(entry)
+            first = self._load_now(self._entries[0])  # last, to show that it fits beside those
             self._by_name = _index(self._entries)  # a fronted server has now told its model's name
         except BaseException:
             self.close()
@@ -228,12 +228,13 @@ class ModelRegistry:
         if (budget_bytes := self._stays.budget_bytes) is None:
             return None
         reserve = functools.partial(self._stays.reserve, stay)
-        return Room(budget_bytes, budget_bytes // len(self._entries), reserve)
+        num_local = sum("://" not in entry.config.model for entry in self._entries)
+        return Room(budget_bytes, budget_bytes // max(num_local, 1), reserve)
 
     def _admit(self, entry: _Entry, stay: Stay, loaded: Loaded) -> None:
         model = loaded.model
         with self._stays.changed:
-            stay.loaded, stay.has_tried, entry.failure = loaded, True, None
+            stay.loaded, entry.failure = loaded, None
             entry.card = replace(
                 entry.card,
                 name=model.name,
@@ -245,7 +246,7 @@ class ModelRegistry:
                 entry.config = replace(entry.config, revision=model.commit)
             if not stay.loading.done():
                 stay.loading.set_result(None)
-            self._stays.changed.notify_all()
+            self._stays.end_load(stay)
 
     def _refuse(self, entry: _Entry, stay: Stay, error: Exception) -> None:
         if not isinstance(error, TokenmillError):
@@ -254,7 +255,8 @@ class ModelRegistry:
         elif self._starting.done() and not self._stays.is_closed:
             logger.error("%s", _cannot_load(stay, error))
         with self._stays.changed:
-            stay.is_leaving = stay.has_tried = True
+            stay.is_leaving = True
+            self._stays.end_load(stay)
             if not isinstance(error, NoRoomError):
                 entry.failure, entry.failed_at_s = _cannot_load(stay, error), time.monotonic()
             if not stay.loading.done():

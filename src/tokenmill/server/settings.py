@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from tokenmill.config import (
+    SAMPLING_DEFAULTS,
     HostingConfig,
     ListenerConfig,
     ModelConfig,
@@ -218,6 +219,8 @@ def _check_model_table(table: Values, folder: Path) -> Values:
 def _check_table(table: Values, folder: Path, also_known: str = "models") -> Values:
     checked = {}
     for name, value in table.items():
+        if name in SAMPLING_DEFAULTS:
+            raise LoadError(f"Write a sampling default as override_generation_config.{name} = ...")
         if name not in _TYPES:
             cure = suggest(name, [*_TYPES, also_known])
             raise LoadError(f"There is no setting {name!r:.80}. {cure}")

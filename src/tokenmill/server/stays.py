@@ -43,6 +43,7 @@ class Stays:
         self.all: list[Stay] = []
         self.is_closed = False
         self._patience_s = patience_s
+        self._line: list[Stay] = []
 
     def reserve(self, stay: Stay, memory_bytes: int, gpu_share: float = 0.0) -> None:
         """Sets what a loading stay takes in all, once others have made room for that.
@@ -53,36 +54,46 @@ class Stays:
 
         def fits_beside(others: list[Stay]) -> bool:
             memory = memory_bytes + sum(other.memory_bytes for other in others)
-            share = gpu_share + sum(other.gpu_share for other in others)
-            return memory <= (self.budget_bytes or memory) and round(share, 6) <= 1
+            return memory <= (self.budget_bytes or memory) and _fits_on_gpu(gpu_share, others)
 
-        deadline_s = time.monotonic() + self._patience_s
         with self.changed:
+            self._wait_in_line(stay)
+            deadline_s = time.monotonic() + self._patience_s
             while not self.is_closed:
                 others = [o for o in self.all if o is not stay and (o.memory_bytes or o.gpu_share)]
                 permanent = [other for other in others if other.is_permanent]
+                staying = [other for other in others if not other.is_leaving]
+                if fits_beside(others):
+                    stay.memory_bytes, stay.gpu_share = memory_bytes, gpu_share
+                    return
                 if not fits_beside(permanent):
                     raise self._too_large(memory_bytes, gpu_share, permanent)
-                # One load at a time, since two that each held a part could wait for each other.
-                if all(other.loading.done() for other in others):
-                    if fits_beside(others):
-                        stay.memory_bytes, stay.gpu_share = memory_bytes, gpu_share
-                        return
-                    staying = [other for other in others if not other.is_leaving]
-                    if not fits_beside(staying):
-                        lacks_gpu = round(gpu_share + sum(s.gpu_share for s in staying), 6) > 1
-                        self._send_one_away([s for s in staying if s.gpu_share or not lacks_gpu])
-                        continue
-                    is_in_time = self.changed.wait(deadline_s - time.monotonic())
-                else:
-                    is_in_time = self.changed.wait()  # that load has a deadline of its own
-                    deadline_s = time.monotonic() + self._patience_s
-                if not is_in_time:
+                if not fits_beside(staying):
+                    lacks_gpu = not _fits_on_gpu(gpu_share, staying)
+                    self._send_one_away([s for s in staying if s.gpu_share or not lacks_gpu])
+                elif not self.changed.wait(deadline_s - time.monotonic()):
                     raise NoRoomError(
                         f"{stay.name} waited {self._patience_s:g} s for memory that other models' "
                         "requests still use. Try again, or raise --memory-budget."
                     )
         raise ModelUnavailableError("The server is shutting down.")
+
+    def _wait_in_line(self, stay: Stay) -> None:
+        """Loads take memory one at a time, in the order in which they first asked for some.
+
+        Two that each held a part could wait for each other. And a model that was sent away could
+        take its room back before the one that it left for.
+        """
+        if stay not in self._line:
+            self._line.append(stay)
+        while not self.is_closed and self._line[0] is not stay:
+            self.changed.wait()
+
+    def end_load(self, stay: Stay) -> None:
+        """Whether or not it succeeded. The caller holds `changed`."""
+        stay.has_tried = True
+        self._line = [other for other in self._line if other is not stay]
+        self.changed.notify_all()
 
     def _send_one_away(self, candidates: list[Stay]) -> None:
         movable = (stay for stay in candidates if not stay.is_permanent)
@@ -92,10 +103,14 @@ class Stays:
     def _too_large(self, memory_bytes: int, gpu_share: float, permanent: list[Stay]) -> LoadError:
         names = ", ".join(stay.name for stay in permanent)
         beside = f" beside {names}, which --keep-loaded holds" if permanent else ""
-        if round(gpu_share + sum(stay.gpu_share for stay in permanent), 6) > 1:
+        if not _fits_on_gpu(gpu_share, permanent):
             return LoadError(f"The GPU has no room{beside}. Lower --gpu-memory-utilization.")
         return LoadError(
             f"The model needs {format_bytes(memory_bytes)}, which a memory budget of "
             f"{format_bytes(self.budget_bytes or 0)} cannot hold{beside}. Raise --memory-budget, "
             "lower --kv-cache-memory, or use --quantization int8 or int4."
         )
+
+
+def _fits_on_gpu(share: float, others: list[Stay]) -> bool:
+    return round(share + sum(other.gpu_share for other in others), 6) <= 1
