@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class Engine:
         max_model_len: int,
         vocabulary: Vocabulary | None = None,
     ) -> None:
+        self._submitted: weakref.WeakSet[Task] = weakref.WeakSet()
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._core = EngineCore(
@@ -65,6 +67,7 @@ class Engine:
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
+            self._submitted.add(task)
             self._commands.put(lambda: self._core.scheduler.add(task))
         return _Handle(self._commands.put, self._core, task)
 
@@ -74,6 +77,10 @@ class Engine:
         if threading.current_thread() is not self._thread:
             while self._thread.is_alive() and not self._core.watchdog.is_stuck:
                 self._thread.join(timeout=0.1)
+            if self._thread.is_alive():  # stuck, so it will not fail its jobs itself
+                for task in list(self._submitted):
+                    if task.sequences:
+                        task.deliver(EngineStoppedError("The engine was stuck, and was closed."))
 
     def _stop(self, message: str) -> None:
         with self._stop_lock:
