@@ -156,7 +156,9 @@ class ModelConfig:
             raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
         if not (type(self.min_gpus) is int and self.min_gpus >= 0):
             raise LoadError(f"--min-gpus must be a whole number from 0, not {self.min_gpus!r}.")
-        for name in ("step_timeout", "upstream_timeout"):
+        if self.replica_range[0] > self.replica_range[1]:
+            raise LoadError("--max-replicas cannot be below --replicas, which is the fewest.")
+        for name in ("step_timeout", "upstream_timeout", "scale_down_delay", "cluster_timeout"):
             _check_seconds(self, name)
         _check_sampling_defaults(self.override_generation_config or {})
         _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes

@@ -56,6 +56,10 @@ def load(config: ModelConfig, room: Room | None = None) -> Loaded:
         from tokenmill.upstreams.connect import connect  # brings an HTTP client
 
         return Loaded(*connect(config))
+    if config.is_replicated:
+        from tokenmill.cluster.connect import connect_replicas
+
+        return Loaded(*connect_replicas(config, room, load, lambda found: find_spec(config, found)))
     checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
     spec = find_spec(config, checkpoint)
     if isinstance(spec, DecoderSpec):

@@ -18,6 +18,7 @@ from tokenmill.dialects.registry import DIALECTS
 from tokenmill.errors import LoadError, TokenmillError
 from tokenmill.loader import load
 from tokenmill.preflight import check_before_loading
+from tokenmill.server.cluster import CLUSTER
 from tokenmill.server.gate import Gate
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
@@ -38,7 +39,7 @@ class App(Starlette):
         self.keys = Keys(config)
         self.monitor = Monitor(models, config)
         self._origins = Origins(config.allowed_origins)
-        self._dialects = router = Router([*DIALECTS, PLAYGROUND, self.monitor.metrics.dialect])
+        self._dialects = router = Router([*DIALECTS, CLUSTER, PLAYGROUND, self.monitor.metrics.dialect])
         errors = (TokenmillError, HTTPException, Exception)
         super().__init__(
             routes=[*router.routes, schema_route(router)],

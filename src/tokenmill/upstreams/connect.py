@@ -19,7 +19,10 @@ from tokenmill.upstreams.triton import connect_triton
 
 _ANY_VOCAB_SIZE = 2**31  # until the tokenizer has told
 # These choose how a model runs, which is the upstream's affair.
-_ENGINE_SETTINGS = ("load_format", "dtype", "quantization", "kernels", "kv_cache_memory")
+_ENGINE_SETTINGS = (
+    "load_format", "dtype", "quantization", "kernels", "kv_cache_memory",
+    "replicas", "max_replicas", "ray_address",
+)  # fmt: skip
 
 
 def connect(config: ModelConfig) -> tuple[Model, str]:

@@ -1,0 +1,1 @@
+"""Engines on Ray Serve, in the engine's place."""

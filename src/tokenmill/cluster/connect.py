@@ -1,0 +1,92 @@
+"""Assembles a model whose tokens come from replicas."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.locate import locate
+from tokenmill.cluster.needs import Needs
+from tokenmill.cluster.session import connected, require_ray
+from tokenmill.cluster.source import Cluster
+from tokenmill.config import ModelConfig
+from tokenmill.room import Room
+from tokenmill.text.assembly import TextHandling
+from tokenmill.text.model import Model
+
+if TYPE_CHECKING:
+    from tokenmill.cluster.replica import Load
+
+Vet = Callable[[Checkpoint], object]
+
+
+def connect_replicas(config: ModelConfig, room: Room | None, load: "Load", vet: Vet) -> tuple[Model, str]:
+    """The model, and what runs it. Each replica calls `load`."""
+    require_ray()
+    is_private = config.ray_address is None
+    needs = Needs.on_this_machine(config) if is_private else Needs.on_cluster(config)
+    # Replicas on this machine share one download.
+    checkpoint = locate(config, vet) if is_private else locate_without_weights(config, vet)
+    vet(checkpoint)
+    # The budget is of this machine's memory. It must hold the most replicas that there can be.
+    room, (_, num_replicas) = room if is_private else None, config.replica_range
+    own_room = room and _divide(room, num_replicas)
+    if room and own_room and checkpoint.can_list_tensors():  # a guess, until they have loaded
+        room.reserve(num_replicas * min(_count_file_bytes(checkpoint), own_room.share_bytes))
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(connected(config.ray_address, config.cluster_timeout))
+        from tokenmill.cluster.launch import launch  # Ray, once its environment is set
+        from tokenmill.cluster.replica import Recipe
+
+        cluster = launch(Recipe(load, pin(config, checkpoint), own_room), needs, cleanup)
+        if room:
+            room.reserve(num_replicas * max(r.identity.memory_bytes for r in cluster.replicas))
+        assembled = assemble(config, checkpoint, cluster)
+        cluster.cleanup.push(cleanup.pop_all())
+    return assembled
+
+
+def locate_without_weights(config: ModelConfig, vet: Vet) -> Checkpoint:
+    return locate(replace(config, load_format="dummy"), vet)
+
+
+def pin(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """Settings that mean the same files in another folder, and after a branch has moved."""
+    return replace(
+        config,
+        model=_absolute(config.model),
+        revision=checkpoint.commit,
+        tokenizer=config.tokenizer and _absolute(config.tokenizer),
+        download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
+        chat_template=None,  # the front end's business
+    )
+
+
+def assemble(config: ModelConfig, checkpoint: Checkpoint, cluster: Cluster) -> tuple[Model, str]:
+    identities = [replica.identity for replica in cluster.replicas]
+    text = TextHandling.load(config, checkpoint, identities[0].vocab_size)
+    cluster.open(identities, text.tokenizer)
+    kinds = " ".join(dict.fromkeys(identity.summary for identity in identities))
+    return text.join(cluster), f"Replicas: {len(identities)}. {kinds}"
+
+
+def _divide(room: Room, num_replicas: int) -> Room:
+    """A replica cannot wait for room, so it reserves nothing, and tells us what it took."""
+    return Room(
+        room.budget_bytes // num_replicas,
+        room.share_bytes // num_replicas,
+        lambda memory_bytes, gpu_share=0.0: None,
+    )
+
+
+def _count_file_bytes(checkpoint: Checkpoint) -> int:
+    return sum((checkpoint.folder / name).stat().st_size for name in checkpoint.list_shards())
+
+
+def _absolute(name: str) -> str:
+    """Leaves a hub id as it is. A folder may be followed by the tag of a GGUF file."""
+    place, colon, tag = name.rpartition(":") if ":" in name else (name, "", "")
+    path = Path(place).expanduser()
+    return f"{path.absolute()}{colon}{tag}" if path.exists() else name

@@ -1,0 +1,43 @@
+"""Reaches replicas through a handle of Ray Serve."""
+
+import functools
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.cluster.messages import Command, Identity, Report
+from tokenmill.cluster.source import Cluster
+
+# By application and deployment. Serve makes the routers, and each finds its cluster here.
+CLUSTERS: dict[tuple[str, str], Cluster] = {}
+
+
+def attach(handle: Any) -> Cluster:
+    """The cluster fills as replicas come up."""
+    key = handle.app_name, handle.deployment_name
+    cluster = CLUSTERS[key] = Cluster(functools.partial(_ServeRemote, handle))
+    cluster.cleanup.callback(CLUSTERS.pop, key)
+    cluster.cleanup.callback(handle.shutdown)
+    handle.identify.remote(None).cancel()  # a handle gets its router with its first call
+    return cluster
+
+
+@dataclass(frozen=True)
+class _ServeRemote:
+    _handle: Any
+    _replica_id: str
+
+    async def identify(self) -> Identity:
+        identity: Identity = await self._handle.identify.remote(self._replica_id)
+        return identity
+
+    async def listen(self, link_id: str) -> AsyncGenerator[Report, None]:
+        reports = self._handle.options(stream=True).listen.remote(self._replica_id, link_id)
+        try:
+            async for report in reports:
+                yield report
+        finally:
+            reports.cancel()  # leaving the loop does not tell the replica
+
+    async def obey(self, link_id: str, commands: Sequence[Command]) -> None:
+        await self._handle.obey.remote(self._replica_id, link_id, commands)

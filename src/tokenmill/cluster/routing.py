@@ -1,0 +1,70 @@
+"""Chooses a replica: the one that has most of a prompt cached, unless it is much busier."""
+
+import bisect
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+BLOCK_TOKENS = 16
+_MAX_BLOCKS = 2**15  # remembered for one replica, in about 4 MB
+# Much busier is over twice the least load, and this many requests more.
+_SPARE_REQUESTS = 4
+
+
+def hash_blocks(token_ids: Sequence[int], salt: str) -> list[int]:
+    """Names each whole block by all the tokens up to its end. A collision only costs a miss."""
+    ids, block_hash = array("i", token_ids), hash(salt)
+    return [
+        block_hash := hash((block_hash, ids[end - BLOCK_TOKENS : end].tobytes()))
+        for end in range(BLOCK_TOKENS, len(ids) + 1, BLOCK_TOKENS)
+    ]
+
+
+class Prefixes:
+    """A guess at a replica's prefix cache: the blocks that were last sent there."""
+
+    def __init__(self, cache_tokens: int) -> None:
+        self._max_blocks = min(cache_tokens // BLOCK_TOKENS, _MAX_BLOCKS)
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
+
+    def count_known(self, blocks: Sequence[int]) -> int:
+        return bisect.bisect_left(blocks, True, key=lambda block: block not in self._blocks)
+
+    def add(self, blocks: Sequence[int]) -> None:
+        # Last block first, so that none is forgotten before those that follow it.
+        for block in reversed(blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._max_blocks:
+            self._blocks.popitem(last=False)
+
+
+class Candidate(Protocol):
+    @property
+    def num_running(self) -> int: ...
+
+    @property
+    def last_job_id(self) -> int: ...
+
+    @property
+    def prefixes(self) -> Prefixes: ...
+
+
+_Candidate = TypeVar("_Candidate", bound=Candidate)
+
+
+def choose(candidates: Sequence[_Candidate], blocks: Sequence[int]) -> _Candidate:
+    """A cached block outweighs one running request. Equals take turns.
+
+    So the opening that a template gives to every chat ties none of them to a replica.
+    """
+    max_running = 2 * min(c.num_running for c in candidates) + _SPARE_REQUESTS
+    return min(
+        (c for c in candidates if c.num_running <= max_running),
+        key=lambda c: (
+            c.num_running - c.prefixes.count_known(blocks),
+            c.num_running,
+            c.last_job_id,
+        ),
+    )
