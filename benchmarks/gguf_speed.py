@@ -26,7 +26,11 @@ def compare(quantization: Quantization) -> list[str]:
     with serve_locally(file_config) as from_file, serve_locally(own_config) as own:
         rounds = [(tokens_per_s(from_file), tokens_per_s(own)) for _ in range(_NUM_ROUNDS)]
     rates = [f"{statistics.median(column):.1f}" for column in zip(*rounds, strict=True)]
-    return [f"{format} / {quantization}", *rates, f"{statistics.median(a / b for a, b in rounds):.0%}"]
+    return [
+        f"{format} / {quantization}",
+        *rates,
+        f"{statistics.median(a / b for a, b in rounds):.0%}",
+    ]
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -38,27 +39,60 @@ class Network:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Moves this thread, and so whatever it starts, into the network."""
+        with _returning():
+            _join(Path(self.path))
+            yield
+
+
+@contextlib.contextmanager
+def new_network() -> Iterator[Network]:
+    """It has only loopback. At the end, whatever still runs in it is killed."""
+    if sys.platform != "linux":
+        raise NoNamespaceError("Network namespaces need Linux.")
+    with _returning():
+        _call("unshare", _CLONE_NEWNET)
+        ip("link set lo up")
+        inside = _OWN_NAMESPACE.open()
+    with inside:
+        network = Network(f"/proc/{os.getpid()}/fd/{inside.fileno()}")
+        try:
+            yield network
+        finally:
+            network.kill_processes()
+
 
 @contextlib.contextmanager
 def isolated() -> Iterator[Network]:
-    """Moves this thread, and so whatever it starts, into a new network that has only loopback."""
-    if sys.platform != "linux":
-        raise NoNamespaceError("Network namespaces need Linux.")
-    libc = ctypes.CDLL(None, use_errno=True)
-    with _OWN_NAMESPACE.open() as outside:
-        if libc.unshare(_CLONE_NEWNET):
-            cause = os.strerror(ctypes.get_errno())
-            raise NoNamespaceError(f"{cause}. Run as root, or under `unshare -r -n`.")
-        with _OWN_NAMESPACE.open() as inside:
-            network = Network(f"/proc/{os.getpid()}/fd/{inside.fileno()}")
-            try:
-                ip("link set lo up")
-                yield network
-            finally:
-                network.kill_processes()
-                if libc.setns(outside.fileno(), _CLONE_NEWNET):
-                    raise OSError(ctypes.get_errno(), "Cannot leave the network namespace.")
+    """Enters a new network. Models must be in the hub's cache by then."""
+    offline = mock.patch.dict(os.environ, HF_HUB_OFFLINE="1")
+    with new_network() as network, network.entered(), offline:
+        yield network
 
 
 def ip(arguments: str) -> None:
     subprocess.run(["ip", *arguments.split()], check=True, timeout=60)
+
+
+@contextlib.contextmanager
+def _returning() -> Iterator[None]:
+    with _OWN_NAMESPACE.open() as before:
+        _call("setns", before.fileno(), _CLONE_NEWNET)  # so that we never leave without a way back
+        try:
+            yield
+        finally:
+            _call("setns", before.fileno(), _CLONE_NEWNET)
+
+
+def _join(path: Path) -> None:
+    with path.open() as namespace:
+        _call("setns", namespace.fileno(), _CLONE_NEWNET)
+
+
+def _call(name: str, *arguments: int) -> None:
+    """Python 3.11's `os` has neither call."""
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        cause = os.strerror(ctypes.get_errno())
+        raise NoNamespaceError(f"{name}: {cause}. Run as root, or under `unshare -r -n`.")

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 Vet = Callable[[Checkpoint], object]
 
 
-def connect_replicas(config: ModelConfig, room: Room | None, load: "Load", vet: Vet) -> tuple[Model, str]:
+def connect_replicas(
+    config: ModelConfig, room: Room | None, load: "Load", vet: Vet
+) -> tuple[Model, str]:
     """The model, and what runs it. Each replica calls `load`."""
     require_ray()
     is_private = config.ray_address is None
@@ -60,7 +62,6 @@ def pin(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         revision=checkpoint.commit,
         tokenizer=config.tokenizer and _absolute(config.tokenizer),
         download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
-        chat_template=None,  # the front end's business
     )
 
 

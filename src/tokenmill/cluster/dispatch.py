@@ -56,7 +56,7 @@ class Dispatcher:
             place[0].send(Cancel(place[1], choice))
 
     def pause(self, run: Run, is_paused: bool) -> None:
-        run.is_paused = is_paused
+        """A move ends it, since engines pause no prompt. The receiver then asks again."""
         if place := self._places.get(run):
             place[0].send(Pause(place[1], is_paused))
 

@@ -6,7 +6,7 @@ from ray.serve.config import AutoscalingContext
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 
-class DirectRouter(RequestRouter):
+class DirectRouter(RequestRouter):  # type: ignore[misc]
     """Tells the front end of Serve's replicas, and sends each call to the one that it names."""
 
     def initialize_state(self, **kwargs: Any) -> None:

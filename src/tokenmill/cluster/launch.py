@@ -50,7 +50,7 @@ def launch(recipe: Recipe, needs: Needs, cleanup: contextlib.ExitStack) -> Clust
 
 
 def wait_for_replicas(cluster: Cluster, config: ModelConfig, app_name: str, name: str) -> None:
-    deadline_s, (num_wanted, _) = time.monotonic() + _LOADING_S, config.replica_range
+    start_s, (num_wanted, _) = time.monotonic(), config.replica_range
     while len(cluster.replicas) < num_wanted:
         app = serve.status().applications[app_name]
         message = app.deployments[name].message if name in app.deployments else ""
@@ -58,7 +58,10 @@ def wait_for_replicas(cluster: Cluster, config: ModelConfig, app_name: str, name
             trace = re.sub(r"\x1b\[\d+m", "", message or app.message).strip()
             cause = own[1] if (own := _OWN_ERROR.search(trace)) else trace.rpartition("\n")[2]
             raise LoadError(f"A replica cannot load {config.model}. {cause}")
-        if time.monotonic() > deadline_s:
+        waited_s = time.monotonic() - start_s
+        if "to be scheduled" in message and waited_s > config.cluster_timeout:
+            raise LoadError(f"Ray has no room for a replica of {config.model}. {message}")
+        if waited_s > _LOADING_S:
             raise LoadError(
                 f"After {_LOADING_S} s, {len(cluster.replicas)} of {num_wanted} replicas of "
                 f"{config.model} are up. Ray's logs have the cause. {message}"

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from tokenmill.cluster.messages import Cancel, Command, Pause, Submit
+from tokenmill.cluster.messages import Cancel, Command, Submit
 from tokenmill.cluster.routing import hash_blocks
 from tokenmill.errors import GenerationError
 from tokenmill.jobs import Generated, Job, Prefilled, Update
@@ -18,7 +18,6 @@ class Run:
         self.blocks = hash_blocks(job.prompt_ids, job.cache_salt)
         self.open_choices = set(range(len(job.generated_ids)))
         self.has_ended_by_itself = False
-        self.is_paused = False
         self.num_losses = 0  # of replicas, while they ran it
         self.num_losses_in_a_row = 0  # with no token between them
         self.lost_node: str | None = None
@@ -46,7 +45,6 @@ class Run:
         return [
             Submit(job_id, rest),
             *(Cancel(job_id, choice) for choice in choices if choice not in self.open_choices),
-            *([Pause(job_id, True)] if self.is_paused else []),
         ]
 
     def deliver(self, update: Update) -> None:

@@ -39,7 +39,9 @@ class App(Starlette):
         self.keys = Keys(config)
         self.monitor = Monitor(models, config)
         self._origins = Origins(config.allowed_origins)
-        self._dialects = router = Router([*DIALECTS, CLUSTER, PLAYGROUND, self.monitor.metrics.dialect])
+        self._dialects = router = Router(
+            [*DIALECTS, CLUSTER, PLAYGROUND, self.monitor.metrics.dialect]
+        )
         errors = (TokenmillError, HTTPException, Exception)
         super().__init__(
             routes=[*router.routes, schema_route(router)],

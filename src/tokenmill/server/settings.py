@@ -110,6 +110,15 @@ def with_environment(flags: Values) -> Values:
     return values
 
 
+def read_untyped(values: Values) -> Values:
+    """From YAML, or from a command line that gives only text. Unknown names are left alone."""
+    return values | {
+        name: _convert(name, _parse_text(name, value) if isinstance(value, str) else value, name)
+        for name, value in values.items()
+        if name in _TYPES
+    }
+
+
 def _refuse_if_misspelt(variable: str, name: str) -> None:
     """Others may be the user's own, such as TOKENMILL_URL in a client's script."""
     if name not in ("config", "model"):

@@ -1,0 +1,270 @@
+"""Routing and failover, with real engine cores on a scripted backend, stepped by hand."""
+
+import pickle
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.harness import Harness, constraint
+from tokenmill.cluster.dispatch import HOLD_S, MAX_LOSSES, MAX_STRANDED_S, Dispatcher, Replica
+from tokenmill.cluster.messages import Cancel, Identity, Report, Submit
+from tokenmill.cluster.runs import Run
+from tokenmill.errors import EngineStoppedError, GenerationError
+from tokenmill.jobs import BeamSearch, Generated, Job, Prefilled, Sampling, Stats
+
+STATS = Stats(num_pages=1000, page_tokens=16)
+
+
+class Node:
+    """A replica, and what is on the wire from it."""
+
+    def __init__(self, dispatcher, node="a", max_model_len=1000):
+        self.dispatcher, self.harness = dispatcher, Harness(max_num_seqs=16, max_step_tokens=16)
+        self.tasks, self.outbox = {}, []
+        identity = Identity(
+            id=str(id(self)),
+            node=node,
+            pid=0,
+            vocab_size=7,
+            max_model_len=max_model_len,
+            summary="",
+        )
+        self.replica = Replica(identity, Report([], STATS, 0), self.obey)
+        dispatcher.add(self.replica)
+
+    def obey(self, command):
+        command = pickle.loads(pickle.dumps(command))
+        if isinstance(command, Submit):
+            task = self.tasks[command.job_id] = self.harness.start(command.job)
+            task.deliver = lambda update: self.outbox.append((command.job_id, update))
+        elif isinstance(command, Cancel):
+            self.harness.core.cancel(self.tasks[command.job_id], command.choice)
+        elif command.is_paused:
+            self.harness.scheduler.pause(self.tasks[command.job_id])
+        else:
+            self.harness.scheduler.resume(self.tasks[command.job_id])
+
+    def step(self, num_updates=1000):
+        self.harness.step()
+        sent, self.outbox[:] = self.outbox[:num_updates], self.outbox[num_updates:]
+        self.dispatcher.receive(self.replica, Report(sent, STATS, 0))
+
+    def die(self):
+        self.dispatcher.lose(self.replica)
+
+
+def make_job(prompt_ids=(1, 2, 3), max_tokens=20, n=1, **options):
+    sampling, choices = Sampling(seed=0), ((),) * n
+    return Job(
+        prompt_ids=list(prompt_ids),
+        sampling=sampling,
+        max_tokens=max_tokens,
+        generated_ids=choices,
+        **options,
+    )
+
+
+def submit(dispatcher, job):
+    updates = []
+    run = Run(job, updates.append)
+    dispatcher.submit(run)
+    return run, updates
+
+
+def fold(updates):
+    """All that a client learns, however it was cut up."""
+    first, *rest = updates
+    assert isinstance(first, Prefilled) and all(isinstance(u, Generated) for u in rest)
+    choices = {}
+    for update in rest:
+        items = choices.setdefault(update.choice, [])
+        items += zip(update.token_ids, [s.logprob for s in update.scores], strict=True)
+        items += filter(None, [update.ended_by])
+    return [score.logprob for score in first.prompt_scores], choices
+
+
+def alone(job):
+    harness = Harness(max_num_seqs=100)
+    task = harness.start(job)
+    harness.finish()
+    return fold(harness.updates[task])
+
+
+def holder(nodes, run):
+    return next((node for node in nodes if run in node.replica.runs.values()), None)
+
+
+PROMPTS = st.lists(st.integers(0, 5), min_size=1, max_size=30)
+JOBS = st.builds(
+    make_job,
+    PROMPTS,
+    st.integers(0, 20),
+    st.integers(1, 3),
+    stop_ids=st.sampled_from([frozenset(), frozenset({5})]),
+    num_logprobs=st.just(0),
+    num_prompt_logprobs=st.sampled_from([None, 0]),
+    constraint=st.sampled_from([None, constraint('start: "x" /[abc]{2,9}/ "yz"')]),
+) | st.builds(
+    make_job,
+    PROMPTS,
+    st.integers(1, 6),
+    st.integers(1, 3),
+    num_logprobs=st.just(0),
+    beams=st.just(BeamSearch(width=3)),
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(JOBS, min_size=1, max_size=4), st.integers(0, 2**32))
+def test_a_reply_is_the_same_wherever_its_replicas_die(jobs, seed):
+    generator, dispatcher = random.Random(seed), Dispatcher()
+    nodes = [Node(dispatcher) for _ in range(3)]
+    runs = [submit(dispatcher, job) for job in jobs]
+    num_kills = 2  # a third could give a run up
+    for _ in range(2000):
+        if not any(run.open_choices for run, _ in runs):
+            break
+        node = generator.choice(nodes)
+        node.step(num_updates=generator.randrange(5))  # the rest are lost if it dies
+        if num_kills and node.replica.runs and generator.random() < 0.2:
+            node.die()
+            nodes[nodes.index(node)], num_kills = Node(dispatcher), num_kills - 1
+    assert [fold(updates) for _, updates in runs] == [alone(job) for job in jobs]
+    assert not dispatcher.waiting
+    assert all(node.harness.scheduler.is_idle and not node.replica.runs for node in nodes)
+
+
+def test_a_moved_job_keeps_its_cancelled_choices_closed():
+    dispatcher = Dispatcher()
+    first, second = Node(dispatcher), Node(dispatcher)
+    job = make_job(n=2, num_logprobs=0)
+    run, updates = submit(dispatcher, job)
+    for _ in range(3):
+        first.step()
+    dispatcher.cancel(run, 0)
+    first.die()
+    num_updates = len(updates)
+    for _ in range(job.max_tokens):
+        second.step()
+    assert {update.choice for update in updates[num_updates:]} == {1}
+    assert fold(updates)[1][1] == alone(job)[1][1]
+    assert second.harness.scheduler.is_idle
+
+
+def test_a_pause_reaches_the_replica():
+    dispatcher = Dispatcher()
+    node = Node(dispatcher)
+    run, _ = submit(dispatcher, make_job())
+    node.step()
+    for is_paused in (True, False):
+        dispatcher.pause(run, is_paused)
+        assert node.harness.scheduler.is_idle == is_paused
+
+
+@pytest.mark.parametrize(("num_replicas", "num_good_steps"), [(2, 0), (3, 0), (3, 4), (9, 4)])
+def test_a_poisonous_request_kills_three_replicas_and_never_the_last(num_replicas, num_good_steps):
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher) for _ in range(num_replicas)]
+    run, updates = submit(dispatcher, make_job())
+    for _ in range(num_good_steps):
+        holder(nodes, run).step()
+    num_deaths = 0
+    while run.open_choices:
+        if node := holder(nodes, run):
+            node.die()
+            num_deaths += 1
+            assert dispatcher.replicas
+        else:
+            nodes.append(Node(dispatcher))
+    assert num_deaths == 3
+    assert type(updates[-1]) is GenerationError and "3 replicas died" in str(updates[-1])
+
+
+def test_the_neighbours_of_a_poisonous_request_finish():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher) for _ in range(2)]
+    job = make_job(range(6), num_logprobs=0)
+    others = [submit(dispatcher, job) for _ in range(3)]
+    poison, _ = submit(dispatcher, job)
+    others += [submit(dispatcher, job) for _ in range(3)]
+    for _ in range(100):
+        if node := holder(nodes, poison):
+            node.die()
+            nodes[nodes.index(node)] = Node(dispatcher)
+        else:
+            for node in nodes:
+                if not holder([node], poison):
+                    node.step()
+    assert not poison.open_choices
+    assert all(fold(updates) == alone(job) for _, updates in others)
+
+
+def test_a_request_that_advances_between_deaths_is_given_up_too():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher) for _ in range(20)]
+    run, updates = submit(dispatcher, make_job(max_tokens=100))
+    while node := holder(nodes, run):
+        node.step(), node.step(), node.die()
+    assert len(dispatcher.replicas) == 20 - MAX_LOSSES
+    assert type(updates[-1]) is GenerationError
+
+
+def test_a_request_without_a_token_takes_the_last_replica_only_after_a_wait():
+    dispatcher = Dispatcher()
+    first, second = Node(dispatcher), Node(dispatcher)
+    run, _ = submit(dispatcher, make_job())
+    first.die()
+    for _ in range(HOLD_S):
+        assert not holder([second], run)
+        dispatcher.pass_second()
+    assert holder([second], run)
+
+
+def test_with_no_replica_left_a_request_waits_and_then_fails():
+    dispatcher = Dispatcher()
+    node = Node(dispatcher)
+    _, updates = submit(dispatcher, make_job())
+    node.die()
+    for _ in range(MAX_STRANDED_S + 1):
+        assert not updates
+        dispatcher.pass_second()
+    assert [type(update) for update in updates] == [EngineStoppedError]
+    assert not dispatcher.waiting
+
+
+def test_a_job_avoids_draining_replicas_short_contexts_and_the_node_that_it_lost():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher), Node(dispatcher), Node(dispatcher, "b", max_model_len=10)]
+    nodes += [draining := Node(dispatcher, "b"), fit := Node(dispatcher, "b")]
+    draining.replica.is_draining = True
+    run, _ = submit(dispatcher, make_job())
+    nodes[0].die()
+    assert holder(nodes, run) is fit
+
+
+def test_a_prefix_stays_on_its_replica_until_that_is_much_busier():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher), Node(dispatcher)]
+    runs = [submit(dispatcher, make_job([1] * 320 + [i]))[0] for i in range(6)]
+    assert [nodes.index(holder(nodes, run)) for run in runs] == [0, 0, 0, 0, 0, 1]
+
+
+def test_chats_that_share_only_an_opening_spread_and_then_stay():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher) for _ in range(3)]
+    chats = [[1] * 20 + [100 + i] * 40 for i in range(6)]
+    runs = [submit(dispatcher, make_job(chat))[0] for chat in chats]
+    homes = [holder(nodes, run) for run in runs]
+    assert [homes.count(node) for node in nodes] == [2, 2, 2]
+    for run, chat, home in reversed(list(zip(runs, chats, homes, strict=True))):
+        dispatcher.cancel(run, None)
+        assert holder(nodes, submit(dispatcher, make_job(chat + [2] * 30))[0]) is home
+
+
+def test_prefixes_under_other_salts_do_not_attract():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher), Node(dispatcher)]
+    runs = [submit(dispatcher, make_job([1] * 320, cache_salt=salt))[0] for salt in "ab"]
+    assert [holder(nodes, run) for run in runs] == nodes
