@@ -210,8 +210,8 @@ class SamplingParams:
             )
         if self.use_beam_search:
             cure = "cannot be combined with beam search. Leave out one of the two."
+            # Not temperature, which many clients always send, and which vLLM's beams ignore too.
             faults = {
-                "temperature": self.temperature not in (None, 0, 1),
                 "top_p": self.top_p not in (None, 1),
                 "top_k": self.top_k not in (None, -1, 0),
                 "min_p": bool(self.min_p),

@@ -92,6 +92,7 @@ def test_beams_of_each_prompt_get_their_indexes(server):
     options = {"use_beam_search": True, "n": 2, "best_of": 3, "max_tokens": 3}
     choices = server.complete(prompt=["A", "The"], **options)["choices"]
     assert [choice["index"] for choice in choices] == [0, 1, 2, 3]
+    options["temperature"] = 0.7  # which changes nothing
     alone = [choice["text"] for choice in server.complete(prompt="The", **options)["choices"]]
     assert [choice["text"] for choice in choices[2:]] == alone and alone[0] != alone[1]
 

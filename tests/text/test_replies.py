@@ -63,7 +63,6 @@ def test_a_bad_word_is_banned_with_and_without_a_space():
     ("params", "field"),
     [
         ({"n": 3, "best_of": 2}, "best_of"),
-        ({"use_beam_search": True, "temperature": 0.5}, "temperature"),
         ({"use_beam_search": True, "top_k": 5}, "top_k"),
         ({"use_beam_search": True, "stop": "a"}, "stop"),
         ({"use_beam_search": True, "early_stopping": "soon"}, "early_stopping"),
