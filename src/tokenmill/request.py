@@ -117,7 +117,7 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)  # not frozen, since scripts for vLLM assign to it
 class SamplingParams:
-    """How to generate. The names are vLLM's; docs/reference.md describes each.
+    """How to generate. The names are vLLM's; docs/openai.md describes each.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the
     checkpoint's generation config decides. A `max_tokens` of None fills the context, unless

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.checkpoints import GPT2
 from tests.support.servers import run_command, serve
-from tokenmill.config import ModelConfig, flag
+from tokenmill.config import flag
+from tokenmill.server.settings import GROUPS
 
 
 def test_the_greeting_holds_a_request_that_works(server):
@@ -68,5 +69,5 @@ def test_a_bad_flag_gets_a_short_message(tiny, flags, message):
 
 def test_the_reference_lists_every_setting():
     reference = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-    settings = [field.name for field in dataclasses.fields(ModelConfig) if field.metadata]
+    settings = [f.name for group in GROUPS for f in dataclasses.fields(group) if f.metadata]
     assert [name for name in settings if f"`{flag(name)}`" not in reference] == []

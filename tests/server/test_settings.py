@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from tests.support.checkpoints import GPT2, SMOLLM
 from tests.support.servers import serve, wait_until
@@ -172,3 +173,13 @@ def test_the_command_serves_a_files_models_and_gives_memory_back(tmp_path, monke
         # Its weights take 500 MB.
         wait_until(lambda: process.memory_info().rss < before_bytes + 100e6)
         assert not server.client.models.retrieve("counter").loaded
+
+
+def test_the_files_that_we_ship_are_valid(read):
+    root = EXAMPLE.parents[1]
+    assert EXAMPLE.read_text().partition("\n")[2] in (root / "docs/operations.md").read_text()
+    config_map, deployment, _ = yaml.safe_load_all((root / "deploy/kubernetes.yaml").read_text())
+    listener = read(config_map["data"]["tokenmill.toml"]).listener
+    pod = deployment["spec"]["template"]["spec"]
+    assert pod["containers"][0]["ports"][0]["containerPort"] == listener.port
+    assert pod["terminationGracePeriodSeconds"] > 5 + listener.drain_timeout + 8

@@ -227,6 +227,23 @@ def test_a_crowd_gets_exact_replies_within_the_budget(start, solo, room_for):
     assert fleet.most_resident == room_for and len(fleet.loads) > 3
 
 
+def test_models_swap_when_their_shares_of_a_gpu_exceed_it(folders, monkeypatch):
+    monkeypatch.setattr("tokenmill.server.registry.return_freed_memory", lambda: None)
+    shares = {"a": 0, "b": 0.6, "c": 0.5}
+
+    def load_with_share(config, room):
+        room.reserve(0, shares[config.model])
+        return load(ModelConfig(model=str(folders["a"]), served_model_name=config.model, threads=1))
+
+    models = [(ModelConfig(model=name), HostingConfig()) for name in shares]
+    registry = ModelRegistry(models, ServerConfig(), load_with_share)
+    registry.start()
+    with serve_in_thread(registry) as server:
+        for name in "bcb":
+            server.complete(model=name, **REQUEST)
+            assert [model.name for model in registry.loaded()] == ["a", name]
+
+
 def test_a_budget_that_cannot_work_is_refused_at_start(start):
     with pytest.raises(LoadError, match=r"budget of 1\.0 MiB cannot hold\. Raise --memory-budget"):
         start(room_for=0)
