@@ -5,10 +5,20 @@ import collections
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
-from tokenmill.cluster.messages import HEARTBEAT_S, Cancel, Command, Identity, Pause, Report, Submit
+from tokenmill.cluster.messages import (
+    HEARTBEAT_S,
+    KEEP_ALIVE_S,
+    Cancel,
+    Command,
+    Identity,
+    Pause,
+    Report,
+    Submit,
+)
 from tokenmill.errors import EngineStoppedError, GenerationError
 from tokenmill.jobs import Generated, JobHandle, TokenSource, Update
 
@@ -35,7 +45,7 @@ class Host:
     async def listen(self, link_id: str) -> AsyncGenerator[Report, None]:
         link = self._links[link_id] = _Link(self._source)
         try:
-            while True:
+            while time.monotonic() < link.heard_at_s + 3 * KEEP_ALIVE_S:
                 updates = link.take_updates()
                 has_stopped = any(isinstance(update, EngineStoppedError) for _, update in updates)
                 if has_stopped or not self._source.is_healthy:
@@ -50,8 +60,10 @@ class Host:
                 link.obey(Cancel(job_id))
 
     async def obey(self, link_id: str, commands: Sequence[Command]) -> None:
+        link = self._links[link_id]
+        link.heard_at_s = time.monotonic()
         for command in commands:
-            self._links[link_id].obey(command)
+            link.obey(command)
 
 
 @dataclass
@@ -67,6 +79,7 @@ class _Link:
     def __init__(self, source: TokenSource) -> None:
         self.jobs: dict[int, _Hosted] = {}
         self.has_updates = asyncio.Event()
+        self.heard_at_s = time.monotonic()
         self._source = source
         self._loop = asyncio.get_running_loop()
         self._outbox: collections.deque[tuple[int, Update]] = collections.deque()

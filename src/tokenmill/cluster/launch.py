@@ -22,7 +22,7 @@ from tokenmill.errors import LoadError
 
 _LOADING_S = 1800  # a download on each node included
 _PRIVATE_PLACING_S = 5  # no node will join it
-_DELETING_S = 20
+_DELETING_S = 10
 _POLL_S = 0.2
 _OWN_ERROR = re.compile(r"^tokenmill\.errors\.\w+: (.+)", re.MULTILINE)
 
@@ -40,7 +40,8 @@ def launch(recipe: Recipe, needs: Needs, cleanup: contextlib.ExitStack) -> Clust
 
     logging.getLogger("ray.serve").disabled = True  # we report on replicas ourselves
     serve.start(proxy_location="Disabled")
-    cleanup.callback(_delete, name)
+    # Memory on this machine must be free before another model takes it.
+    cleanup.callback(_delete, name, must_wait=config.ray_address is None)
     target = serve.RunTarget(replicas, name, route_prefix=None)
     (handle,) = serve.run_many([target], wait_for_applications_running=False)
     cluster = attach(handle)
@@ -85,8 +86,13 @@ def _check_room(config: ModelConfig, needs: Needs) -> None:
         ray.util.remove_placement_group(trial)
 
 
-def _delete(name: str) -> None:
+def _delete(name: str, must_wait: bool) -> None:
     """With a deadline, since the cluster may be gone."""
-    deleting = threading.Thread(target=serve.delete, args=(name,), daemon=True)
+
+    def delete() -> None:
+        with contextlib.suppress(Exception):
+            serve.delete(name, _blocking=must_wait)
+
+    deleting = threading.Thread(target=delete, daemon=True)
     deleting.start()
     deleting.join(_DELETING_S)

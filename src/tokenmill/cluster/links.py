@@ -8,7 +8,7 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 
 from tokenmill.cluster.dispatch import Dispatcher, Replica
-from tokenmill.cluster.messages import Command, Remote
+from tokenmill.cluster.messages import KEEP_ALIVE_S, Command, Remote
 from tokenmill.jobs import Stats
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,10 @@ class Links:
 async def _send(remote: Remote, link_id: str, commands: asyncio.Queue[Command]) -> None:
     """One call at a time, which keeps the order. What comes meanwhile shares the next."""
     while True:
-        batch = [await commands.get()]
+        batch = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE_S):
+                batch.append(await commands.get())
         batch += [commands.get_nowait() for _ in range(commands.qsize())]
         async with asyncio.timeout(_MAX_SILENCE_S):
             await remote.obey(link_id, batch)

@@ -21,6 +21,7 @@ _OBJECT_STORE_BYTES = 256 * 2**20  # only very large messages pass through it
 # Ray reads these when it is imported.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start a Ray with Ray's own defaults
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
 }
 _PRIVATE_ENVIRONMENT = {
