@@ -1,5 +1,6 @@
 """No client can take more than its share."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -75,7 +76,8 @@ def with_prompt(rest):
 
 
 EXCESSES = {
-    "nesting": (lambda: with_prompt(b'"x": ' + b"[" * 10**5 + b"]" * 10**5), 400, "recursion"),
+    "nesting": (lambda: with_prompt(b'"x": ' + b"[" * 10**5 + b"]" * 10**5), 400, "arrays"),
+    "depth": (lambda: with_prompt(b'"x": ' + b"[" * 201 + b"]" * 201), 400, "recursion"),
     "n": (lambda: with_prompt(b'"n": 1000000'), 400, "up to 128"),
     "prompt": (lambda: b'{"prompt": "' + b"word " * 1_600_000 + b'"}', 400, "8192 tokens"),
     "prompts": (lambda: json.dumps({"prompt": ["a"] * 4097}).encode(), 400, "over 4096"),
@@ -87,6 +89,7 @@ EXCESSES = {
         "262144",
     ),
     "arrays": (lambda: with_prompt(b'"x": [' + b"[]," * 3_000_000 + b"0]"), 400, "arrays"),
+    "strings": (lambda: with_prompt(b'"x": [' + b'"",' * 400_000 + b"0]"), 400, "strings"),
     "values": (lambda: with_prompt(b'"x": [' + b"1," * 4_000_000 + b"0]"), 400, "values"),
     "body": (lambda: b" " * (MAX_BODY_BYTES + 1), 413, "Send less"),
 }
@@ -134,9 +137,9 @@ def test_only_what_is_outside_strings_is_counted(texts, piece_bytes):
     content = json.dumps([[text] for text in texts]).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_size, "_PIECE_BYTES", piece_bytes)
-        patch.setattr(json_size, "MAX_JSON_STRUCTURES", len(texts) + 1)
+        patch.setattr(json_size, "MAX_JSON_CONTAINERS", len(texts) + 1)
         json_size.check_json_size(content)
-        patch.setattr(json_size, "MAX_JSON_STRUCTURES", len(texts))
+        patch.setattr(json_size, "MAX_JSON_CONTAINERS", len(texts))
         with pytest.raises(InvalidRequestError):
             json_size.check_json_size(content)
 
@@ -184,7 +187,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(served):
 
 
 def test_a_client_that_stalls_is_dropped_but_a_slow_reply_is_not(babbling):
-    with babbling(client_timeout=0.2) as server, contextlib.ExitStack() as connections:
+    with babbling(client_timeout=0.5) as server, contextlib.ExitStack() as connections:
         stalled = [connections.enter_context(server.connect()) for _ in range(3)]
         stalled[1].sendall(b"POST / HTTP/1.1\r\nHost: ")
         stalled[2].sendall(b"POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
@@ -193,8 +196,23 @@ def test_a_client_that_stalls_is_dropped_but_a_slow_reply_is_not(babbling):
         connections.enter_context(start_post(server, FLOOD))
         wait_until(lambda: time.sleep(0.05) or server.metrics()["tokenmill:requests_total 499"])
 
-        server.app.add_route("/slow", lambda http: time.sleep(0.6) or Response())
+        server.app.add_route("/slow", lambda http: time.sleep(1) or Response())
         assert server.get("/slow").status_code == 200
+
+
+def test_a_crowd_is_accepted_at_once_however_long_the_loops_turns_are(babbling):
+    async def count_answered_in_a_few_turns(http):
+        with contextlib.ExitStack() as crowd:
+            for _ in range(64):
+                crowd.enter_context(server.connect()).sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            answered = server.app.monitor.metrics.num_requests.labels("/health", 200)
+            for _ in range(16):
+                await asyncio.sleep(0)
+            return Response(str(answered.collect()[0].samples[0].value))
+
+    with babbling() as server:
+        server.app.add_route("/turns", count_answered_in_a_few_turns)
+        assert server.get("/turns").json() == 64
 
 
 def test_endless_headers_are_refused(served):

@@ -27,6 +27,7 @@ _OPEN_PATHS = (
 )
 _OPEN_ROUTES = [Route(path, Response(), methods=["GET"]) for path in _OPEN_PATHS]
 _LINGER_S = 10
+_NUM_STARTS_AT_ONCE = 8
 
 
 class Gate:
@@ -38,6 +39,7 @@ class Gate:
         self._keys = keys
         self._origins = origins
         self._monitor = monitor
+        self._turnstile = asyncio.Semaphore(_NUM_STARTS_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -61,7 +63,14 @@ class Gate:
                 response = await self._router.refuse(HttpRequest(scope, exchange.receive), refusal)
                 await response(scope, exchange.receive, exchange.send)
             else:
+                if http.method == "POST":
+                    await self._wait_for_turn()
                 await self._app(scope, exchange.receive, exchange.send)
+
+    async def _wait_for_turn(self) -> None:
+        """A crowd starts a few at a time, and health checks and streams get their turns between."""
+        async with self._turnstile:
+            await asyncio.sleep(0)
 
     def _admit(self, http: HttpRequest, visit: Visit) -> None:
         if self._keys:

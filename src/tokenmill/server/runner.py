@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 # Longer than clients and proxies keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_S = 75
+# libuv accepts one connection per descriptor in each turn of the loop. With only one, a health
+# check would wait seconds behind a crowd whenever streams make the turns long.
+_NUM_ACCEPTS_PER_TURN = 32
 # After the drain: for the last errors to be sent, and then for the process to end.
 _FAREWELL_S = 3
 _EXIT_S = 5
@@ -50,7 +53,8 @@ class Server(uvicorn.Server):
         self._on_listening = on_listening
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        copies = [each.dup() for each in sockets or () for _ in range(_NUM_ACCEPTS_PER_TURN - 1)]
+        await super().startup(sockets and [*sockets, *copies])
         self._on_listening()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
