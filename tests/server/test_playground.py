@@ -6,7 +6,10 @@ from selenium.webdriver import ActionChains
 
 from tests.support import scripted_events
 from tests.support.browser import Playground, open_browser
+from tests.support.reciter import reciting
 from tests.support.servers import serve_in_thread
+from tokenmill.config import ServerConfig
+from tokenmill.jobs import Stats
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +110,30 @@ def test_output_stays_text_and_fits_a_phone(browser, scripted):
     assert not page["#copy"].is_displayed()
     page["#show-settings"].click()
     assert page["#copy"].is_displayed()
+
+
+def test_the_page_asks_for_a_key_and_then_shows_the_live_cache_use(browser):
+    with reciting(ServerConfig(api_key=("sesame",))) as server:
+        page = Playground(browser, server.url)
+        assert "needs an API key" in page["#error"].text
+        page["#key"].send_keys("sesame\t")
+        page.wait(lambda: page.all("#model option"))
+        server.source.say("Hello")
+        server.source.stats = Stats(num_pages=8, num_used_pages=2)
+        page.say("Hi")
+        page.wait(lambda: page["#cache-use"].text == "25.00% in use")
+
+
+def test_a_page_of_another_origin_can_post_only_if_it_is_allowed(browser, scripted):
+    home, _ = scripted
+    browser.get(f"{home.url}/version")
+    post = """return fetch(arguments[0], {method: "POST", body: '{"prompt": "Hi"}'})
+        .then((response) => response.status, () => "blocked")"""
+    for origins, outcome in {(): "blocked", (home.url,): 200}.items():
+        model = scripted_events.ScriptedEvents(scripted_events.say("Hi"))
+        with serve_in_thread(model, ServerConfig(allowed_origins=origins)) as server:
+            assert browser.execute_script(post, f"{server.url}/generate") == outcome
+        assert len(model.requests) == len(origins)
 
 
 def test_only_the_pages_own_files_are_served(server):
