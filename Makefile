@@ -12,7 +12,7 @@ DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
-.PHONY: bench bench-accuracy bench-costs clean
+.PHONY: bench bench-accuracy bench-costs bench-serving soak clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
@@ -61,6 +61,13 @@ bench-accuracy: .venv-dev/installed .venv-peers/installed
 
 bench-costs: .venv-dev/installed
 	$(DEV) python -m benchmarks.costs
+
+bench-serving: .venv-dev/installed
+	$(DEV) python -m benchmarks.serving $(ARGS)
+
+# Ten minutes of mixed load, which fails on any wrong reply or leak.
+soak: .venv-dev/installed
+	$(DEV) python -m benchmarks.soak $(ARGS)
 
 clean:
 	rm -rf .venv .venv-dev .venv-peers .venv-triton build

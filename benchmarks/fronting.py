@@ -1,38 +1,19 @@
 """What it costs to put Tokenmill in front of a server: latency, and token rate."""
 
 import asyncio
-import contextlib
-import re
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 
 import aiohttp
 
 from benchmarks.common import describe_machine, table, write_section
+from benchmarks.servers import SMALL_MODEL, serving
 from tokenmill.resources import usable_cores
 
-_MODEL = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct"  # the fastest upstream is the hardest to keep up with
-)
 _PROMPT = "Here is a list of things that a visitor to the old town should be sure to see:"
 _NUM_LATENCY_ROUNDS = 100
 _NUM_RATE_ROUNDS = 3
 _NUM_TOKENS = {1: 48, 16: 32}  # for each client, by their number
-
-
-@contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[list[str]]:
-    """Yields the addresses in the greeting: HTTP's, then any of gRPC."""
-    command = [sys.executable, "-m", "tokenmill", "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            lines = iter(process.stdout or ())
-            yield re.findall(r"(?:at http://|gRPC: )([\d.]+:\d+)", next(lines) + next(lines))
-        finally:
-            process.terminate()
 
 
 async def seconds_for(
@@ -74,20 +55,21 @@ def main() -> None:
     num_threads = max(usable_cores() - 1, 1)  # the last core is the front's and the clients'
     flags = ["--threads", str(num_threads), "--speculation", "off", "--grpc-port", "0"]
     rows = []
-    with serving(_MODEL, *flags) as (http, grpc):
+    with serving(SMALL_MODEL, *flags) as upstream:
+        http, grpc = upstream.address, upstream.grpc_address
         for name, url in {
             "OpenAI": f"http://{http}",
-            "Triton over HTTP": f"triton://{http}/{_MODEL}",
-            "Triton over gRPC": f"triton://{grpc}/{_MODEL}",
+            "Triton over HTTP": f"triton://{http}/{SMALL_MODEL}",
+            "Triton over gRPC": f"triton://{grpc}/{SMALL_MODEL}",
         }.items():
-            with serving(url, "--tokenizer", _MODEL) as (front,):
-                rows.append([name, *asyncio.run(compare(http, front))])
+            with serving(url, "--tokenizer", SMALL_MODEL) as front:
+                rows.append([name, *asyncio.run(compare(http, front.address))])
     headings = ["Added to a request", *(f"Token rate kept, {n} at once" for n in _NUM_TOKENS)]
     write_section(
         "fronting",
         table(["Upstream protocol", *headings], rows),
         f"Medians of streamed completions through a front, against the same sent directly. The "
-        f"upstream is Tokenmill with {_MODEL}, on all cores but one. {describe_machine()}.",
+        f"upstream is Tokenmill with {SMALL_MODEL}, on all cores but one. {describe_machine()}.",
     )
 
 

@@ -8,11 +8,10 @@ import time
 import aiohttp
 
 from benchmarks.common import MODEL, describe_machine, table, write_section
-from benchmarks.fronting import serving
+from benchmarks.servers import serving
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", MODEL)
 _FLAGS = ("--quantization=int8", "--speculation=off", "--max-model-len=2048")
-_QUIET = ("--disable-log-requests", "--disable-log-stats")
 _NUM_STREAMS = (1, 8)
 _NUM_ROUNDS = 3
 _WARM_UP_S = 0.5
@@ -69,10 +68,10 @@ def measure(label: str, addresses: list[str]) -> list[list[object]]:
 
 def main() -> None:
     small, large = _MODELS
-    with serving(small, large, "--keep-loaded", *_FLAGS, *_QUIET) as addresses:
-        rows = measure("One server", addresses * 2)
-    with serving(small, *_FLAGS, *_QUIET) as first, serving(large, *_FLAGS, *_QUIET) as second:
-        rows += measure("Two servers", first + second)
+    with serving(small, large, "--keep-loaded", *_FLAGS) as both:
+        rows = measure("One server", [both.address] * 2)
+    with serving(small, *_FLAGS) as first, serving(large, *_FLAGS) as second:
+        rows += measure("Two servers", [first.address, second.address])
     write_section(
         "sharing",
         table(["Two busy models in", "Streams each", "135M keeps", "360M keeps", "Sum"], rows),
