@@ -140,3 +140,14 @@ def test_only_the_pages_own_files_are_served(server):
     assert server.get("/playground/main.js").headers["content-type"].startswith("text/javascript")
     for name in ("nothing.js", "..%2Froutes.py", "%2e%2e"):
         assert server.get(f"/playground/{name}").status_code == 404
+
+
+def test_the_log_follows_a_long_reply(browser, scripted):
+    server, model = scripted
+    line, end = scripted_events.say("word\n")
+    model.script = [line] * 3000 + [end]
+    page = Playground(browser, server.url)
+    page.say("Go on.")
+    measures = "const {scrollHeight: all, scrollTop: top, clientHeight: shown} = arguments[0];"
+    script = f"{measures} return top > 10 * shown && all - top - shown < 2"
+    assert page.wait(lambda: browser.execute_script(script, page["#log"]))

@@ -8,7 +8,7 @@ from tokenmill.kserve.tensors import Tensor, join_items
 
 try:
     import grpc
-    from google.protobuf import json_format  # type: ignore[import-untyped]
+    from google.protobuf import json_format
     from tritonclient.grpc import service_pb2 as messages
     from tritonclient.grpc import service_pb2_grpc as stubs
 except (ImportError, RuntimeError) as error:  # the latter is tritonclient's, without its extra

@@ -47,5 +47,5 @@ def _read_fields(message: bytes) -> list[tuple[int, Any]]:
     """Each field's number, and its value: bytes, a whole number, or a float's bits."""
     from google.protobuf import empty_pb2, unknown_fields  # few checkpoints need it
 
-    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
     return [(field.field_number, field.data) for field in fields]

@@ -11,6 +11,7 @@ const api = new Api();
 const [log, input, settings] = ["log", "message", "settings"].map(byId);
 let history = [];
 let running = null; // the AbortController of the reply under way
+let isFramePending = false;
 
 /** The first call of the last reply that has no result yet. */
 function unansweredCall(messages) {
@@ -73,16 +74,26 @@ async function send() {
   }
 }
 
+/** Call it before the log grows. It measures once a frame, since measuring lays out the page. */
+function followEnd() {
+  if (isFramePending) return;
+  isFramePending = true;
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+  requestAnimationFrame(() => {
+    isFramePending = false;
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  });
+}
+
 async function stream(body, reply) {
   running = new AbortController();
   refreshControls();
   const figures = new Figures(() => api.cacheUse(body.model));
   for await (const chunk of api.streamChat(body, running.signal)) {
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    followEnd();
     if (!reply.node.isConnected) log.append(reply.node);
     for (const choice of chunk.choices) reply.add(choice);
     figures.update(chunk.usage);
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
   }
 }
 
