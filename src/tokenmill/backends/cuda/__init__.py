@@ -1,0 +1,1 @@
+"""Runs the decoder on NVIDIA GPUs, with torch for memory and Triton for every sum."""

@@ -1,0 +1,98 @@
+"""The backend for one card, in this process, or for several, in workers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.backends.cuda.card import open_card
+from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
+from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
+from tokenmill.backends.cuda.runner import Blueprint, Footprint, Runner
+from tokenmill.backends.cuda.sharding import Rank, check_divisible
+from tokenmill.backends.cuda.workers import Workers
+from tokenmill.backends.step import Masks, StepOutput, StepPicks, StepRows
+from tokenmill.errors import LoadError
+from tokenmill.models.spec import DecoderSpec
+
+
+class CudaBackend:
+    page_tokens = PAGE_TOKENS
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.num_cards = blueprint.config.tensor_parallel_size
+        self.num_pages = 0
+        _check_attention(blueprint.spec)
+        check_divisible(blueprint.spec, self.num_cards)
+        self._runners = Workers(blueprint) if self.num_cards > 1 else _OwnRunner(blueprint)
+        footprints: list[Footprint] = self._ask_while_loading("footprint")
+        self.card_name = footprints[0].card_name
+        self.weight_format = footprints[0].weight_format
+        self.weight_bytes = sum(own.weight_bytes for own in footprints)
+        self.bytes_read_per_token = sum(own.bytes_read_per_token for own in footprints)
+        # These three are per card.
+        self.page_bytes = footprints[0].page_bytes
+        self.free_bytes = min(own.free_bytes for own in footprints)
+        self.allowed_bytes = min(own.allowed_bytes for own in footprints)
+
+    def allocate_pages(self, num_pages: int) -> None:
+        self._ask_while_loading("allocate_pages", num_pages)
+        self.num_pages = num_pages
+
+    def forward(self, rows: StepRows) -> None:
+        self._runners.tell("forward", rows)
+
+    def sample(self, picks: StepPicks, masks: Masks | None) -> None:
+        """Every card makes the same picks, and so has the next step's tokens."""
+        self._runners.tell("sample", picks, masks)
+
+    def read(self) -> StepOutput:
+        output: StepOutput = self._runners.ask("read")[0]
+        return output
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        self._runners.on_failure(report)
+
+    def close(self) -> None:
+        self._runners.close()
+
+    def measure_read_bandwidth(self) -> float:
+        """Bytes per second that the cards move in a copy, read plus written."""
+        return float(sum(self._runners.ask("measure_copy_bandwidth")))
+
+    def _ask_while_loading(self, method: str, *arguments: object) -> list[Any]:
+        try:
+            return self._runners.ask(method, *arguments)
+        except BaseException:
+            self.close()
+            raise
+
+
+class _OwnRunner:
+    """As `Workers`, for a single card."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._runner: Runner | None = Runner(open_card(0), Rank(), blueprint)
+
+    def tell(self, method: str, *arguments: object) -> None:
+        self.ask(method, *arguments)
+
+    def ask(self, method: str, *arguments: object) -> list[Any]:
+        return [getattr(self._runner, method)(*arguments)]
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        """It can fail only in a call."""
+
+    def close(self) -> None:
+        """Frees the card's memory now, whoever still holds the backend."""
+        if self._runner:
+            self._runner.close()
+        self._runner = None
+
+
+def _check_attention(spec: DecoderSpec) -> None:
+    """The cache is one tensor, and a tile holds all the heads that share a KV head."""
+    shapes = {(own.num_heads, own.num_kv_heads, own.head_size) for own in spec.attention}
+    if len(shapes) > 1 or any(heads > TILE_QUERIES * kv_heads for heads, kv_heads, _ in shapes):
+        raise LoadError(
+            f"On a GPU, all layers must have the same heads, at most {TILE_QUERIES} to a KV head. "
+            "Use --device cpu for this model."
+        )

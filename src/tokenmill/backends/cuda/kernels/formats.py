@@ -1,0 +1,107 @@
+"""How a matrix is stored on a card.
+
+int8 has one scale per row. int4 has a scale and an offset per group of 64 columns. The low halves
+of 64 bytes hold one group and the high halves the next, so that unpacking moves nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.cuda.kernels.common import divide_up
+
+_GROUP = 64
+GROUP = tl.constexpr(_GROUP)
+# Of a group's range. Clipping its extremes often serves the rest better.
+_INT4_SHARES = (1.0, 0.95, 0.9, 0.85)
+
+
+@dataclass(frozen=True)
+class PackedMatrices:
+    """One matrix, or one for each expert."""
+
+    format: str
+    depth: int
+    values: torch.Tensor  # [matrix, output, depth], or half as deep in int4
+    # int8: float32 [matrix, output]. int4: [matrix, group, output] of two bfloat16 in an int32.
+    scales: torch.Tensor | None
+    bias: torch.Tensor | None  # float32 [matrix, output]
+    is_gated: bool  # each even output gates the next
+
+    @classmethod
+    def allocate(
+        cls,
+        format: str,
+        shape: tuple[int, int, int],
+        device: torch.device,
+        has_bias: bool = False,
+        is_gated: bool = False,
+    ) -> Self:
+        count, num_outputs, depth = shape
+
+        def empty(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
+            return torch.empty(count, *sizes, dtype=dtype, device=device)
+
+        if format == "int4":
+            num_groups = 2 * divide_up(depth, 2 * _GROUP)
+            values = empty(torch.uint8, num_outputs, num_groups * _GROUP // 2)
+            scales = empty(torch.int32, num_groups, num_outputs)
+        else:
+            values = empty(getattr(torch, format), num_outputs, depth)
+            scales = empty(torch.float32, num_outputs) if format == "int8" else None
+        bias = empty(torch.float32, num_outputs) if has_bias else None
+        return cls(format, depth, values, scales, bias, is_gated)
+
+    @property
+    def num_outputs(self) -> int:
+        return int(self.values.shape[1])
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(t.nbytes for t in (self.values, self.scales, self.bias) if t is not None)
+
+    def write(self, matrix: int, outputs: slice, rows: torch.Tensor) -> None:
+        if self.scales is None:
+            self.values[matrix, outputs] = rows
+        elif self.format == "int8":
+            self.values[matrix, outputs], self.scales[matrix, outputs] = _to_int8(rows.float())
+        else:
+            self.values[matrix, outputs], self.scales[matrix, :, outputs] = _to_int4(rows.float())
+
+
+def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = rows.abs().amax(1) / 127
+    return (rows / scales[:, None]).nan_to_num(0).round().clamp(-127, 127).to(torch.int8), scales
+
+
+def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (2 * _GROUP)))
+    groups = padded.unflatten(1, (-1, _GROUP))
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+
+    def encode(scale: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
+        return ((groups - offset) / scale).nan_to_num(0).round().clamp(0, 15)
+
+    pairs, errors = [], []
+    for share in _INT4_SHARES:
+        width = (high - low) * share
+        scale, offset = (width / 15).bfloat16(), ((high + low - width) / 2).bfloat16()
+        pairs.append(torch.cat([scale, offset], 2))
+        errors.append((encode(scale, offset) * scale + offset - groups).square().sum(2))
+    best = torch.stack(errors).argmin(0)[None, :, :, None].expand(1, -1, -1, 2)
+    chosen = torch.stack(pairs).gather(0, best)[0]
+    codes = encode(*chosen.split(1, 2)).to(torch.uint8)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).flatten(1), chosen.view(torch.int32)[:, :, 0].T
+
+
+@triton.jit
+def decode_int4(codes, pairs):
+    """[depth, output] codes of one group, with its [output] scales and offsets, as float32."""
+    scale = (pairs << 16).to(tl.float32, bitcast=True)
+    offset = (pairs & -65536).to(tl.float32, bitcast=True)
+    # The bits of 16 + code: a card converts integers far more slowly than it shifts them.
+    raised = (codes.to(tl.int32) << 19 | 0x41800000).to(tl.float32, bitcast=True)
+    return tl.fma(raised, scale[None, :], (offset - 16 * scale)[None, :])

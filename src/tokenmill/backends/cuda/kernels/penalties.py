@@ -1,0 +1,93 @@
+"""Applies masks, bias and penalties, to a copy: logprobs come from the raw logits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.cuda.kernels.common import INFINITY, LARGEST, launch
+from tokenmill.backends.cuda.kernels.picks import (
+    BIAS_END,
+    BIAS_START,
+    FREQUENCY_PENALTY,
+    HISTORY_END,
+    HISTORY_START,
+    IS_MASKED,
+    OUTPUT_START,
+    PICK_WORDS,
+    PRESENCE_PENALTY,
+    REPETITION_PENALTY,
+    load_float,
+)
+
+_BLOCK = tl.constexpr(8192)
+_LISTED = tl.constexpr(1024)  # ids at a time
+
+
+def adjust(
+    logits: torch.Tensor,
+    picks: torch.Tensor,
+    masks: torch.Tensor,
+    history_ids: torch.Tensor,
+    bias_ids: torch.Tensor,
+    bias_values: torch.Tensor,
+) -> torch.Tensor:
+    """All but `logits` are 32-bit words. `masks` has a row for each pick, if any is masked."""
+    adjusted = torch.empty_like(logits)
+    counts = torch.empty_like(logits, dtype=torch.int32)
+    tensors = logits, picks, masks, history_ids, bias_ids, bias_values, counts, adjusted
+    launch(_adjust, (len(logits),), *tensors, logits.shape[1], num_warps=16)
+    return adjusted
+
+
+@triton.jit(do_not_specialize_on_alignment=["picks", "masks"])
+def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjusted, size):
+    index = tl.program_id(0).to(tl.int64)
+    pick = picks + index * PICK_WORDS
+    logits += index * size
+    counts += index * size
+    adjusted += index * size
+    masks += index * ((size + 31) // 32)
+
+    is_masked = tl.load(pick + IS_MASKED) != 0
+    for first in range(0, size, _BLOCK):
+        ids = first + tl.arange(0, _BLOCK)
+        words = tl.load(masks + ids // 32, (ids < size) & is_masked, -1)
+        values = tl.load(logits + ids, ids < size)
+        tl.store(adjusted + ids, tl.where(words >> ids % 32 & 1 != 0, values, -INFINITY), ids < size)
+    tl.debug_barrier()
+
+    # An id is listed twice only to rule it out, and minus infinity wins in any order.
+    bias_end = tl.load(pick + BIAS_END)
+    for first in range(tl.load(pick + BIAS_START), bias_end, _LISTED):
+        places = first + tl.arange(0, _LISTED)
+        biased = tl.load(bias_ids + places, places < bias_end, 0)
+        bias = tl.load(bias_values + places, places < bias_end, 0).to(tl.float32, bitcast=True)
+        tl.atomic_add(adjusted + biased, bias, places < bias_end)
+    _penalize(adjusted, pick, history, counts)
+
+
+@triton.jit
+def _penalize(logits, pick, history, counts):
+    """A token's count is 1 plus twice the times it was generated. One occurrence takes it."""
+    start, end = tl.load(pick + HISTORY_START), tl.load(pick + HISTORY_END)
+    for first in range(start, end, _LISTED):
+        places = first + tl.arange(0, _LISTED)
+        tl.store(counts + tl.load(history + places, places < end, 0), 1, places < end)
+    tl.debug_barrier()
+    for first in range(tl.load(pick + OUTPUT_START), end, _LISTED):
+        places = first + tl.arange(0, _LISTED)
+        tl.atomic_add(counts + tl.load(history + places, places < end, 0), 2, places < end)
+    tl.debug_barrier()
+
+    repetition = load_float(pick + REPETITION_PENALTY)
+    frequency, presence = load_float(pick + FREQUENCY_PENALTY), load_float(pick + PRESENCE_PENALTY)
+    for first in range(start, end, _LISTED):
+        places = first + tl.arange(0, _LISTED)
+        ids = tl.load(history + places, places < end, 0)
+        count = tl.atomic_xchg(counts + ids, 0, places < end)
+        is_taken = (places < end) & (count != 0)
+        old = tl.load(logits + ids, is_taken, 0.0)
+        new = tl.where(old > 0, tl.div_rn(old, repetition), old * repetition)
+        new = new - frequency * (count >> 1).to(tl.float32) - tl.where(count > 1, presence, 0.0)
+        new = tl.minimum(tl.maximum(new, -LARGEST), LARGEST)
+        tl.store(logits + ids, new, is_taken & (tl.abs(old) < INFINITY))

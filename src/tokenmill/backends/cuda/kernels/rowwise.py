@@ -1,0 +1,156 @@
+"""Embeddings, norms and sums. How a row is divided among threads depends only on its width."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenmill.backends.cuda.kernels.common import divide_up, launch, narrow, power_of_two_from
+from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+
+_BLOCK = 2048  # values per program
+
+
+def _shape_for(num_rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the options of a kernel whose programs hold whole rows."""
+    padded = power_of_two_from(width)
+    rows = max(1, _BLOCK // padded)
+    num_warps = 4 if padded <= _BLOCK else 8
+    return (divide_up(num_rows, rows),), {"ROWS": rows, "WIDTH": padded, "num_warps": num_warps}
+
+
+def look_up(
+    table: PackedMatrices,
+    ids: torch.Tensor,
+    offset: int = 0,
+    picked_ids: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Rows `ids + offset`, and zeros outside the table. An id of ~i stands for `picked_ids[i]`."""
+    output = ids.new_empty(len(ids), table.depth, dtype=torch.float32)
+    grid, options = _shape_for(*output.shape)
+    tensors = table.values, table.scales, ids, picked_ids, residual, output
+    launch(_look_up, grid, *tensors, offset, table.num_outputs, *output.shape, **options)
+    return output
+
+
+@triton.jit(do_not_specialize=["offset", "table_size", "num_rows"])
+def _look_up(
+    table,
+    scales,
+    ids,
+    picked_ids,
+    residual,
+    output,
+    offset,
+    table_size,
+    num_rows,
+    width,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    is_inside = (rows < num_rows) & (columns < width)
+    entries = tl.load(ids + rows, rows < num_rows, 0)
+    if picked_ids is not None:
+        entries = tl.where(entries < 0, tl.load(picked_ids + (-1 - entries), entries < 0), entries)
+    entries = entries.to(tl.int64) + offset
+    is_held = (entries >= 0) & (entries < table_size)
+    values = tl.load(table + entries * width + columns, is_inside & is_held, 0.0).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + entries, is_held, 0.0)
+    if residual is not None:
+        values += tl.load(residual + rows * width + columns, is_inside, 0.0).to(tl.float32)
+    tl.store(output + rows * width + columns, values, is_inside)
+
+
+def normalize(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    epsilon: float,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """A layer norm if there is a bias, and otherwise an RMS norm."""
+    output = torch.empty_like(rows, dtype=dtype)
+    grid, options = _shape_for(*rows.shape)
+    launch(_normalize, grid, rows, weight, bias, output, float(epsilon), *rows.shape, **options)
+    return output
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _normalize(
+    inputs, weight, bias, output, epsilon, num_rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    is_inside = (rows < num_rows) & (columns < width)
+    values = tl.load(inputs + rows * width + columns, is_inside, 0.0).to(tl.float32)
+    factors = tl.load(weight + columns, columns < width, 0.0)
+    if bias is not None:
+        values = tl.where(is_inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + epsilon) * factors
+    if bias is not None:
+        values += tl.load(bias + columns, columns < width, 0.0)
+    tl.store(output + rows * width + columns, narrow(values, output.dtype.element_ty), is_inside)
+
+
+def add_up(
+    terms: torch.Tensor,
+    factor: float = 1.0,
+    residual: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> torch.Tensor:
+    """(terms[0] + terms[1] + ...) * factor + residual, in that order."""
+    output = terms.new_empty(terms.shape[1:], dtype=dtype)
+    size = output.numel()
+    tensors = terms, residual, output
+    grid = (divide_up(size, _BLOCK),)
+    launch(_add_up, grid, *tensors, float(factor), size, TERMS=len(terms), BLOCK=_BLOCK)
+    return output
+
+
+@triton.jit(do_not_specialize=["size"])
+def _add_up(terms, residual, output, factor, size, TERMS: tl.constexpr, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    is_inside = places < size
+    total = tl.load(terms + places, is_inside, 0.0).to(tl.float32)
+    for _ in tl.static_range(1, TERMS):
+        terms += size
+        total += tl.load(terms + places, is_inside, 0.0).to(tl.float32)
+    total *= factor
+    if residual is not None:
+        total += tl.load(residual + places, is_inside, 0.0).to(tl.float32)
+    tl.store(output + places, narrow(total, output.dtype.element_ty), is_inside)
+
+
+def rope_angles(
+    positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float
+) -> torch.Tensor:
+    """[row, the cosines and then the sines]"""
+    shape = len(positions), len(frequencies)
+    output = frequencies.new_empty(shape[0], 2 * shape[1])
+    grid, options = _shape_for(*shape)
+    launch(_rope_angles, grid, positions, frequencies, output, float(magnitude), *shape, **options)
+    return output
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _rope_angles(
+    positions,
+    frequencies,
+    output,
+    magnitude,
+    num_rows,
+    width,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    is_inside = (rows < num_rows) & (columns < width)
+    angles = tl.load(positions + rows, rows < num_rows, 0).to(tl.float32)
+    angles *= tl.load(frequencies + columns, columns < width, 0.0)
+    output += rows * 2 * width + columns
+    tl.store(output, tl.cos(angles) * magnitude, is_inside)
+    tl.store(output + width, tl.sin(angles) * magnitude, is_inside)

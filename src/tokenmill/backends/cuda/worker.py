@@ -1,0 +1,61 @@
+"""The process that drives one of several cards. `Workers` starts it."""
+
+import os
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+
+def main(connection_descriptor: int, lifeline_descriptor: int) -> NoReturn:
+    """Ends without cleaning up, since that would wait for collectives that cannot finish."""
+    os.set_inheritable(connection_descriptor, False)
+    os.set_inheritable(lifeline_descriptor, False)
+    threading.Thread(target=_end_with_server, args=[lifeline_descriptor], daemon=True).start()
+    try:
+        _serve(Connection(connection_descriptor))
+    except EOFError:
+        pass  # the server has gone
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _end_with_server(lifeline_descriptor: int) -> None:
+    os.read(lifeline_descriptor, 1)
+    os._exit(0)
+
+
+def _serve(connection: Connection) -> None:
+    # Only now, so that the server's end is noticed during these slow imports too.
+    import torch
+
+    from tokenmill.backends.cuda.card import open_card
+    from tokenmill.backends.cuda.runner import Runner
+    from tokenmill.errors import LoadError
+
+    rank, store_path, blueprint = connection.recv()
+    card = open_card(rank.index)
+    for library in ("GLOO", "NCCL"):  # the cards are in one machine, so listen to no other
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "nccl" if card.device.type == "cuda" else "gloo",
+        store=torch.distributed.FileStore(str(store_path), rank.count),
+        rank=rank.index,
+        world_size=rank.count,
+    )
+    try:
+        runner = Runner(card, rank, blueprint)
+        while True:
+            method, arguments, wants_answer = connection.recv()
+            answer = getattr(runner, method)(*arguments)
+            if wants_answer:
+                connection.send(answer)
+    except LoadError as error:
+        connection.send(error)
+        threading.Event().wait()  # to be killed, once the server has read it
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
