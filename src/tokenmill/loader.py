@@ -1,15 +1,17 @@
 """Assembles a model from its settings: checkpoint, backend, engine and text handling."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.backends.cuda.availability import check_cards, mention_unused_card
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
 from tokenmill.config import ModelConfig
-from tokenmill.engine.capacity import plan_capacity, wanted_context
+from tokenmill.engine.capacity import Capacity, plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
 from tokenmill.errors import LoadError, UnsupportedModelError
 from tokenmill.fallback import assembly as fallback
@@ -18,6 +20,7 @@ from tokenmill.models.families import describe
 from tokenmill.models.options import Options
 from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.weights import DecoderWeights
 from tokenmill.preflight import check_before_loading
 from tokenmill.resources import available_memory_bytes, format_bytes
 from tokenmill.room import Room
@@ -26,6 +29,7 @@ from tokenmill.text.model import Model
 
 if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
+    from tokenmill.backends.cuda.backend import CudaBackend
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +47,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class LoadedEngine(Loaded):
-    backend: "CpuBackend"
+    backend: "CpuBackend | CudaBackend"
 
     def close(self) -> None:
         super().close()
@@ -92,6 +96,8 @@ def find_spec(config: ModelConfig, checkpoint: Checkpoint) -> DecoderSpec | Unsu
 
 
 def _fetch(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+    if config.device == "cuda":
+        check_cards(config.tensor_parallel_size)  # before a download that would be in vain
     checkpoint = locate(config, vet)
     if checkpoint.commit:
         logger.info("Loading %s at commit %s.", config.model, checkpoint.commit)
@@ -107,9 +113,38 @@ def _load_decoder(
     weights = plan_weights(spec, tensors)
     text = TextHandling.load(config, checkpoint, spec.vocab_size)
 
+    backend: CpuBackend | CudaBackend
+    if config.device == "cuda":
+        backend, capacity = _load_on_cards(config, checkpoint, spec, weights, context)
+    else:
+        backend, capacity = _load_on_cpu(config, tensors, spec, weights, context, room)
+    logger.info(
+        "Weights: %s in %s. KV cache: up to %s for %d tokens. Context: %d tokens.",
+        format_bytes(backend.weight_bytes),
+        backend.weight_format,
+        format_bytes(capacity.num_pages * backend.page_bytes),
+        capacity.num_pages * backend.page_tokens,
+        capacity.max_model_len,
+    )
+
+    engine = Engine(backend, config, spec.vocab_size, capacity.max_model_len, text.tokenizer)
+    summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
+    return LoadedEngine(text.join(engine), summary, backend)
+
+
+def _load_on_cpu(
+    config: ModelConfig,
+    tensors: Tensors,
+    spec: DecoderSpec,
+    weights: DecoderWeights,
+    context: int,
+    room: Room | None,
+) -> tuple["CpuBackend", Capacity]:
     from tokenmill.backends.cpu.backend import CpuBackend  # only this device needs the extension
     from tokenmill.backends.cpu.formats import WeightFormats
 
+    if config.device == "auto":
+        mention_unused_card()
     try:
         if room:
             room.reserve(WeightFormats(tensors, config).total_bytes(weights))
@@ -126,18 +161,29 @@ def _load_decoder(
             "The system refused the memory for this model. Lower --kv-cache-memory, use "
             "--quantization int8 or int4, or choose a smaller model."
         ) from error
-    logger.info(
-        "Weights: %s in %s. KV cache: up to %s for %d tokens. Context: %d tokens.",
-        format_bytes(backend.weight_bytes),
-        backend.weight_format,
-        format_bytes(capacity.num_pages * backend.page_bytes),
-        capacity.num_pages * backend.page_tokens,
-        capacity.max_model_len,
-    )
+    return backend, capacity
 
-    engine = Engine(backend, config, spec.vocab_size, capacity.max_model_len, text.tokenizer)
-    summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
-    return LoadedEngine(text.join(engine), summary, backend)
+
+def _load_on_cards(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    spec: DecoderSpec,
+    weights: DecoderWeights,
+    context: int,
+) -> tuple["CudaBackend", Capacity]:
+    from tokenmill.backends.cuda.backend import CudaBackend  # only this device needs torch
+    from tokenmill.backends.cuda.runner import Blueprint
+
+    reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
+    backend = CudaBackend(Blueprint(spec, weights, reopen, config, context))
+    try:
+        sizes = backend.page_tokens, backend.page_bytes, backend.free_bytes, backend.allowed_bytes
+        capacity = plan_capacity(config, context, *sizes)
+        backend.allocate_pages(capacity.num_pages)
+    except BaseException:
+        backend.close()
+        raise
+    return backend, capacity
 
 
 def open_tensors(checkpoint: Checkpoint, spec: DecoderSpec, is_dummy: bool) -> Tensors:

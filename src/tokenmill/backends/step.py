@@ -1,8 +1,8 @@
 """The contract between the engine and a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, get_type_hints
+from typing import NamedTuple, Protocol, get_type_hints, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,8 +54,8 @@ PICK = np.dtype(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+@dataclass(frozen=True)
+class StepRows:
     """Consecutive tokens of several sequences, one row each."""
 
     token_ids: Ints  # [row]
@@ -64,10 +64,19 @@ class Step:
     page_starts: Ints  # [sequence + 1], into `page_ids`
     page_ids: Ints
     page_copies: Ints  # pairs of source and target, copied in order before anything else
+
+
+@dataclass(frozen=True)
+class StepPicks:
     picks: NDArray[np.void]  # of PICK
     history_ids: Ints
     bias_ids: Ints
     bias_values: Floats
+
+
+@dataclass(frozen=True)
+class Step(StepPicks, StepRows):
+    """A forward pass, and the picks to make from it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,3 +106,28 @@ class Backend(Protocol):
 
     def launch(self, step: Step) -> LaunchedStep:
         """Starts the forward pass, where that frees the caller to do other work."""
+
+
+@runtime_checkable
+class QueuedBackend(Protocol):
+    """A device that works through a queue by itself, and so can run ahead of the engine."""
+
+    @property
+    def page_tokens(self) -> int: ...
+
+    @property
+    def num_pages(self) -> int: ...
+
+    def forward(self, rows: StepRows) -> None:
+        """Queues a pass. A token id of ~i stands for the token of the latest `sample`'s pick i."""
+
+    def sample(self, picks: StepPicks, masks: Masks | None) -> None:
+        """Queues picks from the latest pass."""
+
+    def read(self) -> StepOutput:
+        """Waits for the latest `sample`, and not for a pass that was queued after it."""
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        """`report` is told, on any thread, if the device is lost between calls."""
+
+    def close(self) -> None: ...

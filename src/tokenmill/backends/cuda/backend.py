@@ -10,7 +10,7 @@ from tokenmill.backends.cuda.runner import Blueprint, Footprint, Runner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.backends.step import Masks, StepOutput, StepPicks, StepRows
-from tokenmill.errors import LoadError
+from tokenmill.errors import EngineStoppedError, LoadError
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -18,13 +18,17 @@ class CudaBackend:
     page_tokens = PAGE_TOKENS
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.num_cards = blueprint.config.tensor_parallel_size
+        num_cards = self.num_threads = blueprint.config.tensor_parallel_size  # one drives each
         self.num_pages = 0
         _check_attention(blueprint.spec)
-        check_divisible(blueprint.spec, self.num_cards)
-        self._runners = Workers(blueprint) if self.num_cards > 1 else _OwnRunner(blueprint)
-        footprints: list[Footprint] = self._ask_while_loading("footprint")
-        self.card_name = footprints[0].card_name
+        check_divisible(blueprint.spec, num_cards)
+        self._runners = Workers(blueprint) if num_cards > 1 else _OwnRunner(blueprint)
+        try:
+            footprints: list[Footprint] = self._ask_while_loading("footprint")
+        except BaseException:
+            self.close()
+            raise
+        self.kernel_set = "Triton on " + " and ".join(own.card_name for own in footprints)
         self.weight_format = footprints[0].weight_format
         self.weight_bytes = sum(own.weight_bytes for own in footprints)
         self.bytes_read_per_token = sum(own.bytes_read_per_token for own in footprints)
@@ -61,9 +65,8 @@ class CudaBackend:
     def _ask_while_loading(self, method: str, *arguments: object) -> list[Any]:
         try:
             return self._runners.ask(method, *arguments)
-        except BaseException:
-            self.close()
-            raise
+        except EngineStoppedError as error:
+            raise LoadError(f"{error} If it gave a reason, that is in the log above.") from None
 
 
 class _OwnRunner:
