@@ -1,5 +1,6 @@
 """The scheduler and the step loop against a scripted backend, with the pages audited every step."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,12 +53,14 @@ jobs = st.one_of(
     ),
 )
 cancellations = st.tuples(st.integers(0, 9), st.sampled_from([None, 0, 1]))
+pauses = st.tuples(st.integers(0, 9), st.sampled_from(["pause", "resume", "pause resume"]))
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @settings(max_examples=200)
 @given(
     actions=st.lists(
-        st.one_of(jobs, st.integers(1, 6), st.integers(1, 2), cancellations),
+        st.one_of(jobs, st.integers(1, 6), st.integers(1, 2), cancellations, pauses),
         min_size=4,
         max_size=25,
     ),
@@ -66,19 +69,24 @@ cancellations = st.tuples(st.integers(0, 9), st.sampled_from([None, 0, 1]))
     max_step_tokens=st.integers(1, 30),
     drafter=st.sampled_from([NoDrafts, LookupDrafter]),
 )
-def test_any_schedule_gives_each_job_its_solo_output(actions, **limits):
-    harness, tasks, cancelled = Harness(**limits), [], set()
+def test_any_schedule_gives_each_job_its_solo_output(overlaps, actions, **limits):
+    harness, tasks, cancelled = Harness(overlaps=overlaps, **limits), [], set()
     for action in actions:
         if isinstance(action, dict):
             tasks.append(harness.submit(**action))
         elif isinstance(action, int):
             for _ in range(action):
                 harness.step()
+        elif tasks and isinstance(action[1], str):
+            for verb in action[1].split():
+                getattr(harness.scheduler, verb)(tasks[action[0] % len(tasks)])
         elif tasks:
             task, choice = tasks[action[0] % len(tasks)], action[1]
             harness.core.cancel(task, choice)
             cancelled |= {(task, c) for c in range(3) if choice in (None, c)}
             harness.audit()
+    for task in tasks:
+        harness.scheduler.resume(task)
     harness.finish()
 
     for task in tasks:

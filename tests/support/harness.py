@@ -2,10 +2,11 @@
 
 from collections import Counter
 
-from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend
+from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend, ScriptedQueue
 from tokenmill.engine.beams import Search
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
+from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import Task
 from tokenmill.grammars.compiler import GrammarCompiler
 from tokenmill.jobs import Constraint, Generated, Job, Sampling
@@ -40,9 +41,13 @@ def constraint(grammar, end_id=END_ID):
 
 
 class Harness:
-    def __init__(self, num_pages=100, max_num_seqs=8, max_step_tokens=64, drafter=NoDrafts):
-        self.backend = ScriptedBackend(num_pages)
-        self.core = EngineCore(self.backend, max_num_seqs, max_step_tokens)
+    def __init__(
+        self, num_pages=100, max_num_seqs=8, max_step_tokens=64, drafter=NoDrafts, overlaps=False
+    ):
+        self.backend = (ScriptedQueue if overlaps else ScriptedBackend)(num_pages)
+        self.core = (OverlappedCore if overlaps else EngineCore)(
+            self.backend, max_num_seqs, max_step_tokens
+        )
         self.scheduler = self.core.scheduler
         self.limits = max_num_seqs, max_step_tokens
         self.drafter = drafter
@@ -65,7 +70,7 @@ class Harness:
         return task
 
     def step(self):
-        if not self.scheduler.is_idle:
+        if not self.core.is_idle:
             self.core.step()
             step = self.backend.steps[-1]
             assert len(step.first_positions) <= self.limits[0]
@@ -74,7 +79,7 @@ class Harness:
 
     def finish(self):
         for _ in range(5000):
-            if self.scheduler.is_idle:
+            if self.core.is_idle:
                 return self.audit()
             self.step()
         raise AssertionError("the engine makes no progress")

@@ -1,10 +1,11 @@
 """A backend whose "model" is a function of the tokens that it finds in a sequence's pages."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.backends.step import StepOutput
+from tokenmill.backends.step import Step, StepOutput
 
 POISON_ID = 666
 OUT_OF_MEMORY_ID = 667
@@ -85,3 +86,34 @@ def _sample(step, index, seen, masks):
     mask = int(masks[index, 0]) if pick["is_masked"] else -1
     in_turn = [(first + i) % NUM_PICKED_IDS for i in range(NUM_PICKED_IDS)]
     return next((id for id in in_turn if mask >> id & 1 and id not in banned_ids), None)
+
+
+class ScriptedQueue(ScriptedBackend):
+    """The same model, as a `QueuedBackend` that insists on the order of its calls."""
+
+    def __init__(self, num_pages):
+        super().__init__(num_pages)
+        self.rows = self.output = None
+        self.num_ahead = 0  # passes that were queued while a step was unread
+        self.is_closed = False
+
+    def forward(self, rows):
+        assert self.rows is None
+        token_ids = [self.output.token_ids[~id] if id < 0 else id for id in rows.token_ids]
+        self.rows = replace(rows, token_ids=np.array(token_ids))
+        self.num_ahead += self.output is not None
+
+    def sample(self, picks, masks):
+        assert self.output is None and (picks.history_ids >= 0).all()
+        self.output = self.launch(Step(**vars(self.rows), **vars(picks))).result(masks)
+        self.rows = None
+
+    def read(self):
+        output, self.output = self.output, None
+        return output
+
+    def on_failure(self, report):
+        self.report = report
+
+    def close(self):
+        self.is_closed = True

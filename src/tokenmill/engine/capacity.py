@@ -29,12 +29,21 @@ def wanted_context(config: ModelConfig, max_positions: int) -> int:
 
 
 def plan_capacity(
-    config: ModelConfig, context: int, page_tokens: int, page_bytes: int, free_bytes: int
+    config: ModelConfig,
+    context: int,
+    page_tokens: int,
+    page_bytes: int,
+    free_bytes: int,
+    allowed_gpu_bytes: int | None = None,
 ) -> Capacity:
     """One whole sequence always fits, so preempting the others lets any request finish."""
     context_bytes = -(-context // page_tokens) * page_bytes
     cache_bytes = config.kv_cache_bytes
-    if cache_bytes is None:
+    cure = "--kv-cache-memory"
+    if cache_bytes is None and allowed_gpu_bytes is not None:
+        cache_bytes = allowed_gpu_bytes
+        cure = "--gpu-memory-utilization" if cache_bytes < free_bytes else "--tensor-parallel-size"
+    elif cache_bytes is None:
         cache_bytes = min(max(DEFAULT_CACHE_BYTES, context_bytes), free_bytes // 2)
     elif cache_bytes > free_bytes:
         raise LoadError(
@@ -51,6 +60,6 @@ def plan_capacity(
         f"{context} needs {format_bytes(context_bytes)}."
     )
     if config.max_model_len or not num_pages:
-        raise LoadError(f"{shortfall} Raise --kv-cache-memory or lower --max-model-len.")
-    logger.warning("%s Serving a context of %d; raise --kv-cache-memory.", shortfall, num_tokens)
+        raise LoadError(f"{shortfall} Raise {cure} or lower --max-model-len.")
+    logger.warning("%s Serving a context of %d; raise %s.", shortfall, num_tokens, cure)
     return Capacity(num_pages, num_tokens)

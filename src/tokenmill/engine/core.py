@@ -2,8 +2,10 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
-from tokenmill.backends.step import Backend
+from tokenmill.backends.step import Backend, QueuedBackend, StepOutput
 from tokenmill.engine.beams import Search
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Task
@@ -14,11 +16,15 @@ from tokenmill.jobs import Generated, Prefilled, Stats, Update
 
 logger = logging.getLogger(__name__)
 
+AnyBackend = TypeVar("AnyBackend", bound=Backend | QueuedBackend)
 
-class EngineCore:
+
+class Core(ABC, Generic[AnyBackend]):
+    """What a step's output does to the jobs, however the step was run."""
+
     def __init__(
         self,
-        backend: Backend,
+        backend: AnyBackend,
         max_num_seqs: int,
         max_step_tokens: int,
         step_timeout_s: float = math.inf,
@@ -46,21 +52,17 @@ class EngineCore:
             num_accepted_tokens=self._num_accepted_tokens,
         )
 
-    def step(self) -> None:
-        plan = self.scheduler.schedule()
-        self.watchdog.start_step(plan.num_tokens)
-        builder = StepBuilder(plan)
-        launched = self._backend.launch(builder.build())
-        outcomes = list(builder.split(launched.result(builder.compute_masks())))
-        # Grammars advance first. They let go of the GIL, which a woken receiver would keep.
-        for outcome in outcomes:
-            outcome.chunk.sequence.extend(outcome.token_ids)
-        for outcome in outcomes:
-            self._apply(outcome)
-        for task in dict.fromkeys(outcome.chunk.sequence.task for outcome in outcomes):
-            if task.search and task.sequences:
-                self._continue_search(task, task.search)
-        self.watchdog.end_step()
+    @property
+    def is_idle(self) -> bool:
+        return self.scheduler.is_idle
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def close(self, error: GenerationError) -> None:
+        """Fails every unfinished job."""
+        for task in self.scheduler.tasks:
+            self.fail(task, error)
 
     def cancel(self, task: Task, choice: int | None = None) -> None:
         if task.search and choice is not None:  # a choice is a result, and not one of the beams
@@ -75,6 +77,17 @@ class EngineCore:
     def fail(self, task: Task, error: GenerationError) -> None:
         self._deliver(task, error)
         self.cancel(task)
+
+    def _settle(self, builder: StepBuilder, output: StepOutput) -> None:
+        outcomes = list(builder.split(output))
+        # Grammars advance first. They let go of the GIL, which a woken receiver would keep.
+        for outcome in outcomes:
+            outcome.chunk.sequence.extend(outcome.token_ids)
+        for outcome in outcomes:
+            self._apply(outcome)
+        for task in dict.fromkeys(outcome.chunk.sequence.task for outcome in outcomes):
+            if task.search and task.sequences:
+                self._continue_search(task, task.search)
 
     def _apply(self, outcome: Outcome) -> None:
         chunk = outcome.chunk
@@ -91,10 +104,11 @@ class EngineCore:
             self._num_drafts += 1
             self._num_draft_tokens += len(chunk.draft_ids)
             self._num_accepted_tokens += num_accepted
-        self.scheduler.mark_computed(sequence, chunk.num_tokens + num_accepted)
+        if sequence.page_ids:  # it can have lost them while the step was in a queue
+            self.scheduler.mark_computed(sequence, chunk.end_position + num_accepted)
         task.prompt_scores += outcome.prompt_scores
 
-        if not task.is_prefilled and sequence.num_computed_tokens >= sequence.num_prompt_tokens:
+        if not task.is_prefilled and chunk.end_position >= sequence.num_prompt_tokens:
             task.is_prefilled = True
             self.scheduler.add_other_choices(sequence)
             num_cached_tokens = task.num_cached_tokens or 0
@@ -122,10 +136,24 @@ class EngineCore:
             self.cancel(task)
 
     def _deliver(self, task: Task, update: Update) -> None:
-        if not task.sequences:
-            return
+        if task.sequences:
+            self._send(task, update)
+
+    def _send(self, task: Task, update: Update) -> None:
         try:
             task.deliver(update)
         except Exception:
             logger.exception("A job's receiver failed, so the job is cancelled.")
             self.cancel(task)
+
+
+class EngineCore(Core[Backend]):
+    """Runs each step to its end before it plans the next."""
+
+    def step(self) -> None:
+        plan = self.scheduler.schedule()
+        self.watchdog.start_step(plan.num_tokens)
+        builder = StepBuilder(plan)
+        launched = self._backend.launch(builder.build())
+        self._settle(builder, launched.result(builder.compute_masks()))
+        self.watchdog.end_step()

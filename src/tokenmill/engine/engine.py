@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill.backends.step import Backend
+from tokenmill.backends.step import Backend, QueuedBackend
 from tokenmill.config import ModelConfig
 from tokenmill.engine.beams import Search, check_beams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
+from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import Task
 from tokenmill.errors import EngineStoppedError
 from tokenmill.grammars.compiler import GrammarCompiler
@@ -25,7 +26,7 @@ class Engine:
 
     def __init__(
         self,
-        backend: Backend,
+        backend: Backend | QueuedBackend,
         config: ModelConfig,
         vocab_size: int,
         max_model_len: int,
@@ -34,15 +35,19 @@ class Engine:
         self._submitted: weakref.WeakSet[Task] = weakref.WeakSet()
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
-        self._core = EngineCore(
-            backend, config.max_num_seqs, config.max_step_tokens, config.step_timeout
-        )
         self._make_drafter = DRAFTERS[config.speculation]
         self._grammars = GrammarCompiler(vocabulary, vocab_size)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Orders each submission before or after the stop, so that none is left unanswered.
         self._stop_lock = threading.RLock()
         self._stop_message: str | None = None
+        limits = config.max_num_seqs, config.max_step_tokens, config.step_timeout
+        self._core: EngineCore | OverlappedCore
+        if isinstance(backend, QueuedBackend):
+            self._core = OverlappedCore(backend, *limits)
+            backend.on_failure(self._stop)
+        else:
+            self._core = EngineCore(backend, *limits)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
@@ -88,26 +93,26 @@ class Engine:
             self._commands.put(lambda: None)  # wakes the thread
 
     def _run(self) -> None:
-        scheduler = self._core.scheduler
         try:
             while self._stop_message is None:
-                if scheduler.is_idle or not self._commands.empty():
+                if self._core.is_idle or not self._commands.empty():
                     self._commands.get()()
                 else:
                     self._core.step()
+        except EngineStoppedError as error:  # the backend knows why
+            self._stop(str(error))
         except Exception as error:
             logger.exception("The engine has stopped.")
             self._stop(f"The engine has stopped ({type(error).__name__}); see the log.")
         while not self._commands.empty():
             self._commands.get()()
-        for task in scheduler.tasks:
-            self._core.fail(task, EngineStoppedError(self._stop_message))
+        self._core.close(EngineStoppedError(self._stop_message))
 
 
 @dataclass(frozen=True)
 class _Handle:
     _run_on_engine: Callable[[Callable[[], None]], None]
-    _core: EngineCore
+    _core: EngineCore | OverlappedCore
     _task: Task
 
     def cancel(self, choice: int | None = None) -> None:

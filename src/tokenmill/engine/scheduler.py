@@ -15,7 +15,7 @@ from tokenmill.engine.sequence import Sequence, Task
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
 # There, only certain drafts are made, whose rows would have to be computed anyway.
-_MAX_ROWS_TO_DRAFT_FOR = 4
+MAX_ROWS_TO_DRAFT_FOR = 4
 _MAX_ROWS_WITH_DRAFTS = 12
 
 
@@ -25,6 +25,7 @@ class Chunk:
 
     sequence: Sequence
     num_tokens: int
+    end_position: int  # after those tokens
     draft_ids: Ids[int] = ()
 
     @property
@@ -40,7 +41,7 @@ class Plan:
 
     def add(self, sequence: Sequence, max_step_tokens: int) -> None:
         num_tokens = min(sequence.num_owed_tokens, max_step_tokens - self.num_tokens)
-        self.chunks.append(Chunk(sequence, num_tokens))
+        self.chunks.append(Chunk(sequence, num_tokens, sequence.num_computed_tokens + num_tokens))
         self.num_tokens += num_tokens
 
 
@@ -124,7 +125,7 @@ class Scheduler:
             self.set_aside(parent)
         self.running[place:place] = heirs
 
-    def schedule(self) -> Plan:
+    def schedule(self, may_draft: bool = True) -> Plan:
         plan = Plan()
         num_preemptions = self.num_preemptions
         while len(plan.chunks) < len(self.running) and plan.num_tokens < self._max_step_tokens:
@@ -135,13 +136,14 @@ class Scheduler:
                 self._preempt_newest()
         if self.num_preemptions == num_preemptions:
             self._admit_waiting(plan)
-        self._add_drafts(plan)
+        if may_draft:
+            self._add_drafts(plan)
         return plan
 
-    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
+    def mark_computed(self, sequence: Sequence, end_position: int) -> None:
         first_page = sequence.num_computed_tokens // self._page_tokens
-        sequence.num_computed_tokens += num_tokens
-        for index in range(first_page, sequence.num_computed_tokens // self._page_tokens):
+        sequence.num_computed_tokens = end_position
+        for index in range(first_page, end_position // self._page_tokens):
             self.pool.publish(
                 sequence.page_ids[index], sequence.page_hash(index, self._page_tokens)
             )
@@ -186,7 +188,7 @@ class Scheduler:
 
     def _add_drafts(self, plan: Plan) -> None:
         max_guesses = 0
-        if 0 < plan.num_tokens <= _MAX_ROWS_TO_DRAFT_FOR:
+        if 0 < plan.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
             spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
             max_guesses = spare_rows // len(plan.chunks)
         for chunk in plan.chunks:

@@ -80,6 +80,10 @@ class Sequence:
         self._page_hashes: list[bytes] = []
 
     @property
+    def is_removed(self) -> bool:
+        return self.task.sequences.get(self.choice) is not self
+
+    @property
     def num_owed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 

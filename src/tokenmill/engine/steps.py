@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.backends.step import PICK, Masks, Pick, Step, StepOutput
+from tokenmill.backends.step import PICK, Masks, Pick, Step, StepOutput, StepPicks, StepRows
 from tokenmill.engine.scheduler import Chunk, Plan
 from tokenmill.engine.sequence import Sequence
 from tokenmill.jobs import Score
@@ -27,8 +27,11 @@ class Outcome:
 
 
 class StepBuilder:
+    """A sequence may be removed between any two calls. It is then left out of the later ones."""
+
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
+        self._row_starts = [0]
         self._picks: list[Pick] = []
         # Per chunk: the picks that score the prompt, and those that sample.
         self._pick_ranges: list[tuple[range, range]] = []
@@ -37,41 +40,53 @@ class StepBuilder:
         self._bias_values = array("f")
 
     def build(self) -> Step:
+        return Step(**vars(self.build_rows()), **vars(self.build_picks()))
+
+    def build_rows(self) -> StepRows:
         token_ids, page_ids = array("i"), array("i")
-        row_starts, page_starts, first_positions = [0], [0], []
-        for chunk in self._plan.chunks:
+        row_starts, page_starts, first_positions = self._row_starts, [0], []
+        for chunk in self.plan.chunks:
             sequence = chunk.sequence
             first = sequence.num_computed_tokens
-            row_of_position_zero = len(token_ids) - first
-            self._pick_ranges.append(
-                (
-                    self._add_scoring_picks(chunk, row_of_position_zero),
-                    self._add_sampling_picks(chunk, row_of_position_zero),
-                )
-            )
             token_ids += sequence.token_ids[first : first + chunk.num_tokens]
             token_ids.extend(chunk.draft_ids)
             page_ids += sequence.page_ids
             first_positions.append(first)
             row_starts.append(len(token_ids))
             page_starts.append(len(page_ids))
-        return Step(
+        return StepRows(
             token_ids=np.array(token_ids, np.int32),
             row_starts=np.array(row_starts, np.int32),
             first_positions=np.array(first_positions, np.int32),
             page_starts=np.array(page_starts, np.int32),
             page_ids=np.array(page_ids, np.int32),
-            page_copies=np.array(self._plan.page_copies, np.int32),
+            page_copies=np.array(self.plan.page_copies, np.int32),
+        )
+
+    def build_picks(self) -> StepPicks:
+        for chunk, first_row in zip(self.plan.chunks, self._row_starts, strict=False):
+            scored = sampled = range(0)
+            if not chunk.sequence.is_removed:
+                row_of_position_zero = first_row - chunk.sequence.num_computed_tokens
+                scored = self._add_scoring_picks(chunk, row_of_position_zero)
+                sampled = self._add_sampling_picks(chunk, row_of_position_zero)
+            self._pick_ranges.append((scored, sampled))
+        return StepPicks(
             picks=np.array(self._picks, PICK),
             history_ids=np.array(self._history_ids, np.int32),
             bias_ids=np.array(self._bias_ids, np.int32),
             bias_values=np.array(self._bias_values, np.float32),
         )
 
+    def sampling_picks(self) -> Iterator[tuple[Chunk, range]]:
+        for chunk, (_, sampled) in zip(self.plan.chunks, self._pick_ranges, strict=True):
+            if not chunk.sequence.is_removed:
+                yield chunk, sampled
+
     def compute_masks(self) -> Masks | None:
         """For the step that was built. Only the rows of masked picks are written."""
         masks = None
-        for chunk, (_, sampled) in zip(self._plan.chunks, self._pick_ranges, strict=True):
+        for chunk, (_, sampled) in zip(self.plan.chunks, self._pick_ranges, strict=True):
             sequence, draft_ids = chunk.sequence, chunk.draft_ids
             if not (matcher := sequence.matcher):
                 continue
@@ -100,7 +115,9 @@ class StepBuilder:
                 if self._picks[i].wants_logprobs
             ]
 
-        for index, chunk in enumerate(self._plan.chunks):
+        for index, chunk in enumerate(self.plan.chunks):
+            if chunk.sequence.is_removed:
+                continue
             scored, sampled = self._pick_ranges[index]
             task = chunk.sequence.task
             num_kept = 1
@@ -121,7 +138,7 @@ class StepBuilder:
     def _add_scoring_picks(self, chunk: Chunk, row_of_position_zero: int) -> range:
         sequence, first_pick = chunk.sequence, len(self._picks)
         unscored = sequence.task.rows_to_score
-        end = min(unscored.stop, sequence.num_computed_tokens + chunk.num_tokens)
+        end = min(unscored.stop, chunk.end_position)
         for position in range(unscored.start, end):
             self._picks.append(
                 Pick(

@@ -61,7 +61,9 @@ class Card:
         """Fills the start of `into`, or a new tensor, without waiting for the card."""
         staged = self.host_buffer(words.shape, torch.int32)
         staged.numpy()[...] = words
-        target = torch.empty_like(staged, device=self.device) if into is None else into[: len(words)]
+        target = (
+            torch.empty_like(staged, device=self.device) if into is None else into[: len(words)]
+        )
         return target.copy_(staged, non_blocking=True)
 
     def download(self, words: torch.Tensor) -> Callable[[], Words]:

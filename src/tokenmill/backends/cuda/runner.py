@@ -28,7 +28,9 @@ from tokenmill.resources import format_bytes
 
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
 _NO_IDS = np.empty(0, np.int32)
-_NO_ROWS = StepRows(_NO_IDS, np.zeros(1, np.int32), _NO_IDS, np.zeros(1, np.int32), _NO_IDS, _NO_IDS)
+_NO_ROWS = StepRows(
+    _NO_IDS, np.zeros(1, np.int32), _NO_IDS, np.zeros(1, np.int32), _NO_IDS, _NO_IDS
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ class Runner:
         attention = rank.narrow(spec.attention[0])
         self._page_shape = 2, attention.num_kv_heads, PAGE_TOKENS, attention.head_size
         tile_tokens = TILE_QUERIES // (attention.num_heads // attention.num_kv_heads)
-        buckets = buckets_up_to(min(config.max_step_tokens, config.max_num_seqs * blueprint.context))
+        buckets = buckets_up_to(
+            min(config.max_step_tokens, config.max_num_seqs * blueprint.context)
+        )
         self._layouts = {
             size: Layout(size, config.max_num_seqs, blueprint.context, tile_tokens)
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
@@ -158,7 +162,9 @@ class Runner:
         ]
         if needed < free:
             cures.append("a higher --gpu-memory-utilization")
-        cures.append(f"--tensor-parallel-size {needed * self._rank.count // max(room, 1) + 1} or more")
+        cures.append(
+            f"--tensor-parallel-size {needed * self._rank.count // max(room, 1) + 1} or more"
+        )
         raise LoadError(
             f"The weights need {format_bytes(needed)} of each GPU in "
             f"{self._format_name(config.quantization)}. {self._card.name} has {format_bytes(free)} "

@@ -93,7 +93,9 @@ def plan_shards(spec: DecoderSpec, weights: DecoderWeights, rank: Rank) -> dict[
         queries, keys = rank.heads_of(attention)
         size, first_key = attention.head_size, attention.num_heads
         parts = (queries, 0), (keys, first_key), (keys, first_key + attention.num_kv_heads)
-        rows = [range((first + own.start) * size, (first + own.stop) * size) for own, first in parts]
+        rows = [
+            range((first + own.start) * size, (first + own.stop) * size) for own, first in parts
+        ]
         split_rows(layer.qkv, *rows)
         split_columns(layer.attention_output, rows[0])
         for mlp in filter(None, [layer.mlp, *(layer.experts.mlps if layer.experts else ())]):

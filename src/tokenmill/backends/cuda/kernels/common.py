@@ -1,8 +1,10 @@
 """What the kernels share, and the only places where Triton's interpreter is treated differently."""
 
+import contextlib
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -17,7 +19,8 @@ LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """The compiler may not fuse a multiply and an add: it would do so in some variants only."""
-    kernel[grid](*arguments, **options, enable_fp_fusion=False)
+    with np.errstate(all="ignore") if IS_INTERPRETED else contextlib.nullcontext():
+        kernel[grid](*arguments, **options, enable_fp_fusion=False)
 
 
 def divide_up(number: int, divisor: int) -> int:

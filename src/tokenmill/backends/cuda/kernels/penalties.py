@@ -53,7 +53,9 @@ def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjust
         ids = first + tl.arange(0, _BLOCK)
         words = tl.load(masks + ids // 32, (ids < size) & is_masked, -1)
         values = tl.load(logits + ids, ids < size)
-        tl.store(adjusted + ids, tl.where(words >> ids % 32 & 1 != 0, values, -INFINITY), ids < size)
+        tl.store(
+            adjusted + ids, tl.where(words >> ids % 32 & 1 != 0, values, -INFINITY), ids < size
+        )
     tl.debug_barrier()
 
     # An id is listed twice only to rule it out, and minus infinity wins in any order.

@@ -116,7 +116,7 @@ def _draw(row, pick, peak, BLOCK: tl.constexpr):
         total = total_weight(row, (peak, sharpness, cut, last_id, mean, farthest), BLOCK)
 
     nucleus = top_p * total
-    token_id, attempt = 0, 0
+    token_id, attempt = 0, tl.full((), 0, tl.int32)
     while total > 0:
         target = _uniform_noise(pick, attempt) * total.to(tl.float64)
         token_id = locate(row, (peak, sharpness, cut, last_id, mean, farthest), target, BLOCK)
@@ -190,5 +190,7 @@ def _list_likeliest(row, kept, count, output, BLOCK: tl.constexpr):
         is_listed = (keys > cut) | (keys == cut) & (ids <= last_id)
         entries = output + 2 * (num_listed + tl.cumsum(is_listed.to(tl.int32), 0) - 1)
         tl.store(entries, ids, is_listed)
-        tl.store(entries + 1, tl.load(row[0] + ids, is_listed).to(tl.int32, bitcast=True), is_listed)
+        tl.store(
+            entries + 1, tl.load(row[0] + ids, is_listed).to(tl.int32, bitcast=True), is_listed
+        )
         num_listed += tl.sum(is_listed.to(tl.int32))
