@@ -17,7 +17,7 @@ def mention_unused_card() -> None:
     if _DRIVER_DEVICE.exists():
         logger.warning(
             "This machine has an NVIDIA GPU, but the model runs on the CPU: the CUDA backend has "
-            "not yet been run on a GPU, so --device auto leaves it alone. Try it with --device cuda."
+            "never run on a GPU, so --device auto leaves it alone. Try it with --device cuda."
         )
 
 

@@ -3,6 +3,8 @@
 The residual stream and plain products are float32. What feeds a matmul has the weights' type.
 """
 
+from typing import TypeAlias
+
 import torch
 
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
@@ -17,7 +19,7 @@ from tokenmill.backends.cuda.store import Store
 from tokenmill.models.spec import Activation, Attention, Rope
 from tokenmill.models.weights import Experts, Matrix, Norm
 
-Rows = torch.Tensor
+Rows: TypeAlias = torch.Tensor
 
 
 class Pass:

@@ -27,6 +27,7 @@ from tokenmill.models.weights import DecoderWeights
 from tokenmill.resources import format_bytes
 
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
+_MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 _NO_IDS = np.empty(0, np.int32)
 _NO_ROWS = StepRows(
     _NO_IDS, np.zeros(1, np.int32), _NO_IDS, np.zeros(1, np.int32), _NO_IDS, _NO_IDS
@@ -63,6 +64,8 @@ class Runner:
         spec, weights, config = blueprint.spec, blueprint.weights, blueprint.config
         tensors = blueprint.open_tensors()
         self._dtype_name = config.forced_dtype or tensors.dtype_name
+        if self._dtype_name == "float32" and config.quantization != "none":
+            self._dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
         self._store = Store(card, rank, weights, plan_shards(spec, weights, rank), self._dtype_name)
         self._check_weights_fit()
 
@@ -92,12 +95,14 @@ class Runner:
         free, total = self._card.memory_bytes()
         # Twice, since the graphs and the sampler each keep a pool of their own.
         free = max(free - 2 * self._step_bytes - _DRIVER_BYTES, 0)
+        page_bytes = self._cache[:, 0].nbytes
+        free = min(free, _MAX_PAGES * page_bytes)
         return Footprint(
             card_name=self._card.name,
             weight_format=self._format_name(config.quantization),
             weight_bytes=weight_bytes,
             bytes_read_per_token=self._store.bytes_read_per_token(),
-            page_bytes=self._cache[:, 0].nbytes,
+            page_bytes=page_bytes,
             free_bytes=free,
             allowed_bytes=min(free, int(config.gpu_memory_utilization * total) - weight_bytes),
         )
@@ -179,7 +184,7 @@ def _explaining_out_of_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise LoadError(
-            "The GPU ran out of memory while the model was loading. Lower --gpu-memory-utilization, "
-            "--kv-cache-memory, --max-num-batched-tokens or --max-model-len, use --quantization "
-            "int8 or int4, or stop the other programs that use it."
+            "The GPU ran out of memory while the model was loading. Lower --kv-cache-memory, "
+            "--gpu-memory-utilization, --max-num-batched-tokens or --max-model-len, use "
+            "--quantization int8 or int4, or stop the other programs that use it."
         ) from error

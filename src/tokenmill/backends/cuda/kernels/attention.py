@@ -1,8 +1,8 @@
 """Paged attention: one kernel and one tile, for prefill and decode alike.
 
-Softmax starts afresh on each span of 256 keys, at absolute positions, and spans merge in order. In a
-large step, one program runs all of a query's spans. In a small one that would leave the card idle,
-so programs share them out and a second kernel merges them, by the same arithmetic.
+Softmax starts afresh on each span of 256 keys, at absolute positions, and spans merge in order. In
+a large step, one program runs all of a query's spans. In a small one that would leave the card
+idle, so programs share them out and a second kernel merges them, by the same arithmetic.
 """
 
 import math
@@ -73,6 +73,9 @@ def attend(
         partials = queries.new_empty(num_rows, num_heads, max_spans, size, dtype=torch.float32)
         summaries = partials.new_empty(num_rows, num_heads, max_spans, 2)  # peak and total
         num_splits = min(max_spans, max(2, _SPLIT_PROGRAMS // math.prod(grid)))
+    # Page ids are loaded a turn ahead of their keys, so each buffer of keys takes two stages.
+    buffer_bytes = 2 * keys_per_turn * vector_bytes
+    num_buffers = stages_that_fit(3, buffer_bytes, TILE_QUERIES * (vector_bytes + 256))
     launch(
         _attend,
         (*grid, num_splits),
@@ -87,9 +90,7 @@ def attend(
         PADDED=padded,
         KEYS=keys_per_turn,
         num_warps=4,
-        num_stages=stages_that_fit(
-            3, 2 * keys_per_turn * vector_bytes, TILE_QUERIES * (vector_bytes + 4 * keys_per_turn)
-        ),
+        num_stages=2 * num_buffers - 1,
     )
     if partials is not None:
         launch(

@@ -64,6 +64,32 @@ def widen_int8(codes, dtype: tl.constexpr):
 
 
 @triton.jit
+def widen_nibbles(words, NIBBLE: tl.constexpr, dtype: tl.constexpr):
+    """One nibble of each int16, as a 16-bit float. It is made the end of a power of two's bits."""
+    POWER: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
+    BITS: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
+    if IS_INTERPRETED:
+        raised = (words >> 4 * NIBBLE & 15 | BITS).to(dtype, bitcast=True)
+        return narrow(raised.to(tl.float32) - POWER, dtype)
+    else:  # the same for two words at once, which the compiler does not find by itself
+        PTX: tl.constexpr = (
+            f"shr.b32 $0, $1, {4 * NIBBLE}; lop3.b32 $0, $0, 0x000F000F, {BITS * 0x10001}, 0xEA;"
+        )
+        raised = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+        return raised.to(dtype, bitcast=True) - POWER
+
+
+@triton.jit
+def multiply_add(left, right, added):
+    """Rounded once, to their type."""
+    if IS_INTERPRETED:  # whose bfloat16 arithmetic is wrong
+        exact = left.to(tl.float32) * right.to(tl.float32) + added.to(tl.float32)
+        return narrow(exact, left.dtype)
+    else:
+        return tl.fma(left, right, added)
+
+
+@triton.jit
 def add_product(total, left, right):
     """total + left @ right, added into `total` in order along the depth."""
     if IS_INTERPRETED:  # whose bfloat16 arithmetic is wrong

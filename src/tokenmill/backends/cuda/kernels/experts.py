@@ -144,7 +144,7 @@ def combine(
     return output
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit
 def _combine(
     results, weights, residual, output, size, width, CHOICES: tl.constexpr, BLOCK: tl.constexpr
 ):

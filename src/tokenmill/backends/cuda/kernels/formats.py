@@ -1,7 +1,7 @@
 """How a matrix is stored on a card.
 
-int8 has one scale per row. int4 has a scale and an offset per group of 64 columns. The low halves
-of 64 bytes hold one group and the high halves the next, so that unpacking moves nothing.
+int8 has one scale per row. int4 has a scale and an offset per group of 64 columns. A block of two
+groups is 32 words of 16 bits, whose nth nibbles hold its nth quarter, so unpacking moves nothing.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.cuda.kernels.common import divide_up
+from tokenmill.backends.cuda.kernels.common import divide_up, multiply_add, narrow, widen_nibbles
 
 _GROUP = 64
-GROUP = tl.constexpr(_GROUP)
+INT4_BLOCK, INT4_WORDS = tl.constexpr(2 * _GROUP), tl.constexpr(_GROUP // 2)
 # Of a group's range. Clipping its extremes often serves the rest better.
 _INT4_SHARES = (1.0, 0.95, 0.9, 0.85)
 
@@ -25,7 +25,7 @@ class PackedMatrices:
 
     format: str
     depth: int
-    values: torch.Tensor  # [matrix, output, depth], or half as deep in int4
+    values: torch.Tensor  # [matrix, output, depth], or a quarter as deep in int4
     # int8: float32 [matrix, output]. int4: [matrix, group, output] of two bfloat16 in an int32.
     scales: torch.Tensor | None
     bias: torch.Tensor | None  # float32 [matrix, output]
@@ -47,7 +47,7 @@ class PackedMatrices:
 
         if format == "int4":
             num_groups = 2 * divide_up(depth, 2 * _GROUP)
-            values = empty(torch.uint8, num_outputs, num_groups * _GROUP // 2)
+            values = empty(torch.int16, num_outputs, num_groups * _GROUP // 4)
             scales = empty(torch.int32, num_groups, num_outputs)
         else:
             values = empty(getattr(torch, format), num_outputs, depth)
@@ -93,15 +93,15 @@ def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         errors.append((encode(scale, offset) * scale + offset - groups).square().sum(2))
     best = torch.stack(errors).argmin(0)[None, :, :, None].expand(1, -1, -1, 2)
     chosen = torch.stack(pairs).gather(0, best)[0]
-    codes = encode(*chosen.split(1, 2)).to(torch.uint8)
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).flatten(1), chosen.view(torch.int32)[:, :, 0].T
+    quarters = encode(*chosen.split(1, 2)).to(torch.int16).view(len(rows), -1, 4, _GROUP // 2)
+    first, second, third, fourth = quarters.unbind(2)
+    words = first | second << 4 | third << 8 | fourth << 12
+    return words.flatten(1), chosen.view(torch.int32)[:, :, 0].T
 
 
 @triton.jit
-def decode_int4(codes, pairs):
-    """[depth, output] codes of one group, with its [output] scales and offsets, as float32."""
-    scale = (pairs << 16).to(tl.float32, bitcast=True)
-    offset = (pairs & -65536).to(tl.float32, bitcast=True)
-    # The bits of 16 + code: a card converts integers far more slowly than it shifts them.
-    raised = (codes.to(tl.int32) << 19 | 0x41800000).to(tl.float32, bitcast=True)
-    return tl.fma(raised, scale[None, :], (offset - 16 * scale)[None, :])
+def decode_int4(words, pairs, NIBBLE: tl.constexpr, dtype: tl.constexpr):
+    """A quarter of a block, from [word, output] and its group's [output] scales and offsets."""
+    scale = narrow((pairs << 16).to(tl.float32, bitcast=True), dtype)
+    offset = narrow((pairs & -65536).to(tl.float32, bitcast=True), dtype)
+    return multiply_add(widen_nibbles(words, NIBBLE, dtype), scale[None, :], offset[None, :])

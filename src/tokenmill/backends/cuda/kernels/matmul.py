@@ -17,7 +17,12 @@ from tokenmill.backends.cuda.kernels.common import (
     stages_that_fit,
     widen_int8,
 )
-from tokenmill.backends.cuda.kernels.formats import GROUP, PackedMatrices, decode_int4
+from tokenmill.backends.cuda.kernels.formats import (
+    INT4_BLOCK,
+    INT4_WORDS,
+    PackedMatrices,
+    decode_int4,
+)
 from tokenmill.backends.cuda.kernels.tiles import Tile, choose_tile
 from tokenmill.models.spec import Activation
 
@@ -51,10 +56,11 @@ def matmul(
     dtype = torch.float32 if activation == "none" else rows.dtype
     output = rows.new_empty(num_rows, num_outputs // (1 + weights.is_gated), dtype=dtype)
 
-    weight_tile_bytes = tile.outputs * tile.depth * weights.values.element_size()
+    num_weights = tile.outputs * tile.depth
+    bits_per_weight = 4.5 if weights.format == "int4" else 8 * weights.values.element_size()
     stage_bytes = tile.rows * tile.depth * rows.element_size()
-    stage_bytes += weight_tile_bytes * 9 // 16 if weights.format == "int4" else weight_tile_bytes
-    decoded_bytes = 0 if weights.scales is None else weight_tile_bytes * rows.element_size()
+    stage_bytes += int(num_weights * bits_per_weight / 8)
+    decoded_bytes = 0 if weights.scales is None else num_weights * rows.element_size()
     launch(
         _matmul,
         (num_row_tiles * divide_up(num_outputs, tile.outputs),),
@@ -119,12 +125,11 @@ def _matmul(
     height = tl.minimum(tl.num_programs(0) // num_output_tiles - band * _BAND, _BAND)
     row_tile, output_tile = band * _BAND + place % height, place // height
 
-    # Past either edge, a tile computes some row or output again, and does not store it.
     if members is None:
         expert = 0
         rows = row_tile * ROWS + tl.arange(0, ROWS)
         is_row = rows < num_tokens
-        sources = tl.minimum(rows, num_tokens - 1)
+        sources = rows
     else:
         expert, first, count = _find_expert(counts, num_experts, row_tile, EXPERTS, ROWS)
         if count == 0:
@@ -133,20 +138,20 @@ def _matmul(
         rows = tl.load(members + expert * num_tokens + first + tl.arange(0, ROWS), is_row, 0)
         sources = rows // rows_per_input
     columns = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
-    own = tl.minimum(columns, num_outputs - 1)
+    own = tl.minimum(columns, num_outputs - 1)  # past the edge, the last is computed again
     stacked = expert * num_outputs + own
 
     inputs += sources.to(tl.int64)[:, None] * depth
     if FORMAT == "int4":
-        num_groups = (depth + 2 * GROUP - 1) // (2 * GROUP) * 2
-        weights += stacked.to(tl.int64)[None, :] * (num_groups * (GROUP // 2))
-        scales += expert * num_groups * num_outputs + own
+        num_blocks = (depth + INT4_BLOCK - 1) // INT4_BLOCK
+        weights += stacked.to(tl.int64)[None, :] * (num_blocks * INT4_WORDS)
+        scales += expert * 2 * num_blocks * num_outputs + own
         total = _multiply_int4(
-            inputs, weights, scales, num_outputs, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH
+            inputs, is_row, weights, scales, num_outputs, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH
         )
     else:
         weights += stacked.to(tl.int64)[None, :] * depth
-        total = _multiply(inputs, weights, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+        total = _multiply(inputs, is_row, weights, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
     if FORMAT == "int8":
         total *= tl.load(scales + stacked)[None, :]
     if bias is not None:
@@ -184,6 +189,7 @@ def _find_expert(counts, num_experts, row_tile, EXPERTS: tl.constexpr, ROWS: tl.
 @triton.jit
 def _multiply(
     inputs,
+    is_row,
     weights,
     depth,
     HAS_TAIL: tl.constexpr,
@@ -197,10 +203,10 @@ def _multiply(
     total = tl.full((ROWS, OUTPUTS), 0, ACCUMULATOR)
     for start in range(0, depth, DEPTH):
         if HAS_TAIL:
-            left = tl.load(inputs, steps[None, :] < depth - start, 0.0)
+            left = tl.load(inputs, is_row[:, None] & (steps[None, :] < depth - start), 0.0)
             right = tl.load(weights, steps[:, None] < depth - start, 0.0)
         else:
-            left, right = tl.load(inputs), tl.load(weights)
+            left, right = tl.load(inputs, is_row[:, None], 0.0), tl.load(weights)
         if right.dtype == tl.int8:
             right = widen_int8(right, left.dtype)
         total = add_product(total, left, right)
@@ -212,6 +218,7 @@ def _multiply(
 @triton.jit
 def _multiply_int4(
     inputs,
+    is_row,
     weights,
     scales,
     num_outputs,
@@ -221,24 +228,26 @@ def _multiply_int4(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    steps = tl.arange(0, GROUP)
+    steps = tl.arange(0, INT4_WORDS)
     inputs += steps[None, :]
     weights += steps[:, None]
     total = tl.full((ROWS, OUTPUTS), 0, ACCUMULATOR)
     for start in range(0, depth, DEPTH):
-        for pair in tl.static_range(0, DEPTH, 2 * GROUP):
-            # Past the end, the last groups are read again, and multiply zeros.
-            stored = tl.minimum(start + pair, depth - 1) // (2 * GROUP)
-            codes = tl.load(weights + stored * GROUP)
-            for half in tl.static_range(2):
-                first = start + pair + half * GROUP
+        for ahead in tl.static_range(0, DEPTH, INT4_BLOCK):
+            block = start // INT4_BLOCK + ahead // INT4_BLOCK
+            if HAS_TAIL:  # past the end, the last block is read again, and multiplies zeros
+                block = tl.minimum(block, (depth - 1) // INT4_BLOCK)
+            words = tl.load(weights + block * INT4_WORDS)
+            for nibble in tl.static_range(4):
+                first = start + ahead + nibble * INT4_WORDS
+                is_input = is_row[:, None]
                 if HAS_TAIL:
-                    left = tl.load(inputs + first, steps[None, :] < depth - first, 0.0)
-                else:
-                    left = tl.load(inputs + first)
-                pairs = tl.load(scales + (2 * stored + half) * num_outputs)
-                right = decode_int4(codes >> 4 * half & 15, pairs)
-                total = add_product(total, left, narrow(right, left.dtype))
+                    is_input &= steps[None, :] < depth - first
+                left = tl.load(inputs + first, is_input, 0.0)
+                if nibble % 2 == 0:
+                    pairs = tl.load(scales + (2 * block + nibble // 2) * num_outputs)
+                right = decode_int4(words, pairs, nibble, left.dtype)
+                total = add_product(total, left, right)
     return total.to(tl.float32)
 
 

@@ -64,7 +64,7 @@ def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjust
         places = first + tl.arange(0, _LISTED)
         biased = tl.load(bias_ids + places, places < bias_end, 0)
         bias = tl.load(bias_values + places, places < bias_end, 0).to(tl.float32, bitcast=True)
-        tl.atomic_add(adjusted + biased, bias, places < bias_end)
+        tl.atomic_add(adjusted + biased, bias, places < bias_end, sem="relaxed")
     _penalize(adjusted, pick, history, counts)
 
 
@@ -78,7 +78,8 @@ def _penalize(logits, pick, history, counts):
     tl.debug_barrier()
     for first in range(tl.load(pick + OUTPUT_START), end, _LISTED):
         places = first + tl.arange(0, _LISTED)
-        tl.atomic_add(counts + tl.load(history + places, places < end, 0), 2, places < end)
+        ids = tl.load(history + places, places < end, 0)
+        tl.atomic_add(counts + ids, 2, places < end, sem="relaxed")
     tl.debug_barrier()
 
     repetition = load_float(pick + REPETITION_PENALTY)
@@ -86,7 +87,7 @@ def _penalize(logits, pick, history, counts):
     for first in range(start, end, _LISTED):
         places = first + tl.arange(0, _LISTED)
         ids = tl.load(history + places, places < end, 0)
-        count = tl.atomic_xchg(counts + ids, 0, places < end)
+        count = tl.atomic_xchg(counts + ids, 0, places < end, sem="relaxed")
         is_taken = (places < end) & (count != 0)
         old = tl.load(logits + ids, is_taken, 0.0)
         new = tl.where(old > 0, tl.div_rn(old, repetition), old * repetition)

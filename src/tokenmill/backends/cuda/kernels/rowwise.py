@@ -110,7 +110,7 @@ def add_up(
     return output
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit
 def _add_up(terms, residual, output, factor, size, TERMS: tl.constexpr, BLOCK: tl.constexpr):
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     is_inside = places < size

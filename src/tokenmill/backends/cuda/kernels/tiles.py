@@ -44,10 +44,10 @@ TILES: dict[str, tuple[Tile, ...]] = {
         Tile(64, 64, 128, 4, 4),
         Tile(32, 32, 256, 4, 4),
         Tile(16, 64, 256, 4, 4),
-        Tile(16, 32, 512, 4, 5),
+        Tile(16, 32, 256, 4, 6),
     ),
 }
-# About one for each multiprocessor. The interpreter runs programs in turn, so there fewer is better.
+# About one for each multiprocessor. The interpreter runs programs in turn, so it wants few.
 _ENOUGH_PROGRAMS = 1 if IS_INTERPRETED else 120
 
 
