@@ -30,6 +30,7 @@ from benchmarks.common import (
 )
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.config import ModelConfig, ServerConfig
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
@@ -216,6 +217,7 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
         Path(folder, "config.json").write_text(json.dumps(config))
         loaded = load_engine(ModelConfig(model=folder, load_format="dummy", threads=1))
     loaded.model.close()
+    assert isinstance(loaded.backend, CpuBackend)
     loaded.backend.allocate_pages(num_cached_pages)
     core = EngineCore(loaded.backend, max_num_seqs=16, max_step_tokens=256)
 

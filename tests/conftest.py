@@ -1,9 +1,13 @@
+import os
+
 import hypothesis
 import pytest
 
 from tests.support import checkpoints, servers
 from tokenmill import LLM
 
+# Triton reads it on import. `make test-gpu` leaves this file out.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.checkpoints import SMOLLM
-from tests.support.scoring import KERNEL_SETS, random_ids
+from tests.support.kernel_sets import KERNEL_SETS
+from tests.support.scoring import random_ids
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine.capacity import Capacity
 from tokenmill.engine.drafts import LookupDrafter

@@ -115,6 +115,8 @@ def _load_decoder(
 
     backend: CpuBackend | CudaBackend
     if config.device == "cuda":
+        if room:
+            room.reserve(0, gpu_share=config.gpu_memory_utilization)
         backend, capacity = _load_on_cards(config, checkpoint, spec, weights, context)
     else:
         backend, capacity = _load_on_cpu(config, tensors, spec, weights, context, room)

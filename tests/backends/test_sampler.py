@@ -1,13 +1,12 @@
 """The native sampler against a slow twin, on logits that the test dictates."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scoring import KERNEL_SETS
+from tests.support.kernel_sets import KERNEL_SETS
+from tests.support.sampling import assert_follows, draws, slow_probabilities
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.backend import DeferredStep
 from tokenmill.backends.step import PICK, Pick, Step
@@ -55,40 +54,6 @@ def sample(
         bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)
         masks = np.tile(np.packbits(bits, bitorder="little").view(np.uint32), (len(picks), 1))
     return DeferredStep(program, Step(**fields | (changes or {}))).result(masks)
-
-
-def slow_probabilities(logits, pick, history=(), bias=None):
-    logits = np.array(logits, np.float64)
-    for token_id, value in (bias or {}).items():
-        logits[token_id] += value
-    for token_id in set(history):
-        is_positive = logits[token_id] > 0
-        logits[token_id] *= pick.repetition_penalty ** (-1 if is_positive else 1)
-    for token_id, count in Counter(history[pick.output_start :]).items():
-        logits[token_id] -= pick.frequency_penalty * count + pick.presence_penalty
-    order = np.argsort(-logits, kind="stable")
-    weights = np.exp((logits[order] - logits.max()) / pick.temperature)
-    weights[weights < pick.min_p] = 0
-    weights[pick.top_k or len(weights) :] = 0
-    weights[np.cumsum(weights) - weights >= pick.top_p * weights.sum()] = 0
-    if pick.typical_p < 1:
-        kept = weights[weights > 0] / weights.sum()
-        distances = np.abs(np.log(kept) - kept @ np.log(kept))
-        nearest = np.argsort(distances)
-        farthest = distances[nearest[(np.cumsum(kept[nearest]) < pick.typical_p).sum()]]
-        weights[np.flatnonzero(distances > farthest)] = 0
-    return (weights / weights.sum())[np.argsort(order)]
-
-
-def draws(pick, count, counter="position"):
-    return [pick._replace(**{counter: value}) for value in range(count)]
-
-
-def assert_follows(token_ids, probabilities):
-    counts = np.bincount(token_ids, minlength=len(probabilities))
-    assert not counts[probabilities == 0].any()
-    expected = probabilities * len(token_ids)
-    assert (np.abs(counts - expected) <= 5 * np.sqrt(expected) + 3).all()
 
 
 @settings(max_examples=60)

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from tests.support.checkpoints import GPT2, SMOLLM, copy_with, make_tiny, save_tiny
+from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.scoring import (
-    KERNEL_SETS,
     TOKEN_IDS,
     model_scores,
     oracle_scores,

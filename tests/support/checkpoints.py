@@ -25,7 +25,7 @@ def make_tiny(name, **changes):
     ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(ids | TINY[name] | changes))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     biases = [item for item in model.named_buffers() if item[0].endswith("correction_bias")]
     with torch.no_grad():
         for key, weight in [*model.named_parameters(), *biases]:

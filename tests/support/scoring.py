@@ -6,9 +6,6 @@ import numpy as np
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.cpu import _native
-
-KERNEL_SETS = _native.usable_kernel_sets()
 
 
 def random_ids(length, seed=0):

@@ -73,7 +73,8 @@ class _OwnRunner:
     """As `Workers`, for a single card."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self._runner: Runner | None = Runner(open_card(0), Rank(), blueprint)
+        self._card = open_card(0)
+        self._runner: Runner | None = Runner(self._card, Rank(), blueprint)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)
@@ -89,6 +90,7 @@ class _OwnRunner:
         if self._runner:
             self._runner.close()
         self._runner = None
+        self._card.give_back_memory()
 
 
 def _check_attention(spec: DecoderSpec) -> None:

@@ -1,5 +1,6 @@
 """A GPU's memory, transfers and graphs. Under Triton's interpreter, the host stands in for it."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -12,8 +13,10 @@ from tokenmill.resources import available_memory_bytes
 
 Words = NDArray[np.int32]
 
-_BANDWIDTH_TEST_BYTES = 2**30
 _BANDWIDTH_TEST_COPIES = 20
+# Models load on several threads. While one records a graph, no other may record one, wait for the
+# whole card or give memory back to it.
+_WHOLE_CARD = threading.Lock()
 
 
 class Card:
@@ -23,19 +26,24 @@ class Card:
         torch.cuda.set_device(index)
         self.device = torch.device("cuda", index)
         self.name: str = torch.cuda.get_device_name(index)
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def give_back_memory(self) -> None:
+        with _WHOLE_CARD:
+            torch.cuda.empty_cache()
 
     def memory_bytes(self) -> tuple[int, int]:
         """What is free, and the total."""
-        torch.cuda.empty_cache()
+        self.give_back_memory()
         free, total = torch.cuda.mem_get_info(self.device)
         return free, total
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        torch.cuda.synchronize()
-        return int(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+        with _WHOLE_CARD:
+            torch.cuda.reset_peak_memory_stats()
+            work()
+            torch.cuda.synchronize()
+            return int(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """torch does not reuse its memory until the copies that were queued on it are over."""
@@ -52,7 +60,7 @@ class Card:
         """Returns a function that queues `work`. Graphs share memory, so it may keep no tensor."""
         graph = torch.cuda.CUDAGraph()
         # NCCL has a thread that queries events meanwhile.
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+        with _WHOLE_CARD, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             work()
         replay: Callable[[], None] = graph.replay
         return replay
@@ -77,9 +85,9 @@ class Card:
 
         return read
 
-    def measure_copy_bandwidth(self) -> float:
+    def measure_copy_bandwidth(self, max_bytes: int = 2**30) -> float:
         """Bytes per second, read plus written."""
-        size = min(_BANDWIDTH_TEST_BYTES, self.memory_bytes()[0] // 4)
+        size = min(max_bytes, self.memory_bytes()[0] // 4)
         source = torch.zeros(size // 4, device=self.device)
         target = source.clone()
         self.mark()()
@@ -91,6 +99,8 @@ class Card:
 
 
 class HostCard(Card):
+    """Nothing is compiled under the interpreter, so there is nothing to rehearse or record."""
+
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.name = "Triton's interpreter"

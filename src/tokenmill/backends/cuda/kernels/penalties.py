@@ -48,14 +48,13 @@ def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjust
     adjusted += index * size
     masks += index * ((size + 31) // 32)
 
-    is_masked = tl.load(pick + IS_MASKED) != 0
+    masked_size = tl.where(tl.load(pick + IS_MASKED) != 0, size, 0)
     for first in range(0, size, _BLOCK):
         ids = first + tl.arange(0, _BLOCK)
-        words = tl.load(masks + ids // 32, (ids < size) & is_masked, -1)
+        words = tl.load(masks + ids // 32, ids < masked_size, -1)
         values = tl.load(logits + ids, ids < size)
-        tl.store(
-            adjusted + ids, tl.where(words >> ids % 32 & 1 != 0, values, -INFINITY), ids < size
-        )
+        is_allowed = words >> ids % 32 & 1 != 0
+        tl.store(adjusted + ids, tl.where(is_allowed, values, -INFINITY), ids < size)
     tl.debug_barrier()
 
     # An id is listed twice only to rule it out, and minus infinity wins in any order.

@@ -1,0 +1,1 @@
+"""The CUDA backend against its targets, with dummy weights. docs/gpu.md gives the method."""

@@ -1,0 +1,135 @@
+"""The KV cache and attention, against torch in float64."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
+from tokenmill.backends.cuda.kernels.attention import MAX_ROWS_TO_SPLIT, TILE_QUERIES, attend
+from tokenmill.backends.cuda.kernels.cache import copy_pages, rotate_and_store
+from tokenmill.backends.cuda.layout import Layout, bucket_for, buckets_up_to
+from tokenmill.backends.step import StepRows
+from tokenmill.models.spec import Attention, Rope
+
+PLAIN = Attention(num_heads=3, num_kv_heads=1, head_size=22, scale=0.3)
+LAYERS = {
+    "plain": PLAIN,
+    "window": replace(PLAIN, window=270),
+    "capped and sloped": replace(
+        PLAIN, num_heads=2, num_kv_heads=2, window=45, soft_cap=2, alibi_slopes=(0.1, 0.01)
+    ),
+    "llama": replace(PLAIN, num_heads=8, num_kv_heads=2, head_size=128, scale=0.09),
+    "small llama": replace(PLAIN, num_heads=4, head_size=64),
+    "gemma": replace(PLAIN, num_heads=2, head_size=256, scale=0.06),
+}
+LENGTH, NUM_PAGES = 530, 40  # three spans
+PAGE_IDS = np.random.default_rng(0).permutation(NUM_PAGES)[:34]
+
+
+def slow_attention(queries, keys, values, positions, layer):
+    group = layer.num_heads // layer.num_kv_heads
+    keys, values = (part.double().repeat_interleave(group, 1) for part in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * layer.scale
+    distances = positions[:, None] - torch.arange(len(keys), device=DEVICE)
+    if layer.soft_cap:
+        scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
+    for head, slope in enumerate(layer.alibi_slopes):
+        scores[head] -= slope * distances
+    scores[:, (distances < 0) | (distances >= (layer.window or LENGTH))] = -math.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values).flatten(1)
+
+
+def paging_for(chunks, layer):
+    """Each chunk is a range of positions, and passes for a sequence of its own."""
+    num_rows = sum(map(len, chunks))
+    tile_tokens = TILE_QUERIES // (layer.num_heads // layer.num_kv_heads)
+    layout = Layout(bucket_for(num_rows), len(chunks), LENGTH, tile_tokens)
+    rows = StepRows(
+        token_ids=np.zeros(num_rows),
+        row_starts=np.cumsum([0, *map(len, chunks)]),
+        first_positions=np.array([chunk.start for chunk in chunks]),
+        page_starts=np.arange(len(chunks) + 1) * len(PAGE_IDS),
+        page_ids=np.tile(PAGE_IDS, len(chunks)),
+        page_copies=np.empty(0),
+    )
+    return layout.view(ints(layout.encode(rows))).paging
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    cases(
+        zip(LAYERS, [torch.bfloat16, torch.float32, torch.float16], strict=False),
+        [(name, getattr(torch, d)) for name in LAYERS for d in ("bfloat16", "float16", "float32")],
+    ),
+)
+def test_prefill_and_decode_give_the_same_right_bits(name, dtype):
+    layer = LAYERS[name]
+    queries = noise(LENGTH, layer.num_heads, layer.head_size, dtype=dtype)
+    pairs = noise(LENGTH, 2, layer.num_kv_heads, layer.head_size, dtype=dtype)
+    slopes = torch.tensor(layer.alibi_slopes, device=DEVICE) if layer.alibi_slopes else None
+    # Whatever has not been written is poison.
+    cache = pairs.new_full((NUM_PAGES, 2, layer.num_kv_heads, 16, layer.head_size), math.nan)
+    places = torch.arange(LENGTH, device=DEVICE)
+    cache[ints(PAGE_IDS)[places // 16], :, :, places % 16] = pairs
+
+    def run(*chunks):
+        paging, positions = paging_for(chunks, layer), [p for chunk in chunks for p in chunk]
+        output = attend(queries[paging.positions], cache, paging, layer, slopes)
+        return dict(zip(positions, output, strict=False))
+
+    prefilled = run(range(5), range(245, 270), range(508, LENGTH))
+    assert len(prefilled) > MAX_ROWS_TO_SPLIT
+    positions = ints(list(prefilled))
+    exact = slow_attention(queries[positions], *pairs.unbind(1), positions, layer)
+    # The weights are rounded to the cache's type before they meet the values.
+    tolerance = max(torch.finfo(dtype).eps / 2, 2e-5)
+    assert_close(torch.stack(list(prefilled.values())), exact, tolerance)
+
+    decoded = run(range(1), range(254, 258), range(LENGTH - 1, LENGTH))
+    assert all(row.equal(prefilled[position]) for position, row in decoded.items())
+
+
+@pytest.mark.parametrize("has_norms", [False, True])
+@pytest.mark.parametrize("rope", [None, Rope((1,) * 8), Rope((1,) * 11, has_adjacent_pairs=True)])
+def test_rotate_and_store(rope, has_norms):
+    layer = replace(PLAIN, num_heads=4, num_kv_heads=2, rope=rope, log_scaling_start=20)
+    qkv, norms = noise(9, 8, 22), noise(2, 22) if has_norms else None
+    positions, slots = ints(range(0, 90, 10)), ints([47, 0, 1, 17, 16, 15, 33, 20, -1])
+    cache = torch.zeros(3, 2, 2, 16, 22, dtype=torch.bfloat16, device=DEVICE)
+
+    exact, angles = qkv.double(), None
+    if has_norms:
+        exact[:, :6] = torch.nn.functional.rms_norm(exact[:, :6], [22], eps=0.1)
+        exact[:, :6] *= norms[[0, 0, 0, 0, 1, 1]]
+    if rope:
+        count = len(rope.frequencies)
+        angles = noise(9, 2 * count)
+        halves = slice(count), slice(count, 2 * count)
+        first, second = (slice(0, 22, 2), slice(1, 22, 2)) if rope.has_adjacent_pairs else halves
+        turned = torch.complex(exact[:, :6, first], exact[:, :6, second])
+        turned *= torch.complex(*angles.double()[:, None].split(count, 2))
+        exact[:, :6, first], exact[:, :6, second] = turned.real, turned.imag
+    exact[:, :4] *= ((positions + 1).log() / math.log(20)).clamp(min=1)[:, None, None]
+    exact_cache = torch.zeros_like(cache, dtype=torch.float64)
+    exact_cache[slots[:8] // 16, :, :, slots[:8] % 16] = exact[:8, 4:].unflatten(1, (2, 2))
+
+    queries = rotate_and_store(qkv.flatten(1), angles, positions, slots, cache, layer, norms, 0.1)
+    assert_close(queries, exact[:, :4])
+    assert_close(cache, exact_cache)
+
+
+def test_pages_are_copied_in_order():
+    cache = noise(2, 5, 2, 3, 16, 22, dtype=torch.bfloat16)
+    expected = cache[:, [0, 0, 0, 4, 4]]
+    copy_pages(cache, ints([0, 2, 2, 1, 4, 3]))
+    assert cache.equal(expected)
+
+
+def test_every_size_has_a_graph_that_is_not_much_larger():
+    buckets = buckets_up_to(8192)
+    for size in range(1, 8193):
+        assert bucket_for(size) in buckets
+        assert size <= bucket_for(size) <= max(32, 1.5 * size)

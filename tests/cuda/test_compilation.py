@@ -1,0 +1,107 @@
+"""What the compiler makes of the kernels. It needs no card."""
+
+import itertools
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3
+from tests.support.compiling import SHARED_BYTES, compile_model, compile_tile
+from tests.support.cuda import RUNS_ALL_CASES, cases
+from tests.support.tiny_configs import TINY, VOCAB_SIZE
+from tokenmill.backends.cuda.kernels.tiles import TILES
+
+_SHALLOW = {"num_hidden_layers": 1}
+_EXPERTS = {"n_routed_experts": 128, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 0}
+MODELS = {
+    # It uses every kernel.
+    "experts": LLAMA_8B
+    | _SHALLOW
+    | _EXPERTS
+    | {"model_type": "glm4_moe", "use_qk_norm": True, "moe_intermediate_size": 1408},
+    "llama-8b": LLAMA_8B | _SHALLOW,
+    "llama-1b": LLAMA_1B | _SHALLOW,
+    "qwen3": QWEN3 | _SHALLOW,
+    "gemma2": {"model_type": "gemma2", "num_hidden_layers": 2, "dtype": "bfloat16"},
+    "gpt2": {"model_type": "gpt2", "n_layer": 1},
+    "awkward": TINY["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "dtype": "float16"},
+}
+
+
+@pytest.fixture(scope="module")
+def in_compiler():
+    """Calls a function in a process where Triton compiles."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        yield lambda *call: pool.submit(*call).result()
+
+
+def check_any(kernel, capability):
+    assert kernel.shared_bytes <= SHARED_BYTES[capability], (kernel.name, kernel.options)
+    assert not re.search(r"(atom|red)\S*\.add\S*\.f\d", kernel.ptx) or kernel.name == "_adjust"
+
+
+def check_depth_order(kernel):
+    """A thread may hold up to 4 neighbours. With more, an instruction's 16 terms are others."""
+    widths = set(re.findall(r"kWidth = (\d+)", kernel.gpu_ir))
+    assert widths <= {"4" if kernel.options["FORMAT"] == "int8" else "2"}
+    assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", kernel.ptx)) == {"16"}
+
+
+@pytest.mark.parametrize("capability", cases([80, 90], SHARED_BYTES))
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    cases(
+        [(format, torch.bfloat16) for format in ("bfloat16", "int8", "int4")],
+        [(format, torch.float16) for format in ("float16", "int8", "int4")],
+    ),
+)
+def test_tiles(in_compiler, capability, format, dtype):
+    tiles = TILES[format]
+    for tile in cases([tiles[0], tiles[-1]], tiles):
+        kernel = in_compiler(compile_tile, capability, format, dtype, tile)
+        check_any(kernel, capability)
+        check_depth_order(kernel)
+        assert "cp.async" in kernel.ptx  # loads run ahead
+        assert not kernel.spilled_bytes or tile.rows > 64
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "quantization"),
+    cases(
+        [(80, "experts", "none"), (90, "experts", "none")],
+        [
+            *itertools.product([90], MODELS, ["none"]),
+            *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"]),
+            *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"]),
+        ],
+    ),
+)
+def test_a_model_compiles_all_it_needs_while_loading(in_compiler, capability, name, quantization):
+    settings = {"quantization": quantization, "max_model_len": 600}
+    settings["max_num_batched_tokens"] = 2048 if RUNS_ALL_CASES else 33
+    loaded, late = in_compiler(compile_model, capability, MODELS[name], settings)
+    assert [(kernel.name, kernel.options) for kernel in late] == []
+    for kernel in loaded:
+        check_any(kernel, capability)
+
+    # How a row's sum is grouped follows from its layout. Nothing in softmax may be fused.
+    prefill, decode = (kernel for kernel in loaded if kernel.name == "_attend")
+    assert summed_layout(prefill) == summed_layout(decode)
+    (merge,) = (kernel for kernel in loaded if kernel.name == "_merge_spans")
+    assert "fma.rn.f32" not in merge.ptx
+    if name != "gpt2":  # whose products are float32
+        assert "fma.rn.f32" not in prefill.ptx + decode.ptx
+    if capability == 90 and name in ("experts", "llama-8b", "llama-1b", "qwen3"):
+        assert not decode.spilled_bytes
+
+
+def summed_layout(kernel):
+    name = re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\)", kernel.gpu_ir)[-1]
+    return re.search(f"{name} = (.*)", kernel.gpu_ir)[1]

@@ -1,0 +1,122 @@
+"""The contract: the same tokens and logprobs, bit for bit, under every condition.
+
+Under the interpreter this checks the scheme. Only a card can show that its arithmetic keeps to it.
+"""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.checkpoints import make_tiny
+from tests.support.cuda import IS_INTERPRETED, cases, load
+from tests.support.scoring import random_ids
+from tests.support.tiny_configs import FAMILIES
+from tokenmill import SamplingParams
+from tokenmill.engine.capacity import Capacity
+from tokenmill.engine.drafts import LookupDrafter
+from tokenmill.engine.scheduler import Scheduler
+
+COMMON = SamplingParams(max_tokens=4 if IS_INTERPRETED else 24, logprobs=0, ignore_eos=True)
+GREEDY = replace(COMMON, temperature=0)
+SEEDED = replace(COMMON, temperature=0.9, seed=0, top_p=0.9, n=2, logprobs=1)
+# The bias makes the output repeat the prompt's end, so it is drafted, until the penalty breaks it.
+PENALIZED = replace(GREEDY, logit_bias={5: 100, 6: 50}, frequency_penalty=2, presence_penalty=2)
+PROMPTS = [random_ids(254), random_ids(15, seed=1), [5, 5, 5, 5, 5, 7, 5, 5, 5]]
+PARAMS = [GREEDY, SEEDED, PENALIZED]
+
+MODELS = {name: (name, {}) for name in FAMILIES} | {
+    "narrow": ("llama", {"num_attention_heads": 1, "num_hidden_layers": 1}),
+    # Wide enough that a card uses other tiles for other numbers of rows.
+    "wide": (
+        "llama",
+        {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32_000}
+        | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+    ),
+}
+FORMATS = [
+    {},
+    {"dtype": "float16"},
+    {"dtype": "float32"},
+    {"quantization": "int8"},
+    {"quantization": "int4"},
+]
+SETUPS = [("narrow", 0)]
+if IS_INTERPRETED:
+    SETUPS = cases(SETUPS, [("gemma2", 1), ("qwen3_moe", 4)])
+else:
+    SETUPS += [(name, 0) for name in FAMILIES] + [("wide", i) for i in range(len(FORMATS))]
+
+
+def outputs(llm, prompts, params):
+    with llm:
+        return [result.outputs for result in llm.generate(prompts, params)]
+
+
+def alone(llm):
+    with llm:
+        return [llm.generate([p], own)[0].outputs for p, own in zip(PROMPTS, PARAMS, strict=True)]
+
+
+def spy(owner, name):
+    """So that a test can show that its condition really arose."""
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+@pytest.fixture(
+    scope="module", params=SETUPS, ids=lambda s: "-".join([s[0], *FORMATS[s[1]].values()])
+)
+def setup(request, tmp_path_factory):
+    (name, changes), format = MODELS[request.param[0]], FORMATS[request.param[1]]
+    folder = tmp_path_factory.mktemp("exact")
+    make_tiny(name, **changes).to(torch.bfloat16).save_pretrained(folder)
+
+    def load_own(**settings):
+        return load(folder, max_model_len=300, **format, **settings)
+
+    return load_own, alone(load_own())
+
+
+@pytest.mark.parametrize("budget", [100] if IS_INTERPRETED else [1, 5, 37, 100, 2048])
+def test_in_a_crowd_however_the_prompts_are_chunked(setup, budget):
+    load, expected = setup
+    others = [random_ids(3 + 7 * seed, seed + 10) for seed in range(1 if IS_INTERPRETED else 40)]
+    params = [GREEDY] * len(others) + PARAMS
+    assert outputs(load(max_num_batched_tokens=budget), others + PROMPTS, params)[-3:] == expected
+
+
+def test_from_the_prefix_cache(setup):
+    load, expected = setup
+    with load() as llm:
+        llm.generate([PROMPTS[0][:245] + random_ids(20, seed=5)], replace(GREEDY, max_tokens=1))
+        (result,) = llm.generate([PROMPTS[0]], GREEDY)
+    assert (result.num_cached_tokens, result.outputs) == (240, expected[0])
+
+
+def test_after_preemption(setup):
+    load, expected = setup
+    with (
+        spy(Scheduler, "_preempt_newest") as preempt,
+        mock.patch("tokenmill.loader.plan_capacity", lambda *_: Capacity(3, 48)),
+    ):
+        # The three sequences have a page each, until two of them need another.
+        assert outputs(load(), PROMPTS[:0:-1], PARAMS[:0:-1]) == expected[:0:-1]
+    assert preempt.called
+
+
+def test_with_speculation(setup):
+    load, expected = setup
+    with spy(LookupDrafter, "record") as record:
+        assert outputs(load(speculation="lookup"), PROMPTS[2:], PARAMS[2:]) == expected[2:]
+    assert any(call.args[2] for call in record.call_args_list)  # some were accepted
+
+
+def test_scoring_the_output_gives_the_logprobs_it_was_made_with(setup):
+    load, expected = setup
+    with load() as llm:
+        for index in [2] if IS_INTERPRETED else range(3):
+            prompt, choice = PROMPTS[index], expected[index][-1]
+            scoring = SamplingParams(max_tokens=0, prompt_logprobs=PARAMS[index].logprobs)
+            (result,) = llm.generate([prompt + choice.token_ids], scoring)
+            assert result.prompt_logprobs[len(prompt) :] == choice.logprobs

@@ -1,0 +1,57 @@
+"""Tiny models through the whole backend, against transformers."""
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import make_tiny
+from tests.support.cuda import RUNS_ALL_CASES, cases, load
+from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
+from tests.support.tiny_configs import TINY
+from tokenmill import LLM, SamplingParams
+
+# Between them, these use every op and every option of one.
+VARIED = ["opt-350m", "gemma2", "glm4_moe", "qwen3", "granite", "phi3"]
+
+
+def errors(folder, name, text, **settings):
+    with load(folder, **settings) as llm:
+        return np.abs(our_scores(llm, text) - model_scores(make_tiny(name), text))
+
+
+@pytest.mark.parametrize("name", cases(VARIED, [*TINY, "chatglm", "qwen", "xverse"]))
+def test_scores(tiny, name):
+    # Phi-3 and Qwen choose their rope by the context, where transformers goes by the text.
+    text = TOKEN_IDS[: (199 if name == "qwen" else 300) if RUNS_ALL_CASES else 12]
+    context = {"max_model_len": len(text) + 1} if name == "phi3" else {}
+    assert errors(tiny(name), name, text, dtype="float32", **context).max() < 0.001
+
+
+@pytest.mark.parametrize("name", cases(["llama"], ["gpt2", "gemma2", "glm4_moe"]))
+@pytest.mark.parametrize(
+    ("format", "most_error"),
+    [
+        ({"dtype": "bfloat16"}, 0.03),
+        ({"dtype": "float16"}, 0.004),
+        ({"quantization": "int8", "dtype": "float32"}, 0.05),
+        ({"quantization": "int4"}, 0.4),
+    ],
+    ids=["bfloat16", "float16", "int8", "int4"],
+)
+def test_smaller_formats(tiny, name, format, most_error):
+    text = TOKEN_IDS[: 60 if RUNS_ALL_CASES else 12]
+    assert 0 < np.median(errors(tiny(name), name, text, **format)) < most_error
+
+
+def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(tiny):
+    """With Baichuan, whose ALiBi has no equivalent in transformers."""
+    pytest.importorskip("tokenmill.backends.cpu._native")
+    params = SamplingParams(max_tokens=2, n=4, seed=3, top_p=0.7, logprobs=0)
+
+    def generate(llm):
+        with llm:
+            choices = llm.generate([TOKEN_IDS[:20]], params)[0].outputs
+        return [c.token_ids for c in choices], [c.cumulative_logprob for c in choices]
+
+    token_ids, logprobs = generate(LLM(tiny("baichuan"), dtype="float32"))
+    expected = token_ids, pytest.approx(logprobs, abs=0.001)
+    assert generate(load(tiny("baichuan"), dtype="float32")) == expected

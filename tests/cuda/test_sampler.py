@@ -1,0 +1,127 @@
+"""The sampler's kernels against a slow twin, on logits that the test dictates."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.cuda import DEVICE, RUNS_ALL_CASES
+from tests.support.sampling import draws, slow_probabilities
+from tokenmill.backends.cuda import sampler
+from tokenmill.backends.cuda.card import open_card
+from tokenmill.backends.cuda.sharding import Rank
+from tokenmill.backends.step import PICK, Pick, StepPicks
+
+
+def sample(logits, picks, history=(), bias=None, allowed=None):
+    """`allowed` has a list of ids for each pick."""
+    row, bias = torch.tensor(np.float32(logits), device=DEVICE), bias or {}
+    tested = sampler.Sampler(open_card(0), Rank(), len(row), row.new_empty(len(picks), 1))
+    tested._compute_logits = lambda row_ids: row.repeat(len(row_ids), 1)
+    shared = {"history_end": len(history), "bias_end": len(bias), "is_masked": allowed is not None}
+    step = StepPicks(
+        np.array([pick._replace(**shared) for pick in picks], PICK),
+        np.array(history, np.int32),
+        np.array(list(bias), np.int32),
+        np.array(list(bias.values()), np.float32),
+    )
+    masks = None
+    if allowed is not None:
+        bits = [np.isin(np.arange(-(-len(row) // 32) * 32), own) for own in allowed]
+        masks = np.packbits(bits, axis=1, bitorder="little").view(np.uint32)
+    output = tested.run(step, masks)()
+    assert tested.picked_ids.tolist() == output.token_ids.tolist()
+    return output
+
+
+def mix(bits):
+    bits = (bits + 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31
+
+
+def slow_draw(logits, pick, history, bias):
+    """Draws by the cumulative weights. Outside the nucleus, it draws again among the likelier."""
+    allowed = slow_probabilities(logits, pick, history, bias)
+    weights = slow_probabilities(logits, pick._replace(top_p=1), history, bias)
+    weights = allowed if pick.typical_p < 1 else weights
+    ranks = np.argsort(np.argsort(-weights, kind="stable"))
+    stream = mix(mix(pick.seed) ^ mix(~(pick.choice << 32 | pick.position)))
+    for attempt in itertools.count():
+        target = (mix(stream + attempt) >> 11) / 2**53 * weights.sum()
+        token_id = np.searchsorted(np.cumsum(weights), target, side="right")
+        if allowed[token_id]:
+            return token_id
+        weights[ranks >= ranks[token_id]] = 0
+    raise AssertionError
+
+
+@pytest.mark.parametrize("seed", range(150 if RUNS_ALL_CASES else 16))
+def test_draws_are_the_slow_twins(seed):
+    generator = random.Random(seed)
+    choose = generator.choice
+    pick = Pick(
+        seed=generator.getrandbits(64),
+        choice=choose([0, 5]),
+        temperature=choose([0.3, 1.0, 2.0]),
+        top_p=choose([1.0, 0.937, 0.513, 1e-9]),
+        top_k=choose([0, 0, 7, 500]),
+        min_p=choose([0.0, 0.0, 0.03, 0.4]),
+        typical_p=choose([1.0, 1.0, 0.871, 0.313]),
+        repetition_penalty=choose([1.0, 2.0, 0.5]),
+        frequency_penalty=choose([0.0, 0.75, -0.25]),
+        presence_penalty=choose([0.0, 1.5]),
+        output_start=4,
+    )
+    history = generator.choices(range(12), k=choose([4, 12]))
+    bias = {generator.randrange(12): value for value in (-100.0, -1.0, 3.0)}
+    # In quarters, so that there are many ties.
+    logits = np.round(np.random.default_rng(seed).normal(0, 2, choose([12, 200, 4500])) * 4) / 4
+    logits[:12] += 2
+    picks = draws(pick, 2)
+    expected = [slow_draw(logits, pick, history, bias) for pick in picks]
+    assert sample(logits, picks, history, bias).token_ids.tolist() == expected
+
+
+def test_a_long_history_is_counted_whole():
+    pick = Pick(frequency_penalty=1, output_start=2)
+    history = [2, 2] + [0, 1] * 1100 + [0]
+    assert sample([2000.5, 2000, 899.75], [pick], history).token_ids.tolist() == [1]
+    assert sample([2000.5, 2000, 900.25], [pick], history).token_ids.tolist() == [2]
+
+
+def test_logprobs_are_raw_and_ties_go_to_the_lower_id():
+    logits = np.zeros(5000)
+    logits[[4500, 70, 3]] = 4, 4, 2
+    pick = Pick(wants_logprobs=True, num_top=4)
+    picks = [pick, pick._replace(is_given=True, given_id=4500, num_top=1)]
+    output = sample(logits, picks, bias={9: 50, 4100: 50})
+    logprobs = logits - np.log(np.exp(logits).sum())
+    assert output.token_ids.tolist() == [9, 4500]
+    assert output.ranks.tolist() == [12, 2]
+    assert output.top_ids[0].tolist() == [70, 4500, 3, 0]
+    assert output.top_ids[1, 0] == 70
+    np.testing.assert_allclose(output.logprobs, logprobs[[9, 4500]], atol=2e-6)
+    np.testing.assert_allclose(output.top_logprobs[0], logprobs[[70, 4500, 3, 0]], atol=2e-6)
+
+
+def test_each_pick_has_its_own_mask_which_outranks_the_bias(monkeypatch):
+    monkeypatch.setattr(sampler, "MAX_LOGIT_ROWS", 2)
+    output = sample([0] * 70, [Pick(temperature=1)] * 3, bias={5: 100}, allowed=[[31], [32], [69]])
+    assert output.token_ids.tolist() == [31, 32, 69]
+
+
+def test_nothing_to_pick_is_reported():
+    picks = [Pick(), Pick(temperature=1), Pick(is_given=True, wants_logprobs=True)]
+    assert np.isnan(sample([0, np.nan, 1], picks).logprobs).all()
+    assert np.isnan(sample([0, 1], [Pick()], allowed=[[]]).logprobs).all()
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e-40, 1e6])
+def test_extreme_penalties_still_pick(penalty):
+    pick = Pick(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
+    output = sample([5, 0, -5, 1], [pick], history=[0, 1, 2])
+    assert (output.token_ids[0], output.logprobs[0]) == (0 if penalty < 1 else 3, 0)

@@ -1,0 +1,104 @@
+"""A model split over two workers: gloo under the interpreter, and NCCL on cards."""
+
+import contextlib
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from tests.support.checkpoints import make_tiny
+from tests.support.cuda import IS_INTERPRETED, SETTINGS, cases, load
+from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
+from tokenmill import LoadError, SamplingParams
+from tokenmill.backends.cuda.sharding import Rank, plan_shards
+from tokenmill.checkpoints.tensors import RandomTensors
+from tokenmill.errors import EngineStoppedError
+from tokenmill.models.families import describe
+from tokenmill.models.plan import plan_weights
+
+DEADLINE_S = 120
+needs_two = pytest.mark.skipif(
+    not IS_INTERPRETED and torch.cuda.device_count() < 2, reason="needs two GPUs"
+)
+# The first has biases, and one KV head for both cards. No width divides evenly.
+MODELS = {
+    "llama-biased-tied": {"num_attention_heads": 4, "hidden_size": 76, "num_hidden_layers": 1},
+    "glm4_moe": {},
+    "opt-350m": {"num_attention_heads": 4, "hidden_size": 68},
+}
+
+
+def workers_of(process):
+    return [own for own in process.children() if "tokenmill.backends.cuda.worker" in own.cmdline()]
+
+
+@needs_two
+@pytest.mark.parametrize("name", cases(["llama-biased-tied"], MODELS))
+def test_two_workers_are_right_and_exact_until_one_dies(tmp_path, name):
+    model = make_tiny(name, **MODELS[name])
+    model.save_pretrained(tmp_path)
+    with load(tmp_path, tensor_parallel_size=2) as llm:
+        prompt, params = TOKEN_IDS[:5], SamplingParams(max_tokens=3, seed=1, logprobs=0)
+        (choice,) = llm.generate([prompt], params)[0].outputs
+        scores = our_scores(llm, prompt + choice.token_ids)
+        assert np.abs(scores - model_scores(model, prompt + choice.token_ids)).max() < 0.001
+        pairs = zip(choice.logprobs, choice.token_ids, strict=True)
+        assert [own[token_id].logprob for own, token_id in pairs] == scores[-3:].tolist()
+
+        stream = llm.stream(prompt, replace(params, max_tokens=600, ignore_eos=True))
+        next(stream)
+        workers = workers_of(psutil.Process())
+        assert len(workers) == 2
+        workers[1].kill()
+        with pytest.raises(EngineStoppedError, match=r"The worker for GPU \d has ended"):
+            list(stream)
+        assert not any(worker.is_running() for worker in workers)
+        assert not llm._runner.model.source.is_healthy
+
+
+@needs_two
+@pytest.mark.parametrize("victim", cases(["server"], ["worker"]))
+def test_a_killed_process_takes_the_workers_with_it(tiny, victim):
+    settings = SETTINGS | {"tensor_parallel_size": 2}
+    script = f"import tokenmill; tokenmill.LLM({str(tiny('mistral'))!r}, **{settings})"
+    with psutil.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as server:
+        while len(workers := workers_of(server)) < 2:  # then they are loading
+            with contextlib.suppress(psutil.TimeoutExpired):
+                pytest.fail(f"It ended with {server.wait(0.05)}: {server.stderr.read()}")
+        (server if victim == "server" else workers[0]).kill()
+        # The workers hold the pipe too, so it closes only once they are gone.
+        errors = server.communicate(timeout=DEADLINE_S)[1]
+    assert victim == "server" or "LoadError: The worker for GPU 0 has ended" in errors
+
+
+@needs_two
+@pytest.mark.parametrize("victim", cases([], [0]))
+def test_health_turns_503_when_an_idle_worker_dies(tiny, victim):
+    servers = pytest.importorskip("tests.support.servers")
+    flags = "--device", "cuda", "--tensor-parallel-size", 2, "--kv-cache-memory", "16MiB"
+    with servers.serve(tiny("mistral"), *flags) as server:
+        assert server.complete(prompt=[5, 6], max_tokens=1)["usage"]["completion_tokens"] == 1
+        workers = workers_of(psutil.Process(server.process.pid))
+        workers[victim].kill()
+        assert psutil.wait_procs(workers, DEADLINE_S)[1] == []
+        assert server.post("/v1/completions", prompt=[5, 6]).status_code == 503
+        assert server.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("num_cards", [2, 8])
+def test_each_card_holds_only_its_share(num_cards):
+    spec = describe({"model_type": "mixtral", "num_hidden_layers": 1})
+    weights = plan_weights(spec, RandomTensors("bfloat16"))
+    for index in range(num_cards):
+        for matrix, shard in plan_shards(spec, weights, Rank(index, num_cards)).items():
+            assert np.prod(shard.shape) * (matrix.role == "router" or num_cards) == matrix.size
+
+
+def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.loader.check_cards", lambda count: None)
+    with pytest.raises(LoadError, match=r"--tensor-parallel-size can be 1, 2, 6\."):
+        load(tiny("mistral"), tensor_parallel_size=3)

@@ -1,0 +1,122 @@
+"""Compiles kernels for a card that is not there. TRITON_INTERPRET must be unset.
+
+Tensors are on torch's meta device, which has no values. So a pass that reads one on the host, or
+hands a kernel host memory, fails here as it would while a graph is recorded.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.support.cuda import load
+from tokenmill import SamplingParams
+from tokenmill.backends.cuda.card import HostCard
+from tokenmill.backends.cuda.kernels import common
+from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+from tokenmill.backends.cuda.kernels.matmul import matmul
+
+# The most that one program may use, by compute capability.
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    options: dict
+    shared_bytes: int
+    spilled_bytes: int
+    gpu_ir: str
+    ptx: str
+
+
+class MetaCard(HostCard):
+    def __init__(self):
+        self.device, self.name = META, "no card"
+
+    def memory_bytes(self):
+        return 2**36, 2**36
+
+    def peak_bytes(self, work):
+        work()
+        return 0
+
+    def download(self, words):
+        return lambda: np.zeros(words.shape, np.int32)
+
+
+@contextlib.contextmanager
+def compiling_for(capability):
+    """Yields the variants that are launched, by their hashes."""
+    properties = {"max_shared_mem": SHARED_BYTES[capability]}
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+    common._shared_memory_bytes.cache_clear()
+    variants, run = {}, JITFunction.run
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        for tensor in filter(torch.is_tensor, arguments):
+            assert tensor.device == META and tensor.is_contiguous()
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        if compiled.hash not in variants:
+            variants[compiled.hash] = _describe(compiled, options)
+
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield variants
+
+
+def _describe(compiled, options):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        spilled = re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1]
+    listings = compiled.asm["ttgir"], compiled.asm["ptx"]
+    return Compiled(compiled.name, options, compiled.metadata.shared, int(spilled), *listings)
+
+
+def compile_tile(capability, format, dtype, tile):
+    rows = torch.empty(tile.rows, 4096, dtype=dtype, device=META)
+    with compiling_for(capability) as variants:
+        matmul(rows, PackedMatrices.allocate(format, (1, 4096, 4096), META), tile=tile)
+    (compiled,) = variants.values()
+    return compiled
+
+
+def compile_model(capability, config, settings):
+    """The variants that loading compiles, and those that serving adds."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        compiling_for(capability) as variants,
+        mock.patch("tokenmill.loader.check_cards"),
+        mock.patch("tokenmill.backends.cuda.backend.open_card", lambda index: MetaCard()),
+        mock.patch("tokenmill.backends.cuda.store.Store._fill"),
+    ):
+        Path(folder, "config.json").write_text(json.dumps(config))
+        with load(folder, load_format="dummy", **settings | {"kv_cache_memory": "1GiB"}) as llm:
+            num_loaded = len(variants)
+            for size in (1, 2, 3, 16, 17, 33, 100, 300):
+                kinds = [
+                    SamplingParams(max_tokens=2, temperature=0, prompt_logprobs=0),
+                    SamplingParams(max_tokens=3, n=min(size, 33), logit_bias={1: 1}),
+                    SamplingParams(max_tokens=2, logprobs=size % 20, repetition_penalty=2),
+                ]
+                llm.generate([[size] * size] * len(kinds), kinds)
+    compiled = list(variants.values())
+    return compiled[:num_loaded], compiled[num_loaded:]
