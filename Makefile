@@ -12,7 +12,7 @@ DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
-.PHONY: bench bench-accuracy bench-costs bench-serving soak clean
+.PHONY: bench bench-accuracy bench-costs bench-serving soak test-gpu bench-gpu clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
@@ -68,6 +68,13 @@ bench-serving: .venv-dev/installed
 # Ten minutes of mixed load, which fails on any wrong reply or leak.
 soak: .venv-dev/installed
 	$(DEV) python -m benchmarks.soak $(ARGS)
+
+# These two need a GPU, and build nothing. docs/gpu.md lists what $(PYTHON) must have.
+test-gpu:
+	ALL_GPU_CASES=1 PYTHONPATH=src $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-dev .venv-peers .venv-triton build

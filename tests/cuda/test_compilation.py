@@ -15,13 +15,18 @@ from tests.support.tiny_configs import TINY, VOCAB_SIZE
 from tokenmill.backends.cuda.kernels.tiles import TILES
 
 _SHALLOW = {"num_hidden_layers": 1}
-_EXPERTS = {"n_routed_experts": 128, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 0}
-MODELS = {
-    # It uses every kernel.
-    "experts": LLAMA_8B
+_GLM = (
+    LLAMA_8B
     | _SHALLOW
-    | _EXPERTS
-    | {"model_type": "glm4_moe", "use_qk_norm": True, "moe_intermediate_size": 1408},
+    | {"model_type": "glm4_moe", "first_k_dense_replace": 0, "use_qk_norm": True}
+)
+MODELS = {
+    # It uses every kernel, and is so narrow that it needs only one tile.
+    "narrow": _GLM
+    | dict.fromkeys(["hidden_size", "moe_intermediate_size", "vocab_size"], 256)
+    | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 1},
+    "experts": _GLM | {"n_routed_experts": 128, "n_group": 8, "topk_group": 4},
     "llama-8b": LLAMA_8B | _SHALLOW,
     "llama-1b": LLAMA_1B | _SHALLOW,
     "qwen3": QWEN3 | _SHALLOW,
@@ -75,7 +80,7 @@ def test_tiles(in_compiler, capability, format, dtype):
 @pytest.mark.parametrize(
     ("capability", "name", "quantization"),
     cases(
-        [(80, "experts", "none"), (90, "experts", "none")],
+        [(80, "narrow", "none"), (90, "narrow", "none")],
         [
             *itertools.product([90], MODELS, ["none"]),
             *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"]),
@@ -98,7 +103,7 @@ def test_a_model_compiles_all_it_needs_while_loading(in_compiler, capability, na
     assert "fma.rn.f32" not in merge.ptx
     if name != "gpt2":  # whose products are float32
         assert "fma.rn.f32" not in prefill.ptx + decode.ptx
-    if capability == 90 and name in ("experts", "llama-8b", "llama-1b", "qwen3"):
+    if capability == 90 and name in ("narrow", "experts", "llama-8b", "llama-1b", "qwen3"):
         assert not decode.spilled_bytes
 
 

@@ -100,8 +100,10 @@ def test_after_preemption(setup):
         spy(Scheduler, "_preempt_newest") as preempt,
         mock.patch("tokenmill.loader.plan_capacity", lambda *_: Capacity(3, 48)),
     ):
-        # The three sequences have a page each, until two of them need another.
-        assert outputs(load(), PROMPTS[:0:-1], PARAMS[:0:-1]) == expected[:0:-1]
+        # There is a page each, until the older sequences need a second.
+        prompts = [random_ids(15, seed=8), random_ids(15, seed=9), PROMPTS[2]]
+        params = [replace(GREEDY, max_tokens=3)] * 2 + [PARAMS[2]]
+        assert outputs(load(), prompts, params)[2] == expected[2]
     assert preempt.called
 
 

@@ -117,6 +117,6 @@ def compile_model(capability, config, settings):
                     SamplingParams(max_tokens=3, n=min(size, 33), logit_bias={1: 1}),
                     SamplingParams(max_tokens=2, logprobs=size % 20, repetition_penalty=2),
                 ]
-                llm.generate([[size] * size] * len(kinds), kinds)
+                llm.generate([[size % 200] * size] * len(kinds), kinds)
     compiled = list(variants.values())
     return compiled[:num_loaded], compiled[num_loaded:]
