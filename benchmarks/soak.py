@@ -67,6 +67,7 @@ def make_cases(chance: random.Random) -> list[Case]:
     messages = [{"role": "user", "content": text}]
     length, seed, stream = chance.randint(8, 64), chance.randrange(2**31), chance.random() < 0.7
     sampling = {"max_tokens": length, "seed": seed, "temperature": chance.choice([0, 0.8])}
+    sampling["min_tokens"] = 2  # an empty reply would have nothing to compare
     flat, suffix = sampling | {"stream": stream}, "_stream" * stream
     chat = {"messages": messages, "logprobs": True, "top_logprobs": 2}
     tgi = {"max_new_tokens": length, "do_sample": True, "seed": seed, "details": True}
