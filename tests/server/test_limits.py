@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import threading
 import time
@@ -22,6 +23,10 @@ from tokenmill.config import ServerConfig
 from tokenmill.dialects import json_size, wire
 from tokenmill.dialects.wire import MAX_BODY_BYTES
 from tokenmill.errors import InvalidRequestError
+from tokenmill.jobs import Job
+from tokenmill.request import Request
+from tokenmill.server.visits import Visit
+from tokenmill.text.generation import Generation
 
 HI = [{"role": "user", "content": "Hi"}]
 # It soon fills the sockets, and would take minutes to end.
@@ -213,6 +218,31 @@ def test_a_crowd_is_accepted_at_once_however_long_the_loops_turns_are(babbling):
     with babbling() as server:
         server.app.add_route("/turns", count_answered_in_a_few_turns)
         assert server.get("/turns").json() == 64
+
+
+def test_a_request_is_freed_without_the_collector(served):
+    """The server makes full collections rare, since each holds up every stream."""
+
+    def count_alive():
+        return sum(type(each) in (Generation, Job, Request, Visit) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = count_alive()
+        for _ in range(8):
+            served.complete(prompt="Hi", max_tokens=2, guided_regex="a+")
+            assert served.post("/v1/completions", prompt="").status_code == 400
+            assert served.post("/v2/models/m/generate", text_input="").status_code == 400
+            with pytest.raises(grpc.RpcError, match="empty"):
+                infer(served, b"")
+            served.stream("/v1/chat/completions", messages=HI, max_tokens=2)
+            with start_post(served, FLOOD) as leaving:
+                leaving.recv(1)
+        wait_until(lambda: not served.metrics()["vllm:num_requests_running"])
+        assert count_alive() - before < 8  # an idle thread or connection may hold its last
+    finally:
+        gc.enable()
 
 
 def test_endless_headers_are_refused(served):

@@ -50,6 +50,13 @@ def describe(error: Exception) -> Failure:
     return Failure(status, str(error))
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """For an error that is answered and not logged. Its frames hold the request, in a cycle."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 @contextlib.contextmanager
 def renaming(sent_as: Mapping[str, str]) -> Iterator[None]:
     """Makes errors name the client's parameters. The keys of `sent_as` are ours."""

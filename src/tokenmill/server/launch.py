@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tokenmill.loader import Loaded
     from tokenmill.server.registry import Load
 
+_NUM_PARTIAL_COLLECTIONS = 300  # between two full ones; Python's own number is 10
+
 
 @dataclass(frozen=True)
 class Ready:
@@ -59,6 +61,8 @@ def launch(
             try:
                 first = models.start()
                 gc.freeze()  # or each full collection would walk all of that, and stall a step
+                # Requests leave no cycles, and a full collection walks every open stream.
+                gc.set_threshold(*gc.get_threshold()[:2], _NUM_PARTIAL_COLLECTIONS)
                 gc.enable()
                 on_ready(Ready(url, grpc_address, first, models.names))
                 report_ready(lambda: models.is_alive)

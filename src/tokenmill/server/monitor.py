@@ -35,7 +35,7 @@ class Monitor:
     ) -> Iterator[Visit]:
         """Watches what is generated within the block. A routine visit is logged if it fails."""
 
-        def report() -> None:
+        def report(visit: Visit) -> None:
             self.metrics.num_requests.labels(route, visit.status).inc()
             if self._logs_requests and not (is_routine and visit.status == 200):
                 head = {"method": method, "route": route, "status": visit.status, "client": client}

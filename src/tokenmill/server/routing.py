@@ -15,7 +15,7 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from tokenmill.dialects.dialect import Dialect, Endpoint
-from tokenmill.dialects.failures import describe
+from tokenmill.dialects.failures import describe, drop_tracebacks
 from tokenmill.dialects.http import MAX_SMALL_BODY_BYTES, as_response, run_parser
 from tokenmill.dialects.wire import (
     Json,
@@ -25,7 +25,7 @@ from tokenmill.dialects.wire import (
     stated_length,
     validate,
 )
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, TokenmillError
 
 _DIALECT_KEY = "tokenmill.dialect"  # in the ASGI scope
 
@@ -68,6 +68,8 @@ class Router:
 
     async def answer_error(self, http: HttpRequest, error: Exception) -> Response:
         failure, dialect = describe(error), http.scope.get(_DIALECT_KEY)
+        if isinstance(error, TokenmillError | HTTPException):
+            drop_tracebacks(error)
         if dialect is None:  # no route took the request
             path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
             dialect = self._owners[max(filter(path.startswith, self._owners), key=len)]

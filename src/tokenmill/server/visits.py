@@ -54,7 +54,11 @@ class _Progress:
 
 class Visit:
     def __init__(
-        self, wanted_id: str | None, seats: Seats, metrics: Metrics, on_end: Callable[[], None]
+        self,
+        wanted_id: str | None,
+        seats: Seats,
+        metrics: Metrics,
+        on_end: Callable[["Visit"], None],
     ) -> None:
         is_usable = wanted_id is not None and _REQUEST_ID.fullmatch(wanted_id)
         self.id = str(wanted_id) if is_usable else f"req_{secrets.token_hex(12)}"
@@ -91,7 +95,7 @@ class Visit:
             self._seats.give_back()
         if self._model and (self._failure_status or status == CLIENT_LEFT):
             self._model.endings["error" if self._failure_status else "abort"].inc()
-        self._on_end()
+        self._on_end(self)
 
     def facts(self) -> dict[str, object]:
         """For the log: counts, times, and names of our own. Of a client's words, only the id."""

@@ -64,7 +64,7 @@ class Generation:
 
         def receive(letter: _Letter) -> None:
             mailbox.put_nowait(letter)
-            if mailbox.qsize() > _MAX_UNREAD_UPDATES:
+            if mailbox.qsize() > _MAX_UNREAD_UPDATES and self._handles:
                 paused.add(letter[0])
                 self._handles[letter[0]].pause()
 
@@ -114,3 +114,4 @@ class Generation:
         if self._num_running:
             for handle in self._handles:
                 handle.cancel()
+        self._handles.clear()  # they lead back here, and a cycle would wait for the collector

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from tokenmill.dialects.catalog import Card, Catalog
-from tokenmill.dialects.failures import Failure, describe
+from tokenmill.dialects.failures import Failure, describe, drop_tracebacks
 from tokenmill.dialects.http import run_parser
 from tokenmill.dialects.triton import schema
 from tokenmill.dialects.triton.queries import Query, read_query, values_of
@@ -222,6 +222,8 @@ def _is_stop_signal(request: Any) -> bool:
 
 
 def _describe(error: Exception) -> Failure:
-    if not isinstance(error, TokenmillError | HTTPException):
+    if isinstance(error, TokenmillError | HTTPException):
+        drop_tracebacks(error)
+    else:
         logger.error("A gRPC request failed.", exc_info=error)
     return describe(error)
