@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -48,13 +49,20 @@ def test_two_replicas_from_start_to_end(single_engine_replies, network):
 
 def check_that_only_replicas_listen_beyond_loopback(server, network):
     exposed = [
-        process.pid
+        (process.pid, socket.laddr.port)
         for process in network.processes()
         for socket in process.net_connections()
         if socket.status == psutil.CONN_LISTEN and not socket.laddr.ip.endswith("127.0.0.1")
     ]
-    assert sorted(exposed) == sorted(replica["pid"] for replica in replicas(server))
-    assert all(psutil.Process(pid).environ()["RAY_AUTH_MODE"] == "token" for pid in exposed)
+    assert sorted(pid for pid, _ in exposed) == sorted(r["pid"] for r in replicas(server))
+    # In its own process, since gRPC's threads would stay in this network.
+    call = f"""
+import grpc
+channel = grpc.insecure_channel("127.0.0.1:{exposed[0][1]}")
+channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=60)
+"""
+    answer = subprocess.run([sys.executable, "-c", call], capture_output=True, text=True)
+    assert "UNAUTHENTICATED" in answer.stderr
 
 
 def check_that_kills_change_no_reply(server, expected, num_kills):
@@ -121,6 +129,7 @@ def test_two_models_share_a_memory_budget(network):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_private_ray_addresses_nothing_but_loopback(tmp_path, network):
     script = f"""
+import ray
 from tokenmill import LLM
 with LLM({SMOLLM!r}, replicas=1) as llm:
     llm.generate("Hi")
@@ -138,14 +147,17 @@ with LLM({SMOLLM!r}, replicas=1) as llm:
     ("stage", "ending"),
     [("Starting a private Ray", "SIGTERM"), ("is up on", "SIGKILL"), ("is up on", "SIGINT")],
 )
-def test_no_ending_leaves_a_process(stage, ending, network):
+def test_no_ending_leaves_a_process_or_a_file(stage, ending, network):
     command = [*COMMAND, "serve", SMOLLM, *FLAGS, "--replicas", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(stage in line for line in process.stderr)
+        start = next(line for line in process.stderr if "private Ray" in line)
+        folder = Path(re.search(r"(\S+)/session_latest", start)[1])
+        assert stage in start or any(stage in line for line in process.stderr)
         wait_until(lambda: len(network.processes()) > 5)
         process.send_signal(getattr(signal, ending))
         process.wait(DEADLINE_S)
-    wait_until(lambda: not network.processes())
+    wait_until(lambda: not network.processes(), deadline_s=20)  # Ray's agents would stay for 60
+    assert not folder.exists()
 
 
 @full_only

@@ -112,10 +112,10 @@ def wait_for_replicas(server, count, other_than=()):
     wait_until(are_up)
 
 
-def wait_until(condition, pause_s=0.2):
-    deadline_s = time.monotonic() + DEADLINE_S
+def wait_until(condition, pause_s=0.2, deadline_s=DEADLINE_S):
+    start_s = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline_s
+        assert time.monotonic() - start_s < deadline_s
         time.sleep(pause_s)
 
 

@@ -6,6 +6,8 @@ import logging
 import os
 import secrets
 import site
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,19 +19,15 @@ from tokenmill.errors import LoadError
 logger = logging.getLogger(__name__)
 
 _PRIVATE_START_S = 120
-_OBJECT_STORE_BYTES = 256 * 2**20  # only very large messages pass through it
 # Ray reads these when it is imported.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start a Ray with Ray's own defaults
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
 }
-_PRIVATE_ENVIRONMENT = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    # On Linux too, this binds to loopback, and stops asking for a route to learn the address.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
+_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# On Linux too, this binds to loopback, and stops asking for a route to learn the address.
+_ONLY_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 _lock = threading.Lock()
 _session: "_Session | None" = None
@@ -60,11 +58,7 @@ def connected(address: str | None, timeout_s: float) -> Iterator[None]:
 
 
 class _Session:
-    """Ray lives on a thread of its own.
-
-    There it leaves our signal handlers alone, and a hang can be abandoned. Linux kills Ray's
-    processes when the thread that started them ends, so even SIGKILL leaves none behind.
-    """
+    """Connects on a thread, where Ray leaves our signal handlers alone and a hang can be left."""
 
     def __init__(self, address: str | None, timeout_s: float) -> None:
         self.address = address
@@ -105,37 +99,43 @@ class _Session:
 
 
 def _start(address: str | None, cleanup: contextlib.ExitStack) -> None:
-    cleanup.enter_context(_environment(_ENVIRONMENT | ({} if address else _PRIVATE_ENVIRONMENT)))
+    cleanup.enter_context(_environment(_ENVIRONMENT | ({} if address else _TOKEN)))
+    keeper = None if address else _start_keeper(cleanup)  # while we import
     import ray
+    from ray._private import ray_constants
 
     if ray.is_initialized():
-        if address is None:
+        if keeper:
             raise LoadError("This program is connected to Ray already. Set ray_address='auto'.")
         return
-    logging.getLogger("ray").setLevel(logging.ERROR)
-    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
-    if address:
-        cleanup.callback(ray.shutdown)
-        ray.init(address, **quiet)
-        return
-
-    # Not in TMPDIR, whose path can be too long for Ray's sockets.
-    parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "tokenmill-", parent, True))
-    # Unless its home has this file, Ray asks the clouds' metadata addresses where it runs.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    logger.info("Starting a private Ray. Its logs are in %s/session_latest/logs.", folder)
-    cleanup.callback(ray.shutdown, wait_for_processes=True)
-    with _environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}):
-        ray.init(
-            "local",
-            num_cpus=0,  # or it would start an idle worker for each
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
-            **quiet,
+    if keeper:
+        kind, _, address = "".join(keeper.stdout or ()).strip().partition(" ")
+        if kind != "address":
+            raise RuntimeError(address or "its process ended")
+        # What `_ONLY_LOOPBACK` sets, which a Ray that has been imported reads no more.
+        cleanup.callback(
+            setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
         )
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    cleanup.callback(ray.shutdown)
+    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+
+
+def _start_keeper(cleanup: contextlib.ExitStack) -> subprocess.Popen[str]:
+    # Not in TMPDIR, whose path can be too long for Ray's sockets.
+    folder = tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
+    logger.info("Starting a private Ray. Its logs are in %s/session_latest/logs.", folder)
+    keeper = subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("keeper.py"), folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        env=os.environ | _ONLY_LOOPBACK | {"PYTHONUSERBASE": site.getuserbase()},
+        start_new_session=True,  # replicas must outlast a Ctrl-C, to finish their replies
+    )
+    return cleanup.enter_context(keeper)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,68 @@
+"""A script that runs a private Ray, prints its address, and ends it when its own input closes.
+
+That happens however its parent ends. Left to themselves, Ray's agents would stay for a minute.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+_OBJECT_STORE_BYTES = 256 * 2**20  # only very large messages pass through it
+
+
+def start(folder: str) -> str:
+    # Unless its home has this file, Ray asks the clouds' metadata addresses where it runs.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = folder
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else replicas yield to any other work)
+    import ray
+
+    context = ray.init(
+        "local",
+        num_cpus=0,  # or it would start an idle worker for each
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=folder,
+    )
+    return str(context.address_info["gcs_address"])
+
+
+def end_with_input(folder: str) -> None:
+    sys.stdin.read()
+    stopped: set[psutil.Process] = set()
+    # All are stopped before any is killed, so that none can leave an orphan.
+    while running := set(psutil.Process().children(recursive=True)) - stopped:
+        stopped |= running
+        for process in running:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+    for process in stopped:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(stopped), timeout=2)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def main(folder: str) -> None:
+    answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # for whatever Ray prints
+    ending = threading.Thread(target=end_with_input, args=(folder,))
+    ending.start()
+    with contextlib.suppress(BrokenPipeError), answer:
+        try:
+            print("address", start(folder), file=answer)
+        except Exception as error:
+            print("error", error, file=answer)
+    ending.join()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
