@@ -13,12 +13,18 @@ TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
 .PHONY: bench bench-accuracy bench-costs bench-serving soak test-gpu bench-gpu clean
+.PHONY: test-cluster bench-cluster
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv-dev/installed $(TRITON_SERVER)
 	$(DEV) OMP_NUM_THREADS=1 pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Twenty kills, two nodes, autoscaling and more, in a quarter of an hour. It needs root, or
+# `unshare -r -n make test-cluster`.
+test-cluster: .venv-dev/installed
+	$(DEV) CLUSTER_TESTS=full pytest tests/cluster $(ARGS)
 
 lint: .venv-dev/installed
 	$(DEV) ruff check .
@@ -61,6 +67,9 @@ bench-accuracy: .venv-dev/installed .venv-peers/installed
 
 bench-costs: .venv-dev/installed
 	$(DEV) python -m benchmarks.costs
+
+bench-cluster: .venv-dev/installed
+	$(DEV) python -m benchmarks.cluster $(ARGS)
 
 bench-serving: .venv-dev/installed
 	$(DEV) python -m benchmarks.serving $(ARGS)

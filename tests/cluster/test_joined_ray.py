@@ -74,7 +74,7 @@ def test_serve_run_deploys_the_same_server(single_engine_replies, network):
         with contextlib.suppress(httpx2.TransportError):
             return server.get("/health").status_code == 200
 
-    with head_node(num_cpus=2), subprocess.Popen(command) as process:
+    with head_node(num_cpus=3), subprocess.Popen(command) as process:
         try:
             wait_until(is_up)
             assert server.get("/v1/models").json()["data"][0]["id"] == SMOLLM
@@ -85,5 +85,8 @@ def test_serve_run_deploys_the_same_server(single_engine_replies, network):
             assert victim["running"] and crowd.replies() == single_engine_replies
             wait_for_replicas(server, 2, other_than=[victim])
             check_that_a_hang_up_cancels(server)
+            with serve(SMOLLM, *FLAGS, "--ray-address", "auto") as neighbour:
+                assert len(replicas(neighbour)) == 1
+            assert server.complete(prompt="Hi", max_tokens=1) and len(replicas(server)) == 2
         finally:
             process.kill()

@@ -75,6 +75,9 @@ def check_that_kills_change_no_reply(server, expected, num_kills):
         assert crowd.unfinished() and server.get("/health").status_code == 200
         assert crowd.replies() == expected
         wait_for_replicas(server, 2, other_than=[victim])
+    num_moved = list(map(int, re.findall(r"Jobs to move: (\d+)", server.read_log())))
+    print("Replies moved by each kill:", num_moved)
+    assert len(num_moved) == num_kills and sum(num_moved) >= num_kills
 
 
 def check_the_loss_of_all_replicas(server, expected):

@@ -13,13 +13,20 @@ from pathlib import Path
 import psutil
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # only very large messages pass through it
+_ENVIRONMENT = {
+    "RAY_worker_niceness": "0",  # or replicas would yield to any other work
+    # Ray shares the replicas' cores, and nobody reads its own metrics.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+}
 
 
 def start(folder: str) -> str:
     # Unless its home has this file, Ray asks the clouds' metadata addresses where it runs.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["HOME"] = folder
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else replicas yield to any other work)
+    os.environ.update(_ENVIRONMENT, HOME=folder)
     import ray
 
     context = ray.init(

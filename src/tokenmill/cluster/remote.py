@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.cluster.messages import Command, Identity, Report
@@ -22,10 +21,11 @@ def attach(handle: Any) -> Cluster:
     return cluster
 
 
-@dataclass(frozen=True)
 class _ServeRemote:
-    _handle: Any
-    _replica_id: str
+    def __init__(self, handle: Any, replica_id: str) -> None:
+        self._handle = handle
+        self._obey = handle.obey  # each look-up makes a new handle
+        self._replica_id = replica_id
 
     async def identify(self) -> Identity:
         identity: Identity = await self._handle.identify.remote(self._replica_id)
@@ -40,4 +40,4 @@ class _ServeRemote:
             reports.cancel()  # leaving the loop does not tell the replica
 
     async def obey(self, link_id: str, commands: Sequence[Command]) -> None:
-        await self._handle.obey.remote(self._replica_id, link_id, commands)
+        await self._obey.remote(self._replica_id, link_id, commands)
