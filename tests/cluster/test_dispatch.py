@@ -263,6 +263,17 @@ def test_chats_that_share_only_an_opening_spread_and_then_stay():
         assert holder(nodes, submit(dispatcher, make_job(chat + [2] * 30))[0]) is home
 
 
+def test_a_long_reply_to_a_short_prompt_keeps_its_chat():
+    dispatcher = Dispatcher()
+    nodes = [Node(dispatcher), Node(dispatcher)]
+    run, updates = submit(dispatcher, make_job([1, 2, 3], max_tokens=60))
+    while run.open_choices:
+        nodes[0].step()
+    reply = [token_id for update in updates[1:] for token_id in update.token_ids]
+    next_turn, _ = submit(dispatcher, make_job([1, 2, 3, *reply, 4]))
+    assert holder(nodes, next_turn) is nodes[0]
+
+
 def test_prefixes_under_other_salts_do_not_attract():
     dispatcher = Dispatcher()
     nodes = [Node(dispatcher), Node(dispatcher)]

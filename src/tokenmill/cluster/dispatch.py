@@ -109,6 +109,7 @@ class Dispatcher:
         if place := self._places.pop(run, None):
             replica, job_id = place
             del replica.runs[job_id]
+            replica.prefixes.add(run.blocks_with_reply())
             if must_cancel:
                 replica.send(Cancel(job_id))
 

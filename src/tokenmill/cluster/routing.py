@@ -10,6 +10,8 @@ BLOCK_TOKENS = 16
 _MAX_BLOCKS = 2**15  # remembered for one replica, in about 4 MB
 # Much busier is over twice the least load, and this many requests more.
 _SPARE_REQUESTS = 4
+# A template starts every chat alike. So far, a cached block is worth only one running request.
+_OPENING_BLOCKS = 2
 
 
 def hash_blocks(token_ids: Sequence[int], salt: str) -> list[int]:
@@ -55,16 +57,12 @@ _Candidate = TypeVar("_Candidate", bound=Candidate)
 
 
 def choose(candidates: Sequence[_Candidate], blocks: Sequence[int]) -> _Candidate:
-    """A cached block outweighs one running request. Equals take turns.
+    """The longest match wins, if it is more than an opening. Equals take turns."""
 
-    So the opening that a template gives to every chat ties none of them to a replica.
-    """
+    def rank(candidate: Candidate) -> tuple[int, ...]:
+        num_known, num_running = candidate.prefixes.count_known(blocks), candidate.num_running
+        beyond_opening = max(num_known - _OPENING_BLOCKS, 0)
+        return -beyond_opening, num_running - num_known, num_running, candidate.last_job_id
+
     max_running = 2 * min(c.num_running for c in candidates) + _SPARE_REQUESTS
-    return min(
-        (c for c in candidates if c.num_running <= max_running),
-        key=lambda c: (
-            c.num_running - c.prefixes.count_known(blocks),
-            c.num_running,
-            c.last_job_id,
-        ),
-    )
+    return min((c for c in candidates if c.num_running <= max_running), key=rank)

@@ -28,6 +28,10 @@ class Run:
         self._output = [list(ids) for ids in job.generated_ids]
         self._is_prefilled = False
 
+    def blocks_with_reply(self) -> list[int]:
+        """How a chat's next prompt will start."""
+        return hash_blocks([*self.job.prompt_ids, *self._output[0]], self.job.cache_salt)
+
     def commands_to_start(self, job_id: int) -> list[Command]:
         """A choice keeps its number, on which its noise depends, so closed ones are cancelled.
 
