@@ -164,6 +164,15 @@ def test_no_ending_leaves_a_process_or_a_file(stage, ending, network):
 
 
 @full_only
+def test_a_crash_of_ray_leaves_no_process(network):
+    with serve(SMOLLM, *FLAGS, "--replicas", "1") as server:
+        (raylet,) = [process for process in network.processes() if process.name() == "raylet"]
+        raylet.kill()
+        server.process.kill()
+        wait_until(lambda: not network.processes(), deadline_s=20)
+
+
+@full_only
 def test_a_replica_that_cannot_be_placed_ends_the_command(network):
     message = refusal(SMOLLM, "--replicas", "1", "--min-memory", "900TiB")
     assert "Ray found no room for 1 replicas" in message

@@ -45,7 +45,7 @@ def end_with_input(folder: str) -> None:
     sys.stdin.read()
     stopped: set[psutil.Process] = set()
     # All are stopped before any is killed, so that none can leave an orphan.
-    while running := set(psutil.Process().children(recursive=True)) - stopped:
+    while running := _find_ray_processes() - stopped:
         stopped |= running
         for process in running:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -56,6 +56,16 @@ def end_with_input(folder: str) -> None:
     psutil.wait_procs(list(stopped), timeout=2)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _find_ray_processes() -> set[psutil.Process]:
+    """Our descendants. Those whose parent has crashed are still in the session that we lead."""
+    found = set(psutil.Process().children(recursive=True))
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(OSError, psutil.NoSuchProcess):
+            if os.getsid(pid) == os.getpid():
+                found.add(psutil.Process(pid))
+    return found
 
 
 def main(folder: str) -> None:
