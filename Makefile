@@ -6,14 +6,14 @@ JOBS ?= 2
 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+BENCHMARKS := accuracy cluster constraints costs fronting gguf kernel-sets serving shapes sharing
 # Bytecode is written on first use, which is quicker than compiling all of torch.
 DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 # It exists for Linux only. Elsewhere its tests skip.
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
-.PHONY: bench bench-accuracy bench-costs bench-serving soak test-gpu bench-gpu clean
-.PHONY: test-cluster bench-cluster
+.PHONY: test-cluster test-gpu soak bench bench-gpu $(BENCHMARKS:%=bench-%) clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
@@ -62,17 +62,10 @@ test-packaging: .venv-dev/build-tools
 bench: .venv-dev/installed .venv-peers/installed
 	$(DEV) python -m benchmarks.speed $(ARGS)
 
-bench-accuracy: .venv-dev/installed .venv-peers/installed
-	$(DEV) python -m benchmarks.accuracy
+bench-accuracy bench-gguf: .venv-peers/installed
 
-bench-costs: .venv-dev/installed
-	$(DEV) python -m benchmarks.costs
-
-bench-cluster: .venv-dev/installed
-	$(DEV) python -m benchmarks.cluster $(ARGS)
-
-bench-serving: .venv-dev/installed
-	$(DEV) python -m benchmarks.serving $(ARGS)
+$(BENCHMARKS:%=bench-%): bench-%: .venv-dev/installed
+	$(DEV) python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
 # Ten minutes of mixed load, which fails on any wrong reply or leak.
 soak: .venv-dev/installed
