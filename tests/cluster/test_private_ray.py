@@ -164,12 +164,13 @@ def test_no_ending_leaves_a_process_or_a_file(stage, ending, network):
 
 
 @full_only
-def test_a_crash_of_ray_leaves_no_process(network):
+def test_a_crash_of_ray_ends_the_command_and_leaves_nothing(network):
     with serve(SMOLLM, *FLAGS, "--replicas", "1") as server:
-        (raylet,) = [process for process in network.processes() if process.name() == "raylet"]
-        raylet.kill()
-        server.process.kill()
+        (head,) = [process for process in network.processes() if process.name() == "gcs_server"]
+        head.kill()
+        assert server.process.wait(DEADLINE_S) != 0
         wait_until(lambda: not network.processes(), deadline_s=20)
+        assert not Path(re.search(r"(\S+)/session_latest", server.read_log())[1]).exists()
 
 
 @full_only

@@ -55,7 +55,6 @@ def end_with_input(folder: str) -> None:
             process.kill()
     psutil.wait_procs(list(stopped), timeout=2)
     shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
 
 
 def _find_ray_processes() -> set[psutil.Process]:
@@ -69,16 +68,19 @@ def _find_ray_processes() -> set[psutil.Process]:
 
 
 def main(folder: str) -> None:
+    """Ray runs under a child, since it ends the process that started it if its head crashes."""
     answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # for whatever Ray prints
-    ending = threading.Thread(target=end_with_input, args=(folder,))
-    ending.start()
+    if os.fork():
+        answer.close()
+        end_with_input(folder)
+        return
     with contextlib.suppress(BrokenPipeError), answer:
         try:
             print("address", start(folder), file=answer)
         except Exception as error:
             print("error", error, file=answer)
-    ending.join()
+    threading.Event().wait()
 
 
 if __name__ == "__main__":
