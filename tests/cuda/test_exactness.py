@@ -21,9 +21,9 @@ from tokenmill.engine.scheduler import Scheduler
 COMMON = SamplingParams(max_tokens=4 if IS_INTERPRETED else 24, logprobs=0, ignore_eos=True)
 GREEDY = replace(COMMON, temperature=0)
 SEEDED = replace(COMMON, temperature=0.9, seed=0, top_p=0.9, n=2, logprobs=1)
-# The bias makes the output repeat the prompt's end, so it is drafted, until the penalty breaks it.
+# The bias makes it write fives. The first draft, a seven from the prompt, is wrong.
 PENALIZED = replace(GREEDY, logit_bias={5: 100, 6: 50}, frequency_penalty=2, presence_penalty=2)
-PROMPTS = [random_ids(254), random_ids(15, seed=1), [5, 5, 5, 5, 5, 7, 5, 5, 5]]
+PROMPTS = [random_ids(254), random_ids(15, seed=1), [9, 5, 5, 5, 7, 5, 5]]
 PARAMS = [GREEDY, SEEDED, PENALIZED]
 
 MODELS = {name: (name, {}) for name in FAMILIES} | {
@@ -111,7 +111,9 @@ def test_with_speculation(setup):
     load, expected = setup
     with spy(LookupDrafter, "record") as record:
         assert outputs(load(speculation="lookup"), PROMPTS[2:], PARAMS[2:]) == expected[2:]
-    assert any(call.args[2] for call in record.call_args_list)  # some were accepted
+    verdicts = [call.args[1:] for call in record.call_args_list]
+    assert any(accepted for _, accepted in verdicts)
+    assert any(accepted < proposed for proposed, accepted in verdicts)
 
 
 def test_scoring_the_output_gives_the_logprobs_it_was_made_with(setup):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,14 @@ def test_the_cache_takes_what_the_weights_leave_of_the_share(tiny, monkeypatch):
         load(tiny("llama"), kv_cache_memory=None, gpu_memory_utilization=3e-4, max_model_len=700)
     with pytest.raises(LoadError, match=r"--kv-cache-memory is 1\.0 GiB, but only"):
         load(tiny("llama"), kv_cache_memory="1GiB")
+
+
+def test_closing_frees_the_weights_at_once(tiny):
+    config = ModelConfig(model=str(tiny("llama")), device="cuda", kv_cache_memory="1MiB")
+    loaded = load_engine(config)
+    store = weakref.ref(loaded.backend._runners._runner._store)
+    loaded.close()
+    assert store() is None
 
 
 def test_running_out_of_memory_names_the_cures(tiny, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import make_tiny
-from tests.support.cuda import IS_INTERPRETED, SETTINGS, cases, load
+from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, cases, load
 from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.sharding import Rank, plan_shards
@@ -33,7 +33,11 @@ MODELS = {
 
 
 def workers_of(process):
-    return [own for own in process.children() if "tokenmill.backends.cuda.worker" in own.cmdline()]
+    listed = psutil.process_iter(["ppid", "cmdline"])
+    children = (own for own in listed if own.info["ppid"] == process.pid)
+    return [
+        own for own in children if "tokenmill.backends.cuda.worker" in (own.info["cmdline"] or ())
+    ]
 
 
 @needs_two
@@ -50,9 +54,9 @@ def test_two_workers_are_right_and_exact_until_one_dies(tmp_path, name):
         assert [own[token_id].logprob for own, token_id in pairs] == scores[-3:].tolist()
 
         stream = llm.stream(prompt, replace(params, max_tokens=600, ignore_eos=True))
-        next(stream)
         workers = workers_of(psutil.Process())
         assert len(workers) == 2
+        next(stream)
         workers[1].kill()
         with pytest.raises(EngineStoppedError, match=r"The worker for GPU \d has ended"):
             list(stream)
@@ -76,14 +80,14 @@ def test_a_killed_process_takes_the_workers_with_it(tiny, victim):
 
 
 @needs_two
-@pytest.mark.parametrize("victim", cases([], [0]))
-def test_health_turns_503_when_an_idle_worker_dies(tiny, victim):
+@pytest.mark.skipif(not RUNS_ALL_CASES, reason="left to make test-gpu")
+def test_health_turns_503_when_an_idle_worker_dies(tiny):
     servers = pytest.importorskip("tests.support.servers")
     flags = "--device", "cuda", "--tensor-parallel-size", 2, "--kv-cache-memory", "16MiB"
     with servers.serve(tiny("mistral"), *flags) as server:
         assert server.complete(prompt=[5, 6], max_tokens=1)["usage"]["completion_tokens"] == 1
         workers = workers_of(psutil.Process(server.process.pid))
-        workers[victim].kill()
+        workers[0].kill()
         assert psutil.wait_procs(workers, DEADLINE_S)[1] == []
         assert server.post("/v1/completions", prompt=[5, 6]).status_code == 503
         assert server.get("/health").status_code == 503

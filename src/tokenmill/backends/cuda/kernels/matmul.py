@@ -60,7 +60,7 @@ def matmul(
     bits_per_weight = 4.5 if weights.format == "int4" else 8 * weights.values.element_size()
     stage_bytes = tile.rows * tile.depth * rows.element_size()
     stage_bytes += int(num_weights * bits_per_weight / 8)
-    decoded_bytes = 0 if weights.scales is None else num_weights * rows.element_size()
+    decoded_bytes = num_weights * {"int8": 2, "int4": 1}.get(weights.format, 0)  # int4: in halves
     launch(
         _matmul,
         (num_row_tiles * divide_up(num_outputs, tile.outputs),),
