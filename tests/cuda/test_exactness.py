@@ -21,9 +21,9 @@ from tokenmill.engine.scheduler import Scheduler
 COMMON = SamplingParams(max_tokens=4 if IS_INTERPRETED else 24, logprobs=0, ignore_eos=True)
 GREEDY = replace(COMMON, temperature=0)
 SEEDED = replace(COMMON, temperature=0.9, seed=0, top_p=0.9, n=2, logprobs=1)
-# The bias makes it write fives. The first draft, a seven from the prompt, is wrong.
+# The bias makes it write fives. The first draft, a nine from the prompt, is wrong.
 PENALIZED = replace(GREEDY, logit_bias={5: 100, 6: 50}, frequency_penalty=2, presence_penalty=2)
-PROMPTS = [random_ids(254), random_ids(15, seed=1), [9, 5, 5, 5, 7, 5, 5]]
+PROMPTS = [random_ids(254), random_ids(15, seed=1), [8, 7, 5, 5, 5, 5, 9, 8, 7, 5, 5, 5]]
 PARAMS = [GREEDY, SEEDED, PENALIZED]
 
 MODELS = {name: (name, {}) for name in FAMILIES} | {
