@@ -8,7 +8,8 @@ NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BENCHMARKS := accuracy cluster constraints costs fronting gguf kernel-sets serving shapes sharing
 # Bytecode is written on first use, which is quicker than compiling all of torch.
-DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+# Ninja cannot share make's jobs.
+DEV := MAKEFLAGS= PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 # It exists for Linux only. Elsewhere its tests skip.
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 

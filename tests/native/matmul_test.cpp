@@ -112,7 +112,7 @@ void test_integer_sums_do_not_overflow(const std::string& kernel_set) {
       for (const float sign : {1.0f, -1.0f}) {
         const Index tile_starts[] = {0, 1};
         matmul.prepare_row(pattern.data(), Floats(kBlock, sign).data(), 1, input.data(), 0);
-        matmul.multiply({panel.data(), input.data(), 1, tile_starts, 1, 0, 1, nullptr,
+        matmul.multiply({panel.data(), input.data(), 1, tile_starts, 1, 0, 1, 0, nullptr,
                          Activation::none, false, nullptr, output.data(), kBlock});
         const double expected = sign * slow_dot(pattern.data(), stored.data(), kBlock);
         const double exact = sign * slow_dot(pattern.data(), pattern.data(), kBlock);
