@@ -19,7 +19,11 @@ constexpr Index kAlignmentBytes = 64;
 constexpr Index kArenaRegionBytes = Index{256} << 20;
 
 std::byte* acquire(size_t num_bytes) {
-  void* data = mmap(nullptr, num_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  int flags = MAP_PRIVATE | MAP_ANON;
+#if defined(MAP_NORESERVE)
+  flags |= MAP_NORESERVE;  // or a few mostly untouched caches would make Linux refuse to fork
+#endif
+  void* data = mmap(nullptr, num_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
 #if defined(MADV_HUGEPAGE)
   madvise(data, num_bytes, MADV_HUGEPAGE);

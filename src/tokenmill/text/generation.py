@@ -11,6 +11,7 @@ from tokenmill.errors import GenerationError
 from tokenmill.events import Event, Finished, Started
 from tokenmill.jobs import JobHandle, Prefilled, TokenSource, Update
 from tokenmill.text.best_of import SampleSelector
+from tokenmill.text.pacing import paced_calls
 from tokenmill.text.replies import PreparedRequest, ReplyDecoder
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -59,7 +60,7 @@ class Generation:
 
     async def async_events(self) -> AsyncGenerator[Event, None]:
         mailbox: asyncio.Queue[_Letter] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+        call_on_loop = paced_calls()
         paused: set[int] = set()
 
         def receive(letter: _Letter) -> None:
@@ -69,7 +70,7 @@ class Generation:
                 self._handles[letter[0]].pause()
 
         try:
-            while self._top_up(lambda letter: loop.call_soon_threadsafe(receive, letter)):
+            while self._top_up(lambda letter: call_on_loop(functools.partial(receive, letter))):
                 while paused and mailbox.empty():
                     self._handles[paused.pop()].resume()
                 for event in self._decode(*await mailbox.get()):
