@@ -12,7 +12,7 @@ from tokenmill.resources import usable_cores
 
 _PROMPT = "Here is a list of things that a visitor to the old town should be sure to see:"
 _NUM_LATENCY_ROUNDS = 100
-_NUM_RATE_ROUNDS = 3
+_NUM_RATE_ROUNDS = 7
 _NUM_TOKENS = {1: 48, 16: 32}  # for each client, by their number
 
 

@@ -27,7 +27,7 @@ _OPEN_PATHS = (
 )
 _OPEN_ROUTES = [Route(path, Response(), methods=["GET"]) for path in _OPEN_PATHS]
 _LINGER_S = 10
-_NUM_STARTS_AT_ONCE = 8
+_NUM_STARTS_AT_ONCE = 2
 
 
 class Gate:
