@@ -1,7 +1,7 @@
 """Shares the cores among the models of one process, step by step.
 
-Two pools that each want every core stall each other at every operation. So a step waits for its
-turn, and turns go by time used: a small model gets many steps to each of a large one's.
+A step waits until there are cores for its threads, and turns go by time used: a small model gets
+many steps to each of a large one's.
 """
 
 import contextlib
