@@ -10,6 +10,9 @@ BENCHMARKS := accuracy cluster constraints costs fronting gguf kernel-sets servi
 # Bytecode is written on first use, which is quicker than compiling all of torch.
 # Ninja cannot share make's jobs.
 DEV := MAKEFLAGS= PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+STRICT := CMAKE_COMPILE_WARNING_AS_ERROR=ON
+# With ccache, the wheel reuses the kernels that were compiled for the tests.
+CACHED := CMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache) CCACHE_BASEDIR="$(CURDIR)"
 # It exists for Linux only. Elsewhere its tests skip.
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
@@ -41,7 +44,7 @@ format: .venv-dev/tools
 
 # Builds the native tests in build/$(1), with the CMake options $(2).
 define build_native_tests
-	$(DEV) cmake -S . -B build/$(1) -G Ninja -DTOKENMILL_TESTING=ON $(2)
+	$(DEV) cmake -S . -B build/$(1) -G Ninja -DTOKENMILL_TESTING=ON -D$(STRICT) $(2)
 	$(DEV) cmake --build build/$(1) --target kernel_tests
 endef
 
@@ -56,8 +59,8 @@ test-arm: .venv-dev/build-tools
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 build/arm/tests/native/kernel_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 build/arm/tests/native/kernel_tests
 
-test-packaging: .venv-dev/build-tools
-	$(DEV) tests/packaging.sh
+test-packaging: .venv-dev/installed
+	$(DEV) $(CACHED) tests/packaging.sh -Cbuild-dir=build/dev -Ccmake.define.$(STRICT)
 
 # These rewrite their parts of docs/performance.md. Run nothing else meanwhile.
 bench: .venv-dev/installed .venv-peers/installed
@@ -103,8 +106,8 @@ clean:
 	touch $@
 
 .venv-dev/installed: .venv-dev/tools $(NATIVE_SOURCES)
-	$(DEV) pip install --quiet --no-build-isolation --editable . \
-		-Cbuild-dir=build/dev -Ccmake.define.TOKENMILL_TESTING=ON
+	$(DEV) $(CACHED) pip install --quiet --no-build-isolation --editable . \
+		-Cbuild-dir=build/dev -Ccmake.define.$(STRICT) -Ccmake.define.TOKENMILL_TESTING=ON
 	touch $@
 
 # A real Triton Inference Server, to test against. Its Python backend needs an older numpy.

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # Builds an sdist, a wheel from that, and serves a model from the wheel outside the checkout.
+# Arguments go to the build.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'kill "${server:-}" 2>/dev/null || true; rm -rf "$work"' EXIT
 
-python -m build --outdir "$work/dist" . >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
+TMPDIR=$work CCACHE_BASEDIR=$work python -m build --outdir "$work/dist" "$@" . \
+  >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
 cd "$work"
 python -m venv venv
 venv/bin/pip install --quiet dist/*.whl
