@@ -50,6 +50,8 @@ class Section:
 _ALONE = {"solo": (SOLO, "decode"), "prefill": (PREFILL, "prefill")}
 SECTIONS = {
     "speed": Section(MODEL, 3, _ALONE | {"crowd": (CROWD, "output")}),
+    # The same, in a table of its own for a processor without AVX-512.
+    "avx2": Section(MODEL, 2, _ALONE | {"crowd": (CROWD, "output")}),
     "long": Section(MODEL, 1, {"prefill": (LONG, "prefill"), "decode": (LONG, "decode")}),
     "larger": Section(LARGER_MODEL, 1, _ALONE),
 }
@@ -148,7 +150,7 @@ def draw_chart(section: Section, contests: dict[Quantization, Contest]) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or SECTIONS:
+    for name in sys.argv[1:] or ("speed", "long", "larger"):
         contests = {q: run_contest(SECTIONS[name], q) for q in PEER_FORMATS}
         write_table(name, SECTIONS[name], contests)
         if name == "speed":

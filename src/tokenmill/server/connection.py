@@ -1,9 +1,11 @@
 """Limits on one HTTP connection, which uvicorn leaves to a proxy."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tokenmill.server.writes import JoinedWrites
 
 MAX_HEAD_BYTES = 64 * 2**10
 _CHECKS_PER_TIMEOUT = 4
@@ -21,7 +23,7 @@ class Connection(HttpToolsProtocol):
         self._num_idle_checks = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, JoinedWrites(transport, self.loop)))
         self._timer = self.loop.call_later(self._check_period_s, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
