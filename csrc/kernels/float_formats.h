@@ -109,6 +109,12 @@ struct PlainFormat : FloatInputs {
     }
   }
 
+  TOKENMILL_INLINE static F32 widen(const std::byte* pair, int column, int v)
+    requires(sizeof(typename Storage::Scalar) == 2)
+  {
+    return Storage::read(pair + offset(column, v));
+  }
+
   template <int kRows>
   TOKENMILL_INLINE static void add_pair(F32 (&sums)[kRows][kPanelVectors], const std::byte* weights,
                                         const std::byte* input) {
@@ -169,14 +175,18 @@ struct Bf16Format : FloatInputs {
     }
   }
 #else
+  TOKENMILL_INLINE static F32 widen(const std::byte* pair, int column, int v) {
+    const U32 both = load<U32>(pair + v * kVectorBytes);
+    return column ? odd_bf16(both) : even_bf16(both);
+  }
+
   template <int kRows>
   TOKENMILL_INLINE static void add_pair(F32 (&sums)[kRows][kPanelVectors], const std::byte* weights,
                                         const std::byte* input) {
-    const auto pairs = [&](int v) { return load<U32>(weights + v * kVectorBytes); };
-    add_outer_product(sums, column(input, 0), [&](int v) { return even_bf16(pairs(v)); });
+    add_outer_product(sums, column(input, 0), [&](int v) { return widen(weights, 0, v); });
     // Reload rather than keep the pairs: AVX2 has no registers to spare for them.
     asm volatile("" : "+r"(weights));
-    add_outer_product(sums, column(input, 1), [&](int v) { return odd_bf16(pairs(v)); });
+    add_outer_product(sums, column(input, 1), [&](int v) { return widen(weights, 1, v); });
   }
 #endif
 

@@ -35,6 +35,8 @@ struct PanelSource {
   Index num_columns;
 };
 
+inline constexpr Index kMatmulWorkspaceBytes = 256 << 10;  // half of a small second-level cache
+
 // output = activation(input · weightsᵀ + bias) + residual, on a range of panels and of row tiles.
 struct MatmulTask {
   const std::byte* weights;  // [panel][block][weight_block_bytes]
@@ -52,6 +54,7 @@ struct MatmulTask {
   const float* residual;  // shaped as the output, or null
   float* output;
   Index output_stride;
+  std::byte* workspace;  // kMatmulWorkspaceBytes, of this thread's own
 };
 
 struct MatmulKernels {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/elementwise.h"
-#include "kernels/panel.h"
+#include "kernels/float_formats.h"
 
 namespace tokenmill {
 namespace {
@@ -10,6 +10,8 @@ namespace {
 // How far ahead of itself a tile fetches when it is the only one to read its panel. Processors
 // with wider vectors have more bandwidth per core, and so need more in flight.
 inline constexpr Index kStreamingDistanceBytes = 64 * kPanelWidth / min(kNumStreams, 2);
+// Fewer tiles mostly wait for memory, which a pass of widening would leave idle.
+inline constexpr Index kMinTilesToWiden = 5;
 
 void add_column_squares(const PanelSource& source, float* sums) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {
@@ -82,17 +84,20 @@ void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_
 // With several tiles, each fetches its share of the panels that follow this task's, so that
 // memory is busy all the while and not only during the first tile.
 Prefetcher plan_prefetch(const MatmulTask& task, const std::byte* panel, Index panel_bytes,
-                         Index tile) {
+                         Index tile, Index widening) {
   const auto start = reinterpret_cast<uintptr_t>(panel);
   if (task.num_tiles == 1) return {start + kStreamingDistanceBytes, kCacheLineBytes};
   const Index task_bytes = (task.end_panel - task.first_panel) * panel_bytes;
+  const Index num_shares = task.num_tiles * widening;
   return {start + uintptr_t(task_bytes + tile * panel_bytes / task.num_tiles),
-          (kCacheLineBytes + task.num_tiles - 1) / task.num_tiles};
+          (kCacheLineBytes + num_shares - 1) / num_shares};
 }
 
+// `panels` are the task's own, from its first on, or a copy of them that is `widening` times wider.
 template <class Format>
-void multiply(const MatmulTask& task) {
+void multiply_panels(const MatmulTask& task, const std::byte* panels, Index widening) {
   const Index panel_bytes = task.num_blocks * Format::kWeightBlockBytes;
+  const Index source_bytes = panel_bytes / widening;
   for (Index t = 0; t < task.num_tiles; ++t) {
     const Index first_row = task.tile_starts[t];
     const Index num_rows = task.tile_starts[t + 1] - first_row;
@@ -105,8 +110,10 @@ void multiply(const MatmulTask& task) {
       with_row_count(num_rows, [&]<int kRows> {
         for (int s = 0; s < tile.num_streams(); ++s) {
           Stream& stream = tile.streams[s];
-          stream.panel = task.weights + (p + s * task.stream_panels) * panel_bytes;
-          stream.prefetcher = plan_prefetch(task, stream.panel, panel_bytes, t);
+          const Index panel = p + s * task.stream_panels;
+          stream.panel = panels + (panel - task.first_panel) * panel_bytes;
+          stream.prefetcher =
+              plan_prefetch(task, task.weights + panel * source_bytes, source_bytes, t, widening);
           copy_sums<kRows>(TileSums{}, stream.sums);
         }
         Format::template multiply_tile<kRows>(tile);
@@ -116,6 +123,32 @@ void multiply(const MatmulTask& task) {
       }
     }
   }
+}
+
+// Into the layout of f32 weights. Their tile does the same arithmetic, so no bit changes.
+template <class Format>
+void widen_panels(const std::byte* panels, Index num_bytes, std::byte* output) {
+  constexpr Index kPairBytes = Format::kWeightBlockBytes / (kBlock / 2);
+  for (const std::byte* pair = panels; pair < panels + num_bytes; pair += kPairBytes) {
+    TOKENMILL_UNROLL
+    for (int i = 0; i < 2 * kPanelVectors; ++i, output += kVectorBytes) {
+      store(output, Format::widen(pair, i / kPanelVectors, i % kPanelVectors));
+    }
+  }
+}
+
+template <class Format>
+void multiply(const MatmulTask& task) {
+  const Index panel_bytes = task.num_blocks * Format::kWeightBlockBytes;
+  const std::byte* panels = task.weights + task.first_panel * panel_bytes;
+  if constexpr (kWidensAhead && requires { Format::widen(panels, 0, 0); }) {
+    const Index num_bytes = (task.end_panel - task.first_panel) * panel_bytes;
+    if (task.num_tiles >= kMinTilesToWiden && 2 * num_bytes <= kMatmulWorkspaceBytes) {
+      widen_panels<Format>(panels, num_bytes, task.workspace);
+      return multiply_panels<PlainFormat<F32Storage>>(task, task.workspace, 2);
+    }
+  }
+  multiply_panels<Format>(task, panels, 1);
 }
 
 template <class Format>

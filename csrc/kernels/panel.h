@@ -7,6 +7,7 @@
 //   pack_block       writes one block of a panel; or copy_block, if it takes a file's own codes
 //   unpack_block     reads one row of one block back as floats
 //   prepare_block    converts one block of an input row
+//   widen            reads one vector of a pair of columns as floats; only with 16-bit floats
 //   multiply_tile    adds all of a tile's blocks to its sums, each output in one run along the row
 #pragma once
 

@@ -204,16 +204,17 @@ void Matrix::multiply_all(Machine& machine, MatmulScratch& scratch,
     input_bytes += num_rows * matrix.num_blocks_ * matrix.kernels_->input_block_bytes;
   }
   scratch.input.reserve(input_bytes);
+  scratch.workspaces.reserve(machine.pool.num_threads() * kMatmulWorkspaceBytes);
 
   machine.pool.run(num_tiles, [&](Index tile, int) {
     const ProductPlan& plan =
         std::ranges::upper_bound(plans, tile, {}, &ProductPlan::first_tile)[-1];
     plan.product.matrix->prepare_tile(plan, scratch, tile - plan.first_tile);
   });
-  machine.pool.run(num_tasks, [&](Index task, int) {
+  machine.pool.run(num_tasks, [&](Index task, int thread) {
     const ProductPlan& plan =
         std::ranges::upper_bound(plans, task, {}, &ProductPlan::first_task)[-1];
-    plan.product.matrix->run_task(plan, scratch, task - plan.first_task, activation);
+    plan.product.matrix->run_task(plan, scratch, task - plan.first_task, thread, activation);
   });
 }
 
@@ -243,7 +244,7 @@ void Matrix::prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index
   }
 }
 
-void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task,
+void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task, int thread,
                       Activation activation) const {
   const Index first_panel = task % plan.num_panel_groups * plan.panels_per_task;
   const Index tile_group = task / plan.num_panel_groups;
@@ -263,6 +264,7 @@ void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index tas
       .residual = plan.product.residual,
       .output = plan.product.output.data,
       .output_stride = plan.product.output.stride,
+      .workspace = scratch.workspaces.data() + thread * kMatmulWorkspaceBytes,
   });
 }
 

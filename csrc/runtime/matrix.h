@@ -49,6 +49,7 @@ struct ProductPlan {
 
 struct MatmulScratch {
   Scratch<std::byte> input;
+  Scratch<std::byte> workspaces;  // [thread][kMatmulWorkspaceBytes]
   std::vector<Index> tile_starts;
   std::vector<ProductPlan> plans;
 };
@@ -76,7 +77,7 @@ class Matrix {
   void pack(Machine& machine, Arena& arena, const MatrixSource& source, Format format);
   void divide_tasks(ProductPlan& plan, Index min_tasks) const;
   void prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index tile) const;
-  void run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task,
+  void run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task, int thread,
                 Activation activation) const;
   // The stacked row that a panel's lane holds, or a negative number for padding.
   Index stacked_row(Index panel, Index lane) const;

@@ -36,7 +36,7 @@ double slow_dot(const float* a, const float* b, Index count) {
 }
 
 void check_product(Machine& machine, const Case& c, Activation activation, bool is_gated) {
-  constexpr Index kRows = 31, kInputs = 150, kOutputs = 70;
+  constexpr Index kRows = 203, kInputs = 150, kOutputs = 70;
   const Index num_stacked = is_gated ? 2 * kOutputs : kOutputs;
   const std::string name = "format " + std::to_string(int(c.format));
   const Floats weights = random_floats(num_stacked * kInputs, 1),
@@ -113,7 +113,7 @@ void test_integer_sums_do_not_overflow(const std::string& kernel_set) {
         const Index tile_starts[] = {0, 1};
         matmul.prepare_row(pattern.data(), Floats(kBlock, sign).data(), 1, input.data(), 0);
         matmul.multiply({panel.data(), input.data(), 1, tile_starts, 1, 0, 1, 0, nullptr,
-                         Activation::none, false, nullptr, output.data(), kBlock});
+                         Activation::none, false, nullptr, output.data(), kBlock, nullptr});
         const double expected = sign * slow_dot(pattern.data(), stored.data(), kBlock);
         const double exact = sign * slow_dot(pattern.data(), pattern.data(), kBlock);
         check(std::abs(output[0] / expected - 1) < 0.015 && std::abs(expected / exact - 1) < 0.05,

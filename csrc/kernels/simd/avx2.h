@@ -15,6 +15,8 @@ namespace {
 inline constexpr int kPanelVectors = 2;
 // On Zen 3 a core reads a third faster from four places at once than from one.
 inline constexpr int kNumStreams = 4;
+// On Zen 1, widening inside each tile takes a quarter of its time.
+inline constexpr bool kWidensAhead = true;
 inline constexpr int kWeightBias = 128;
 
 TOKENMILL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

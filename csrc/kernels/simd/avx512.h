@@ -17,6 +17,7 @@ namespace {
 
 inline constexpr int kPanelVectors = 4;
 inline constexpr int kNumStreams = 1;
+inline constexpr bool kWidensAhead = false;
 inline constexpr int kWeightBias = 128;
 inline constexpr __mmask16 kAllLanes = 0xffff;
 

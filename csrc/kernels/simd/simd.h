@@ -3,6 +3,7 @@
 //   kLanes          floats in a vector
 //   kPanelVectors   vectors of outputs in a register tile, and so in a panel of weights
 //   kNumStreams     panels that a thread reads side by side when memory is the limit
+//   kWidensAhead    whether 16-bit panels that many tiles will read are widened once, beforehand
 //   multiply_add, sqrt, widen_f16, narrow_to_f16, look_up_bytes, store_low_bytes
 //   dot_bytes       adds to each lane the products of its four weight and four input bytes
 //   finish_dot      turns what dot_bytes accumulated into int32 sums
