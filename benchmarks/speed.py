@@ -48,10 +48,11 @@ class Section:
 
 
 _ALONE = {"solo": (SOLO, "decode"), "prefill": (PREFILL, "prefill")}
+_WITH_CROWD = _ALONE | {"crowd": (CROWD, "output")}
 SECTIONS = {
-    "speed": Section(MODEL, 3, _ALONE | {"crowd": (CROWD, "output")}),
+    "speed": Section(MODEL, 3, _WITH_CROWD),
     # The same, in a table of its own for a processor without AVX-512.
-    "avx2": Section(MODEL, 2, _ALONE | {"crowd": (CROWD, "output")}),
+    "avx2": Section(MODEL, 2, _WITH_CROWD),
     "long": Section(MODEL, 1, {"prefill": (LONG, "prefill"), "decode": (LONG, "decode")}),
     "larger": Section(LARGER_MODEL, 1, _ALONE),
 }
