@@ -11,8 +11,8 @@ struct Int8Codes : ScaledCodes<8, kHalfWidthSums ? 32 : 64> {
   static constexpr Guard kGuard = Guard::lengths;
   static constexpr bool kIsRotated = true;
 
-  // Scales half a percent apart round the same weights quite differently. The best of eight has a
-  // fifth less squared error than the finest.
+  // Scales half a percent apart round the same weights quite differently. On AVX2, the best of
+  // eight takes a tenth off SmolLM2-135M's error in logprobs.
   static U16 luckiest_scale(const F32 (&weights)[kGroup], U16 finest) {
     constexpr int kNumScales = 8, kStepUlps = 7;
     F32 best = widen_f16(finest), least_error = splat(kInfinity);
