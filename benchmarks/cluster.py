@@ -17,7 +17,7 @@ import aiohttp
 from benchmarks.common import describe_machine, model_folder, table, write_section
 from benchmarks.networks import isolated
 from benchmarks.servers import SMALL_MODEL, Served, read_metrics, serving
-from tokenmill.bench.workloads import CROWD
+from tokenmill.cli.bench.workloads import CROWD
 
 _ENGINE = ("--threads", "1", "--speculation", "off", "--kv-cache-memory", "512MiB")
 _CROWDS = (CROWD.num_requests, 2 * CROWD.num_requests)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.checkpoints.locate import locate
-from tokenmill.config import ModelConfig, Quantization
-from tokenmill.resources import usable_cores
+from tokenmill.core.config import ModelConfig, Quantization
+from tokenmill.core.resources import usable_cores
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks.common import MODEL, describe_machine, table, write_section
-from tokenmill.config import ModelConfig
-from tokenmill.events import Delta
-from tokenmill.loader import load
-from tokenmill.request import (
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.events import Delta
+from tokenmill.core.request import (
     Chat,
     Message,
     Request,
@@ -19,7 +18,8 @@ from tokenmill.request import (
     TokenIds,
     Tool,
 )
-from tokenmill.text.model import Model
+from tokenmill.loader.load import load
+from tokenmill.pipeline.pipeline import Model
 
 _STRING = {"type": "string"}
 _CITY = {

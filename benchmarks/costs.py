@@ -31,16 +31,16 @@ from benchmarks.common import (
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.config import ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig, ServerConfig
+from tokenmill.core.jobs import Job, Sampling
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.sequence import Task
-from tokenmill.jobs import Job, Sampling
-from tokenmill.loader import load_engine
+from tokenmill.loader.load import load_engine
 from tokenmill.server.app import App
+from tokenmill.server.http_server import Server
 from tokenmill.server.listener import listen, url_of
 from tokenmill.server.registry import ModelRegistry
-from tokenmill.server.runner import Server
 
 _GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 _FILTERED: dict[str, Any] = {
@@ -170,7 +170,7 @@ def chat(question: str, answer: str = "") -> str:
 
 
 def rewriting_speedup(quantization: str) -> str:
-    source = (ROOT / "src/tokenmill/text/stop_strings.py").read_text()
+    source = (ROOT / "src/tokenmill/pipeline/output/stop_strings.py").read_text()
     task = f"Rename `_held` to `_pending` in this file, and write it out.\n```python\n{source}```"
     prompt = chat(task, f"```python\n{source[: source.index('class')]}class")
     durations_s = {}

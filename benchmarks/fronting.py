@@ -8,7 +8,7 @@ import aiohttp
 
 from benchmarks.common import describe_machine, table, write_section
 from benchmarks.servers import SMALL_MODEL, serving
-from tokenmill.resources import usable_cores
+from tokenmill.core.resources import usable_cores
 
 _PROMPT = "Here is a list of things that a visitor to the old town should be sure to see:"
 _NUM_LATENCY_ROUNDS = 100

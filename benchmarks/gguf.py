@@ -6,10 +6,10 @@ import statistics
 from rich.progress import Progress
 
 from benchmarks.common import MODEL, PEER_FORMATS, describe_machine, gguf_file, table, write_section
-from tokenmill.bench.local import LocalServer, serve_locally
-from tokenmill.bench.run import Plan, run_bench
-from tokenmill.bench.workloads import SOLO
-from tokenmill.config import ModelConfig, Quantization
+from tokenmill.cli.bench.local import LocalServer, serve_locally
+from tokenmill.cli.bench.run import Plan, run_bench
+from tokenmill.cli.bench.workloads import SOLO
+from tokenmill.core.config import ModelConfig, Quantization
 
 _NUM_ROUNDS = 7
 

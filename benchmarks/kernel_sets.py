@@ -6,10 +6,10 @@ from rich.progress import Progress
 
 from benchmarks.common import MODEL, PEER_FORMATS, describe_machine, table, write_section
 from tokenmill.backends.cpu import _native
-from tokenmill.bench.local import serve_locally
-from tokenmill.bench.run import Plan, run_bench
-from tokenmill.bench.workloads import CROWD, PREFILL, SOLO
-from tokenmill.config import ModelConfig
+from tokenmill.cli.bench.local import serve_locally
+from tokenmill.cli.bench.run import Plan, run_bench
+from tokenmill.cli.bench.workloads import CROWD, PREFILL, SOLO
+from tokenmill.core.config import ModelConfig
 
 _PLAN = Plan(workloads=[SOLO.name, PREFILL.name, CROWD.name], num_repeats=1)
 

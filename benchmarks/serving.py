@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.common import describe_machine, table, write_section
 from benchmarks.servers import SMALL_MODEL, Served, read_metrics, serving
-from tokenmill.dialects.json_size import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
-from tokenmill.dialects.wire import MAX_BODY_BYTES
+from tokenmill.server.api.json_size import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from tokenmill.server.api.wire import MAX_BODY_BYTES
 from tokenmill.server.listener import allow_many_connections
 from tokenmill.server.throughput import PERIOD_S
 

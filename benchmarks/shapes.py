@@ -10,10 +10,10 @@ from typing import Any
 from rich.progress import Progress
 
 from benchmarks.common import MODEL, describe_machine, table, write_section
-from tokenmill.bench.local import serve_locally
-from tokenmill.bench.run import Plan, Report, run_bench
-from tokenmill.bench.workloads import SOLO
-from tokenmill.config import ModelConfig, Quantization
+from tokenmill.cli.bench.local import serve_locally
+from tokenmill.cli.bench.run import Plan, Report, run_bench
+from tokenmill.cli.bench.workloads import SOLO
+from tokenmill.core.config import ModelConfig, Quantization
 
 _KEYS = (
     "model_type",

@@ -26,10 +26,10 @@ from benchmarks.common import (
     table,
     write_section,
 )
-from tokenmill.bench.local import LocalServer, serve_locally
-from tokenmill.bench.run import Plan, run_bench
-from tokenmill.bench.workloads import CROWD, LONG, PREFILL, SOLO, Workload
-from tokenmill.config import ModelConfig, Quantization
+from tokenmill.cli.bench.local import LocalServer, serve_locally
+from tokenmill.cli.bench.run import Plan, run_bench
+from tokenmill.cli.bench.workloads import CROWD, LONG, PREFILL, SOLO, Workload
+from tokenmill.core.config import ModelConfig, Quantization
 
 US = "Tokenmill"
 PEERS = ("llama.cpp", "OpenVINO GenAI")

@@ -18,9 +18,9 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.servers import DEADLINE_S, serve_in_thread
 from tokenmill import AsyncLLM, SamplingParams
 from tokenmill.cli.main import app
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.llama_index import Tokenmill
-from tokenmill.loader import load
+from tokenmill.loader.load import load
 
 # An open question, so that sampling, or a prompt that differs, would change the answer.
 MESSAGES = [

@@ -9,7 +9,7 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.scoring import random_ids
 from tokenmill import LLM, SamplingParams
-from tokenmill.engine.capacity import Capacity
+from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.models.families import FAMILIES
@@ -104,7 +104,7 @@ def test_from_the_prefix_cache(setup):
 def test_after_preemption(setup, monkeypatch):
     load, expected = setup
     preemptions = spy(monkeypatch, Scheduler, "_preempt_newest")
-    monkeypatch.setattr("tokenmill.loader.plan_capacity", lambda *_: Capacity(36, 560))
+    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", lambda *_: Capacity(36, 560))
     assert outputs(load(), PROMPTS[::-1], PARAMS[::-1]) == expected[::-1]
     assert preemptions
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenmill import resources
+from tokenmill.core import resources
 
 
 @pytest.fixture

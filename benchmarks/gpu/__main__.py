@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from benchmarks.common import table
 from tokenmill.backends.cuda.availability import check_cards
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 _WORKLOADS = ("solo", "prefill", "crowd", "start")
 

@@ -19,12 +19,12 @@ import torch
 
 from benchmarks.gpu import reference
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3, Shape, shrink
-from tokenmill.backends.cuda.card import open_card
-from tokenmill.backends.cuda.store import Store
-from tokenmill.config import ModelConfig, Quantization
-from tokenmill.events import Delta
-from tokenmill.loader import LoadedEngine, load_engine
-from tokenmill.request import Request, SamplingParams, TokenIds
+from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.weights import Store
+from tokenmill.core.config import ModelConfig, Quantization
+from tokenmill.core.events import Delta
+from tokenmill.core.request import Request, SamplingParams, TokenIds
+from tokenmill.loader.load import LoadedEngine, load_engine
 
 Lengths = tuple[int, int]  # of a prompt and of its reply
 

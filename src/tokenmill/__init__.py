@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.errors import GenerationError, InvalidRequestError, LoadError, TokenmillError
+from tokenmill.core.errors import GenerationError, InvalidRequestError, LoadError, TokenmillError
+from tokenmill.core.request import SamplingParams, StructuredOutputsParams, ToolCall
 from tokenmill.llm.classes import LLM, AsyncLLM
 from tokenmill.llm.inputs import BeamSearchParams, TextPrompt, TokensPrompt
 from tokenmill.llm.outputs import (
@@ -13,7 +14,6 @@ from tokenmill.llm.outputs import (
     RequestOutput,
     ScoreOutput,
 )
-from tokenmill.request import SamplingParams, StructuredOutputsParams, ToolCall
 
 if TYPE_CHECKING:
     from tokenmill.server.app import create_app

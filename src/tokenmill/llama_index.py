@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError, LoadError
+from tokenmill.core.errors import InvalidRequestError, LoadError
+from tokenmill.core.request import SamplingParams
 from tokenmill.llm.calls import Call
+from tokenmill.llm.executor import Runner
 from tokenmill.llm.outputs import CompletionOutput, RequestOutput
-from tokenmill.llm.runner import Runner
-from tokenmill.request import SamplingParams
 
 try:
     from llama_index.core.base.llms.types import (

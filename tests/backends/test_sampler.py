@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.sampling import assert_follows, draws, slow_probabilities
+from tokenmill.backends.base import PICK, Pick, Step
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.backend import DeferredStep
-from tokenmill.backends.step import PICK, Pick, Step
 
 NONE = np.empty(0, np.float32)
 FLOAT32 = _native.Format.float32

@@ -12,8 +12,8 @@ from tokenmill import LLM, LoadError
 from tokenmill.checkpoints.gguf import vocabulary
 from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint
 from tokenmill.checkpoints.vocabularies.sentencepiece_model import SentencePieceModel
-from tokenmill.text.template_source import find_chat_format
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.pipeline.input.template_source import find_chat_format
+from tokenmill.pipeline.tokenizer import Tokenizer
 
 
 def describe_sentencepiece(content, **others):

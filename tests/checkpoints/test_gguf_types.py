@@ -13,8 +13,8 @@ from tests.support.checkpoints import SMOLLM, make_tiny, real_folder
 from tests.support.gguf_files import describe_byte_level, write_gguf
 from tests.support.scoring import model_scores, our_scores, random_ids, score_errors
 from tokenmill import LLM, SamplingParams
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load_engine
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load_engine
 
 TOKEN_IDS = random_ids(60)
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}

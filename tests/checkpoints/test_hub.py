@@ -6,8 +6,8 @@ from tests.support.fake_hub import REPO
 from tests.support.gguf_files import write_gguf
 from tests.support.vocabularies import train_sentencepiece, write_files
 from tokenmill import LoadError
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from tests.support.fake_hub import REPO
 from tests.support.gguf_files import write_gguf
 from tests.support.vocabularies import ranks_file, train_ranks
 from tokenmill.cli.inspect import inspect
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load_engine
-from tokenmill.resources import format_bytes
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.resources import format_bytes
+from tokenmill.loader.load import load_engine
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ from starlette.testclient import TestClient
 
 from tests.support.fake_hub import REPO
 from tests.support.servers import wait_until
-from tokenmill import LLM, LoadError, create_app, preflight
-from tokenmill.config import ModelConfig
+from tokenmill import LLM, LoadError, create_app
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader import preflight
 
 
 def test_an_unpinned_model_is_refused_with_its_commit(hub, tiny, tmp_path):

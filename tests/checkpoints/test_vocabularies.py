@@ -18,7 +18,7 @@ from tests.support.vocabularies import (
 )
 from tokenmill import LoadError
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.pipeline.tokenizer import Tokenizer
 
 
 def load(folder, files, tokenizer_class=None, **settings):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import checkpoints, scripted_events, servers
 from tokenmill import TokenmillError
-from tokenmill.terminal.conversation import Conversation
-from tokenmill.terminal.speakers import Piece, remote_speaker
+from tokenmill.cli.chat.conversation import Conversation
+from tokenmill.cli.chat.speakers import Piece, remote_speaker
 
 FLAGS = ["--temperature", "0", "--max-tokens", "6", "--system", "Be brief."]
 

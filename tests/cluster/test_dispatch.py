@@ -11,8 +11,8 @@ from tests.support.harness import Harness, constraint
 from tokenmill.cluster.dispatch import HOLD_S, MAX_LOSSES, MAX_STRANDED_S, Dispatcher, Replica
 from tokenmill.cluster.messages import Cancel, Identity, Report, Submit
 from tokenmill.cluster.runs import Run
-from tokenmill.errors import EngineStoppedError, GenerationError
-from tokenmill.jobs import BeamSearch, Generated, Job, Prefilled, Sampling, Stats
+from tokenmill.core.errors import EngineStoppedError, GenerationError
+from tokenmill.core.jobs import BeamSearch, Generated, Job, Prefilled, Sampling, Stats
 
 STATS = Stats(num_pages=1000, page_tokens=16)
 

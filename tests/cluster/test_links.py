@@ -12,10 +12,10 @@ from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend
 from tokenmill.cluster.host import Host
 from tokenmill.cluster.messages import Identity
 from tokenmill.cluster.source import Cluster
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import EngineStoppedError
+from tokenmill.core.jobs import Job, Sampling
 from tokenmill.engine.engine import Engine
-from tokenmill.errors import EngineStoppedError
-from tokenmill.jobs import Job, Sampling
 
 JOB = Job(
     prompt_ids=[1, 2, 3],

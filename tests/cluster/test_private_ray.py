@@ -29,8 +29,8 @@ from tests.support.drills import (
 )
 from tests.support.servers import COMMAND, DEADLINE_S, serve
 from tokenmill import LLM, LoadError
-from tokenmill.config import ModelConfig
-from tokenmill.resources import usable_cores
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.resources import usable_cores
 
 needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="two replicas need two cores")
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
+from tokenmill.backends.base import StepRows
+from tokenmill.backends.cuda.input_buffers import Layout, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import MAX_ROWS_TO_SPLIT, TILE_QUERIES, attend
 from tokenmill.backends.cuda.kernels.cache import copy_pages, rotate_and_store
-from tokenmill.backends.cuda.layout import Layout, bucket_for, buckets_up_to
-from tokenmill.backends.step import StepRows
 from tokenmill.models.spec import Attention, Rope
 
 PLAIN = Attention(num_heads=3, num_kv_heads=1, head_size=22, scale=0.3)

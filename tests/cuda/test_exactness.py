@@ -14,7 +14,7 @@ from tests.support.cuda import IS_INTERPRETED, cases, load
 from tests.support.scoring import random_ids
 from tests.support.tiny_configs import FAMILIES
 from tokenmill import SamplingParams
-from tokenmill.engine.capacity import Capacity
+from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.scheduler import Scheduler
 
@@ -98,7 +98,7 @@ def test_after_preemption(setup):
     load, expected = setup
     with (
         spy(Scheduler, "_preempt_newest") as preempt,
-        mock.patch("tokenmill.loader.plan_capacity", lambda *_: Capacity(3, 48)),
+        mock.patch("tokenmill.loader.load.plan_capacity", lambda *_: Capacity(3, 48)),
     ):
         # There is a page each, until the older sequences need a second.
         prompts = [random_ids(15, seed=8), random_ids(15, seed=9), PROMPTS[2]]

@@ -15,10 +15,10 @@ from benchmarks.gpu.shapes import LLAMA_8B
 from tests.support.cuda import load
 from tokenmill import LoadError
 from tokenmill.backends.cuda import availability
-from tokenmill.backends.cuda.card import open_card
-from tokenmill.backends.cuda.store import Store
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load_engine
+from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.weights import Store
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load_engine
 
 ROOT = Path(__file__).parents[2]
 
@@ -105,7 +105,7 @@ def test_weights_are_the_same_in_small_chunks(tiny, monkeypatch, quantization):
         return [packed.values.tolist() for packed in matrices]
 
     whole = read()
-    monkeypatch.setattr("tokenmill.backends.cuda.store._CHUNK_WEIGHTS", 2000)
+    monkeypatch.setattr("tokenmill.backends.cuda.weights._CHUNK_WEIGHTS", 2000)
     assert read() == whole
 
 

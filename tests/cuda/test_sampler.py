@@ -9,10 +9,10 @@ import torch
 
 from tests.support.cuda import DEVICE, RUNS_ALL_CASES
 from tests.support.sampling import draws, slow_probabilities
+from tokenmill.backends.base import PICK, Pick, StepPicks
 from tokenmill.backends.cuda import sampler
-from tokenmill.backends.cuda.card import open_card
+from tokenmill.backends.cuda.device import open_card
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.step import PICK, Pick, StepPicks
 
 
 def sample(logits, picks, history=(), bias=None, allowed=None):

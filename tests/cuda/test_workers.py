@@ -16,7 +16,7 @@ from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.sharding import Rank, plan_shards
 from tokenmill.checkpoints.tensors import RandomTensors
-from tokenmill.errors import EngineStoppedError
+from tokenmill.core.errors import EngineStoppedError
 from tokenmill.models.families import describe
 from tokenmill.models.plan import plan_weights
 
@@ -103,6 +103,6 @@ def test_each_card_holds_only_its_share(num_cards):
 
 
 def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.loader.check_cards", lambda count: None)
+    monkeypatch.setattr("tokenmill.loader.load.check_cards", lambda count: None)
     with pytest.raises(LoadError, match=r"--tensor-parallel-size can be 1, 2, 6\."):
         load(tiny("mistral"), tensor_parallel_size=3)

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from tests.support.harness import Harness, constraint, solo
 from tests.support.scripted_backend import OUT_OF_MEMORY_ID, POISON_ID, logprob_of, next_token
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.jobs import BeamSearch, Prefilled
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
-from tokenmill.errors import GenerationError
-from tokenmill.jobs import BeamSearch, Prefilled
 
 
 def expected_output(job, choice):

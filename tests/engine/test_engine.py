@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.scripted_backend import ScriptedBackend
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import EngineStoppedError, LoadError
+from tokenmill.core.jobs import Job, Sampling
 from tokenmill.engine import watchdog
-from tokenmill.engine.capacity import Capacity, plan_capacity
+from tokenmill.engine.cache.capacity import Capacity, plan_capacity
 from tokenmill.engine.engine import Engine
-from tokenmill.errors import EngineStoppedError, LoadError
-from tokenmill.jobs import Job, Sampling
 
 JOB = Job(prompt_ids=[1, 2], sampling=Sampling(seed=0), max_tokens=10_000)
 

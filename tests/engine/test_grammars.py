@@ -7,10 +7,10 @@ import tokenizers
 
 from tests.support.harness import END_ID, LETTERS, Harness, constraint
 from tests.support.scripted_backend import NUM_PICKED_IDS
+from tokenmill.core.errors import GenerationError, InvalidRequestError
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
-from tokenmill.errors import GenerationError, InvalidRequestError
-from tokenmill.grammars.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.engine.grammar.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
+from tokenmill.pipeline.tokenizer import Tokenizer
 
 STOP_AT_END = frozenset({END_ID})
 

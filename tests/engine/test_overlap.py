@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.harness import Harness, constraint, solo
 from tests.support.scripted_backend import POISON_ID, ScriptedQueue
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import EngineStoppedError, GenerationError
+from tokenmill.core.jobs import Job, Sampling
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.engine import Engine
-from tokenmill.errors import EngineStoppedError, GenerationError
-from tokenmill.jobs import Job, Sampling
 
 
 def test_a_crowd_never_leaves_the_device_idle():

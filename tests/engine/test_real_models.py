@@ -9,10 +9,10 @@ import pytest
 
 from tests.support.checkpoints import GPT2, SMOLLM, VOCAB_SIZE
 from tests.support.scoring import random_ids
-from tokenmill.config import ModelConfig
-from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import BeamSearch, Constraint, Generated, Job, Sampling
-from tokenmill.loader import load
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import BeamSearch, Constraint, Generated, Job, Sampling
+from tokenmill.loader.load import load
 
 GREEDY = Sampling(seed=0)
 

@@ -10,11 +10,11 @@ from tests.support.checkpoints import SMOLLM, copy_with, make_tiny, real_folder
 from tests.support.scoring import model_scores, our_scores, random_ids
 from tests.support.tiny_configs import VOCAB_SIZE
 from tokenmill import LLM, LoadError, SamplingParams
-from tokenmill.errors import GenerationError
-from tokenmill.events import fold
-from tokenmill.jobs import Generated, Job, Sampling
-from tokenmill.loader import load_objects
-from tokenmill.request import Chat, Message, Request, StructuredOutputsParams, TokenIds
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.events import fold
+from tokenmill.core.jobs import Generated, Job, Sampling
+from tokenmill.core.request import Chat, Message, Request, StructuredOutputsParams, TokenIds
+from tokenmill.loader.load import load_objects
 
 PROMPT = random_ids(30)
 OTHERS = {

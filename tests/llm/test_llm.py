@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.checkpoints import copy_with
 from tokenmill import LLM, InvalidRequestError, LoadError, SamplingParams, TokenmillError
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
 

@@ -15,8 +15,8 @@ from tests.support.original_layouts import LAYOUTS
 from tests.support.scoring import TOKEN_IDS, oracle_scores, score_errors
 from tests.support.tiny_configs import FAMILIES, TINY
 from tokenmill import LLM, TokenmillError
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load_engine
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load_engine
 from tokenmill.models import families
 from tokenmill.models.families import describe
 from tokenmill.models.spec import Rope

@@ -7,7 +7,7 @@ import pytest
 from tests.support.checkpoints import copy_with
 from tests.support.tiny_configs import TINY
 from tokenmill import LLM, LoadError
-from tokenmill.errors import UnsupportedModelError
+from tokenmill.core.errors import UnsupportedModelError
 from tokenmill.models.families import describe
 
 CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}

@@ -2,7 +2,7 @@
 
     python -m tests.peers.compare_lm_eval PATH_TO_LM_EVAL [MODEL]
 
-The harness is too large for CI. tests/dialects/test_lm_eval.py pins what it relies on.
+The harness is too large for CI. tests/api/test_lm_eval.py pins what it relies on.
 """
 
 import json

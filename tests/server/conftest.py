@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.servers import serve_in_thread
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load
 
 
 @pytest.fixture(scope="session")

@@ -19,14 +19,14 @@ from starlette.responses import Response
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.servers import DEADLINE_S, wait_until
-from tokenmill.config import ServerConfig
-from tokenmill.dialects import json_size, wire
-from tokenmill.dialects.wire import MAX_BODY_BYTES
-from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import Job
-from tokenmill.request import Request
-from tokenmill.server.visits import Visit
-from tokenmill.text.generation import Generation
+from tokenmill.core.config import ServerConfig
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import Job
+from tokenmill.core.request import Request
+from tokenmill.pipeline.output.generation import Generation
+from tokenmill.server.api import json_size, wire
+from tokenmill.server.api.wire import MAX_BODY_BYTES
+from tokenmill.server.request_tracker import Visit
 
 HI = [{"role": "user", "content": "Hi"}]
 # It soon fills the sockets, and would take minutes to end.

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.reciter import reciting
 from tests.support.servers import serve, wait_until
-from tokenmill.errors import UpstreamError
+from tokenmill.core.errors import UpstreamError
 from tokenmill.server import throughput
 from tokenmill.server.logs import log_facts
 

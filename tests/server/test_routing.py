@@ -9,14 +9,14 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 
 from tests.support.reciter import reciting
-from tokenmill.config import ServerConfig
-from tokenmill.dialects.registry import DIALECTS
-from tokenmill.errors import (
+from tokenmill.core.config import ServerConfig
+from tokenmill.core.errors import (
     EngineStoppedError,
     GenerationError,
     UpstreamError,
     UpstreamTimeoutError,
 )
+from tokenmill.server.api.registry import DIALECTS
 
 HI = [{"role": "user", "content": "Hi"}]
 # A streamed request, and the way to the message in an error.

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.original_layouts import LAYOUTS
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
 from tokenmill.checkpoints.locate import locate
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

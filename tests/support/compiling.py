@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.support.cuda import load
 from tokenmill import SamplingParams
-from tokenmill.backends.cuda.card import HostCard
+from tokenmill.backends.cuda.device import HostCard
 from tokenmill.backends.cuda.kernels import common
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
@@ -104,9 +104,9 @@ def compile_model(capability, config, settings):
     with (
         tempfile.TemporaryDirectory() as folder,
         compiling_for(capability) as variants,
-        mock.patch("tokenmill.loader.check_cards"),
+        mock.patch("tokenmill.loader.load.check_cards"),
         mock.patch("tokenmill.backends.cuda.backend.open_card", lambda index: MetaCard()),
-        mock.patch("tokenmill.backends.cuda.store.Store._fill"),
+        mock.patch("tokenmill.backends.cuda.weights.Store._fill"),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         with load(folder, load_format="dummy", **settings | {"kv_cache_memory": "1GiB"}) as llm:

@@ -3,13 +3,13 @@
 from collections import Counter
 
 from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend, ScriptedQueue
+from tokenmill.core.jobs import Constraint, Generated, Job, Sampling
 from tokenmill.engine.beams import Search
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
+from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import Task
-from tokenmill.grammars.compiler import GrammarCompiler
-from tokenmill.jobs import Constraint, Generated, Job, Sampling
 
 END_ID = 6
 

@@ -7,10 +7,10 @@ from unittest.mock import Mock
 from tests.support.checkpoints import SMOLLM, real_folder
 from tests.support.servers import serve_in_thread
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.config import ModelConfig
-from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import Generated, GeneratedText, Prefilled, Score, Stats
-from tokenmill.text.assembly import TextHandling
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import Generated, GeneratedText, Prefilled, Score, Stats
+from tokenmill.pipeline.builder import TextHandling
 
 VOCAB_SIZE = 49152
 

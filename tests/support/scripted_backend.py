@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.backends.step import Step, StepOutput
+from tokenmill.backends.base import Step, StepOutput
 
 POISON_ID = 666
 OUT_OF_MEMORY_ID = 667

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from tokenmill.events import CallPiece, Delta, Finished, Started
-from tokenmill.jobs import Stats
+from tokenmill.core.events import CallPiece, Delta, Finished, Started
+from tokenmill.core.jobs import Stats
 
 CALLS = [
     Delta(0, 0, "", (), reasoning="Two "),

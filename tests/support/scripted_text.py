@@ -11,16 +11,16 @@ import tokenizers
 
 from tests.support.checkpoints import SHARED
 from tokenmill import SamplingParams
-from tokenmill.events import fold
-from tokenmill.grammars.compiler import GrammarCompiler
-from tokenmill.jobs import Generated, GeneratedText, Prefilled
-from tokenmill.request import Request
-from tokenmill.text.chat_template import ChatTemplate
-from tokenmill.text.defaults import GenerationDefaults
-from tokenmill.text.model import Model
-from tokenmill.text.prompts import PromptEncoder
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tools.registry import FORMATS
+from tokenmill.core.events import fold
+from tokenmill.core.jobs import Generated, GeneratedText, Prefilled
+from tokenmill.core.request import Request
+from tokenmill.engine.grammar.compiler import GrammarCompiler
+from tokenmill.pipeline.input.chat_template import ChatTemplate
+from tokenmill.pipeline.input.defaults import GenerationDefaults
+from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.tokenizer import Tokenizer
+from tokenmill.pipeline.tool_calls.registry import FORMATS
 
 END = "</s>"
 CHATML = (

@@ -18,11 +18,11 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenmill.config import ListenerConfig, ServerConfig
+from tokenmill.core.config import ListenerConfig, ServerConfig
 from tokenmill.server.app import App
+from tokenmill.server.http_server import Server
 from tokenmill.server.listener import listen, url_of
 from tokenmill.server.registry import ModelRegistry
-from tokenmill.server.runner import Server
 
 COMMAND = [sys.executable, "-m", "tokenmill"]
 DEADLINE_S = 120

@@ -6,8 +6,8 @@ import tokenizers
 
 from tests.support import real_triton
 from tests.support.servers import serve_in_thread
-from tokenmill.config import ModelConfig
-from tokenmill.loader import load
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load
 
 _TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"

@@ -11,7 +11,7 @@ import pytest
 from tests.support.checkpoints import SMOLLM
 from tests.support.servers import DEADLINE_S
 from tokenmill import LLM, SamplingParams
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 KEY = "sk-not-for-logs"
 TOOL = {"type": "function", "function": {"name": "f"}}

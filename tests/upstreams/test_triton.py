@@ -12,7 +12,7 @@ import tritonclient.grpc
 from tests.support.real_triton import free_port
 from tests.support.servers import serve
 from tokenmill import LLM, SamplingParams
-from tokenmill.errors import InvalidRequestError, LoadError, UpstreamError
+from tokenmill.core.errors import InvalidRequestError, LoadError, UpstreamError
 from tokenmill.upstreams import Call, Piece, TritonLayout
 from tokenmill.upstreams.triton_layouts import DistributedLayout, TritonModel, recognise
 

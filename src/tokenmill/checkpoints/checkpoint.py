@@ -12,7 +12,7 @@ from tokenmill.checkpoints import safetensors_file, torch_file
 from tokenmill.checkpoints.folder import Folder, damaged
 from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
 from tokenmill.checkpoints.vocabularies import build_tokenizer
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 # In order of preference. An index names the shards that stand in for the one file.
 _WEIGHT_FILES = (

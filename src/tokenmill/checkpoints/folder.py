@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 _LFS_POINTER_START = b"version https://git-lfs"
 

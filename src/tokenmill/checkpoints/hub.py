@@ -19,8 +19,8 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.selection import Files, Needs, select
 from tokenmill.checkpoints.transfers import download_blob, open_download
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError
 
 if TYPE_CHECKING:
     from tokenmill.checkpoints.gguf.header import Header

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.selection import Files, Needs, select, select_gguf
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError
 
 
 def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:

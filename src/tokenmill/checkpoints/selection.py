@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
 from tokenmill.checkpoints.gguf_names import choose_file, list_parts
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 if TYPE_CHECKING:
     from tokenmill.checkpoints.gguf.header import Header

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.errors import LoadError
-from tokenmill.resources import usable_cores
+from tokenmill.core.errors import LoadError
+from tokenmill.core.resources import usable_cores
 
 # A quantized matrix is [rows, blocks per row] of a `block_dtype`, so its rows move like any others.
 Tensor = NDArray[Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.checkpoints.folder import damaged, missing_extra, open_file
 from tokenmill.checkpoints.tensors import DTYPES, Entry, Tensor
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 
 def list_tensors(path: Path) -> dict[str, Entry]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.settings import model_command
-from tokenmill.config import ModelConfig
-from tokenmill.resources import available_memory_bytes, format_bytes
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.resources import available_memory_bytes, format_bytes
 
 
 @model_command()

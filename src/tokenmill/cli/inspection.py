@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tokenmill.backends.cpu.formats import WeightFormats
+from tokenmill.backends.transformers import models as fallback_models
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES
-from tokenmill.config import ModelConfig
-from tokenmill.engine.capacity import wanted_context
-from tokenmill.fallback import assembly as fallback
-from tokenmill.fallback import models as fallback_models
-from tokenmill.loader import find_spec, open_tensors
+from tokenmill.core.config import ModelConfig
+from tokenmill.engine.cache.capacity import wanted_context
+from tokenmill.loader import fallback
+from tokenmill.loader.load import find_spec, open_tensors
 from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.text.assembly import TextHandling
-from tokenmill.text.template_source import find_chat_format
+from tokenmill.pipeline.builder import TextHandling
+from tokenmill.pipeline.input.template_source import find_chat_format
 
 
 class MemoryNeed(NamedTuple):

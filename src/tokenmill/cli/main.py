@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli.batch import batch
-from tokenmill.cli.bench import bench
-from tokenmill.cli.chat import chat
+from tokenmill.cli.batch.command import batch
+from tokenmill.cli.bench.command import bench
+from tokenmill.cli.chat.command import chat
 from tokenmill.cli.inspect import inspect
 from tokenmill.cli.serve import serve
 

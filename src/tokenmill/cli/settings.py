@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.config import ModelConfig, flag
-from tokenmill.errors import TokenmillError
+from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.errors import TokenmillError
 from tokenmill.server.settings import with_environment
 
 _Command = Callable[..., None]

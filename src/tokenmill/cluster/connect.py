@@ -11,10 +11,10 @@ from tokenmill.checkpoints.locate import locate
 from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.session import connected, require_ray
 from tokenmill.cluster.source import Cluster
-from tokenmill.config import ModelConfig
-from tokenmill.room import Room
-from tokenmill.text.assembly import TextHandling
-from tokenmill.text.model import Model
+from tokenmill.core.config import ModelConfig
+from tokenmill.engine.memory_budget import Room
+from tokenmill.pipeline.builder import TextHandling
+from tokenmill.pipeline.pipeline import Model
 
 if TYPE_CHECKING:
     from tokenmill.cluster.replica import Load

@@ -11,7 +11,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 from tokenmill.cluster.hooks import DirectRouter, scale_by_jobs
 from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.replica import EngineReplica, Recipe
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
 
 _DRAIN_S = 600  # after that the replica is killed, and what is left of its jobs moves
 _SCALE_UP_DELAY_S = 3

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tokenmill.cluster.load_balancer import Prefixes, choose
 from tokenmill.cluster.messages import Cancel, Command, Identity, Pause, Report
-from tokenmill.cluster.routing import Prefixes, choose
 from tokenmill.cluster.runs import Run
-from tokenmill.errors import EngineStoppedError, GenerationError
+from tokenmill.core.errors import EngineStoppedError, GenerationError
 
 # A request that kills its replica does so again at the same token. After two such losses it is a
 # suspect: it gets one more try, beside no other suspect, and never on the only replica left.

@@ -19,8 +19,8 @@ from tokenmill.cluster.messages import (
     Report,
     Submit,
 )
-from tokenmill.errors import EngineStoppedError, GenerationError
-from tokenmill.jobs import Generated, JobHandle, TokenSource, Update
+from tokenmill.core.errors import EngineStoppedError, GenerationError
+from tokenmill.core.jobs import Generated, JobHandle, TokenSource, Update
 
 logger = logging.getLogger(__name__)
 

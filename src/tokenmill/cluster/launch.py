@@ -17,8 +17,8 @@ from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.remote import attach
 from tokenmill.cluster.replica import Recipe
 from tokenmill.cluster.source import Cluster
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError
 
 _LOADING_S = 1800  # a download on each node included
 _PRIVATE_PLACING_S = 5  # no node will join it

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tokenmill.cluster.dispatch import Dispatcher, Replica
 from tokenmill.cluster.messages import KEEP_ALIVE_S, Command, Remote
-from tokenmill.jobs import Stats
+from tokenmill.core.jobs import Stats
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from tokenmill.jobs import Job, Stats, Update
+from tokenmill.core.jobs import Job, Stats, Update
 
 HEARTBEAT_S = 2  # an idle replica reports this often
 KEEP_ALIVE_S = 10  # an idle front end calls this often, since Ray tells no replica of its death

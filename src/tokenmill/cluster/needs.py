@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError
-from tokenmill.resources import format_bytes, usable_cores
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError
+from tokenmill.core.resources import format_bytes, usable_cores
 
 
 @dataclass(frozen=True)

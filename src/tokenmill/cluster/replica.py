@@ -14,9 +14,9 @@ from ray import serve
 
 from tokenmill.cluster.host import Host
 from tokenmill.cluster.messages import Command, Identity, Report
-from tokenmill.config import ModelConfig
-from tokenmill.errors import EngineStoppedError
-from tokenmill.room import Room
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import EngineStoppedError
+from tokenmill.engine.memory_budget import Room
 
 Load = Callable[[ModelConfig, Room | None], Any]  # `loader.load`, which stands above us
 

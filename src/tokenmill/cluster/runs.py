@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from tokenmill.cluster.load_balancer import hash_blocks
 from tokenmill.cluster.messages import Cancel, Command, Submit
-from tokenmill.cluster.routing import hash_blocks
-from tokenmill.errors import GenerationError
-from tokenmill.jobs import Generated, Job, Prefilled, Update
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.jobs import Generated, Job, Prefilled, Update
 
 logger = logging.getLogger(__name__)
 

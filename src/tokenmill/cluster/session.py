@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 logger = logging.getLogger(__name__)
 

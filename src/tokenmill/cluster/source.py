@@ -11,11 +11,11 @@ from tokenmill.cluster.dispatch import NO_REPLICA, Dispatcher, Replica
 from tokenmill.cluster.links import Links
 from tokenmill.cluster.messages import Identity, Remote
 from tokenmill.cluster.runs import Run
+from tokenmill.core.errors import EngineStoppedError
+from tokenmill.core.io_loop import io_loop, is_io_thread, wait_for
+from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
 from tokenmill.engine.beams import check_beams
-from tokenmill.errors import EngineStoppedError
-from tokenmill.grammars.compiler import GrammarCompiler
-from tokenmill.io_loop import io_loop, is_io_thread, wait_for
-from tokenmill.jobs import Job, Stats, Update, Vocabulary
+from tokenmill.engine.grammar.compiler import GrammarCompiler
 
 _CLOSED = "The cluster was closed."
 

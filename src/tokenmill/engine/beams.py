@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.errors import GenerationError, InvalidRequestError
-from tokenmill.jobs import BeamSearch, Generated, Job, Score, Update
+from tokenmill.core.errors import GenerationError, InvalidRequestError
+from tokenmill.core.jobs import BeamSearch, Generated, Job, Score, Update
 
 _MAX_STOP_IDS = 256  # each is one more token for every beam to report
 

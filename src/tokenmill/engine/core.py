@@ -5,14 +5,14 @@ import math
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from tokenmill.backends.step import Backend, QueuedBackend, StepOutput
+from tokenmill.backends.base import Backend, QueuedBackend, StepOutput
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.jobs import Generated, Prefilled, Stats, Update
 from tokenmill.engine.beams import Search
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Task
 from tokenmill.engine.steps import Outcome, StepBuilder
 from tokenmill.engine.watchdog import Watchdog
-from tokenmill.errors import GenerationError
-from tokenmill.jobs import Generated, Prefilled, Stats, Update
 
 logger = logging.getLogger(__name__)
 

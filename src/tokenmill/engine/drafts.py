@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tokenmill.grammars.matcher import Matcher
+from tokenmill.engine.grammar.matcher import Matcher
 
 
 class Drafter(Protocol):

@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill.backends.step import Backend, QueuedBackend
-from tokenmill.config import ModelConfig
+from tokenmill.backends.base import Backend, QueuedBackend
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import EngineStoppedError
+from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
 from tokenmill.engine.beams import Search, check_beams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
+from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import Task
-from tokenmill.errors import EngineStoppedError
-from tokenmill.grammars.compiler import GrammarCompiler
-from tokenmill.jobs import Job, Stats, Update, Vocabulary
 
 logger = logging.getLogger(__name__)
 

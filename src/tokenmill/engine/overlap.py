@@ -10,13 +10,13 @@ out to have stopped wastes one row. Its pages can be reused at once, since the q
 
 import math
 
-from tokenmill.backends.step import QueuedBackend
+from tokenmill.backends.base import QueuedBackend
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.jobs import Update
 from tokenmill.engine.core import Core
 from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Plan
 from tokenmill.engine.sequence import Task
 from tokenmill.engine.steps import StepBuilder
-from tokenmill.errors import GenerationError
-from tokenmill.jobs import Update
 
 
 class OverlappedCore(Core[QueuedBackend]):

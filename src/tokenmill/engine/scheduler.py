@@ -10,7 +10,7 @@ from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
 from tokenmill.engine.beams import Branch
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.cache.pages import PagePool
 from tokenmill.engine.sequence import Sequence, Task
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Ids
 from typing import Literal, TypeAlias
 
+from tokenmill.core.jobs import Job, Score, Update
 from tokenmill.engine.bans import Bans
 from tokenmill.engine.beams import Search
+from tokenmill.engine.cache.pages import chain_hash, root_hash
 from tokenmill.engine.drafts import Drafter, NoDrafts
-from tokenmill.engine.pages import chain_hash, root_hash
-from tokenmill.grammars.matcher import Matcher
-from tokenmill.jobs import Job, Score, Update
+from tokenmill.engine.grammar.matcher import Matcher
 
 _Bias: TypeAlias = "tuple[array[int], array[float]]"  # ids and values
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.backends.step import PICK, Masks, Pick, Step, StepOutput, StepPicks, StepRows
+from tokenmill.backends.base import PICK, Masks, Pick, Step, StepOutput, StepPicks, StepRows
+from tokenmill.core.jobs import Score
 from tokenmill.engine.scheduler import Chunk, Plan
 from tokenmill.engine.sequence import Sequence
-from tokenmill.jobs import Score
 
 
 @dataclass(frozen=True, slots=True)

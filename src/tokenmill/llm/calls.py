@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from tokenmill.errors import InvalidRequestError
-from tokenmill.events import Reply
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.events import Reply
+from tokenmill.core.request import Prompt, Request, SamplingParams, Text, TokenIds
 from tokenmill.llm import inputs, outputs
 from tokenmill.llm.inputs import BeamSearchParams, ChatOptions, Params, Prompts
 from tokenmill.llm.outputs import BeamSearchOutput, RequestOutput, ScoreOutput
 from tokenmill.llm.vllm_keywords import check_arguments
-from tokenmill.request import Prompt, Request, SamplingParams, Text, TokenIds
 
 if TYPE_CHECKING:
-    from tokenmill.text.prompts import PromptEncoder
+    from tokenmill.pipeline.input.prompts import PromptEncoder
 
 Output = TypeVar("Output")
 

@@ -5,7 +5,9 @@ import copy
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any, Self, Unpack
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
+from tokenmill.core.request import SamplingParams
+from tokenmill.llm.executor import Runner
 from tokenmill.llm.inputs import (
     BeamSearchParams,
     ChatOptions,
@@ -15,8 +17,6 @@ from tokenmill.llm.inputs import (
     Prompts,
 )
 from tokenmill.llm.outputs import BeamSearchOutput, CompletionOutput, RequestOutput, ScoreOutput
-from tokenmill.llm.runner import Runner
-from tokenmill.request import SamplingParams
 
 
 class _LoadedModel:

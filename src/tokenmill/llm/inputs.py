@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
-from tokenmill.errors import InvalidRequestError
-from tokenmill.request import Chat, Prompt, Request, SamplingParams, Text, TokenIds
-from tokenmill.text.message_dicts import to_messages, to_tool_choice, to_tools
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.request import Chat, Prompt, Request, SamplingParams, Text, TokenIds
+from tokenmill.pipeline.input.message_dicts import to_messages, to_tool_choice, to_tools
 
 
 class TextPrompt(TypedDict):

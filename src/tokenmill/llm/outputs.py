@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tokenmill.events import (
+from tokenmill.core.events import (
     Choice,
     Delta,
     Event,
@@ -14,7 +14,7 @@ from tokenmill.events import (
     Token,
     fold,
 )
-from tokenmill.request import Request, SamplingParams, Text, ToolCall
+from tokenmill.core.request import Request, SamplingParams, Text, ToolCall
 
 
 @dataclass(frozen=True)

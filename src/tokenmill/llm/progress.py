@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from tokenmill.events import Delta, Event, Finished
+from tokenmill.core.events import Delta, Event, Finished
 
 _QUIET_SECONDS = 2.0
 

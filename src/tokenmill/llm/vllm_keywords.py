@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError, LoadError
+from tokenmill.core.errors import InvalidRequestError, LoadError
 
 _WITHOUT_EFFECT = frozenset(
     {

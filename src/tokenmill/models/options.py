@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from tokenmill.errors import LoadError, UnsupportedModelError
+from tokenmill.core.errors import LoadError, UnsupportedModelError
 
 T = TypeVar("T")
 

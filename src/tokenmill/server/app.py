@@ -12,14 +12,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.config import ListenerConfig, ServerConfig
-from tokenmill.dialects.http import CLEANUP_KEY
-from tokenmill.dialects.registry import DIALECTS
-from tokenmill.errors import LoadError, TokenmillError
-from tokenmill.loader import load
-from tokenmill.preflight import check_before_loading
+from tokenmill.core.config import ListenerConfig, ServerConfig
+from tokenmill.core.errors import LoadError, TokenmillError
+from tokenmill.loader.load import load
+from tokenmill.loader.preflight import check_before_loading
+from tokenmill.server.admission import Gate
+from tokenmill.server.api.http import CLEANUP_KEY
+from tokenmill.server.api.registry import DIALECTS
 from tokenmill.server.cluster import CLUSTER
-from tokenmill.server.gate import Gate
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.openapi import schema_route

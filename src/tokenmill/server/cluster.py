@@ -2,9 +2,9 @@
 
 from starlette.requests import Request as HttpRequest
 
-from tokenmill.dialects.dialect import Dialect, Endpoint
-from tokenmill.dialects.openai.routes import DIALECT as OPENAI
-from tokenmill.dialects.wire import Json
+from tokenmill.server.api.dialect import Dialect, Endpoint
+from tokenmill.server.api.openai.routes import DIALECT as OPENAI
+from tokenmill.server.api.wire import Json
 
 
 async def list_replicas(http: HttpRequest) -> Json:

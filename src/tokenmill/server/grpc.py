@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.config import ListenerConfig
-from tokenmill.dialects.triton.service import InferenceService
-from tokenmill.dialects.wire import MAX_BODY_BYTES
-from tokenmill.io_loop import io_loop, wait_for
-from tokenmill.kserve.protobuf import grpc, stubs
+from tokenmill.core.config import ListenerConfig
+from tokenmill.core.io_loop import io_loop, wait_for
+from tokenmill.server.api.triton.service import InferenceService
+from tokenmill.server.api.wire import MAX_BODY_BYTES
 from tokenmill.server.app import App
-from tokenmill.server.grpc_gate import GrpcGate
-from tokenmill.server.runner import Server
+from tokenmill.server.grpc_admission import GrpcGate
+from tokenmill.server.http_server import Server
+from tokenmill.upstreams.kserve.protobuf import grpc, stubs
 
 _OPTIONS = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from starlette.exceptions import HTTPException
 
-from tokenmill.config import ServerConfig
-from tokenmill.errors import LoadError
+from tokenmill.core.config import ServerConfig
+from tokenmill.core.errors import LoadError
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from tokenmill.server.settings import Settings
 from tokenmill.server.systemd import report_ready
 
 if TYPE_CHECKING:
-    from tokenmill.loader import Loaded
+    from tokenmill.loader.load import Loaded
     from tokenmill.server.registry import Load
 
 _NUM_PARTIAL_COLLECTIONS = 300  # between two full ones; Python's own number is 10
@@ -47,9 +47,9 @@ def launch(
 
         gc.disable()  # starting up makes many objects and little garbage
         # Imported late, so that mistakes are answered at once.
-        from tokenmill import loader
+        from tokenmill.loader import load as loader
         from tokenmill.server.app import build_app
-        from tokenmill.server.runner import Server
+        from tokenmill.server.http_server import Server
 
         app = build_app(settings, load or loader.load)
         app.keys.warn_if_exposed(listener.getsockname()[0])

@@ -10,10 +10,10 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from tokenmill.dialects.dialect import Dialect, Endpoint
-from tokenmill.dialects.openai.errors import error_response
-from tokenmill.events import Started, Usage
-from tokenmill.jobs import Stats
+from tokenmill.core.events import Started, Usage
+from tokenmill.core.jobs import Stats
+from tokenmill.server.api.dialect import Dialect, Endpoint
+from tokenmill.server.api.openai.errors import error_response
 from tokenmill.server.registry import ModelRegistry
 
 _LABELS = ["model_name", "engine"]

@@ -4,15 +4,15 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from tokenmill.config import ServerConfig
-from tokenmill.dialects.failures import describe
-from tokenmill.dialects.http import start_watching
+from tokenmill.core.config import ServerConfig
+from tokenmill.pipeline.output.generation import Watch
+from tokenmill.server.api.failures import describe
+from tokenmill.server.api.http import start_watching
 from tokenmill.server.logs import log_facts
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.registry import ModelRegistry
+from tokenmill.server.request_tracker import CLIENT_LEFT, Seats, Visit
 from tokenmill.server.throughput import ThroughputLog
-from tokenmill.server.visits import CLIENT_LEFT, Seats, Visit
-from tokenmill.text.generation import Watch
 
 logger = logging.getLogger(__name__)
 

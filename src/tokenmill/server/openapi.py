@@ -9,8 +9,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route, compile_path
 
-from tokenmill.dialects.http import json_response
-from tokenmill.dialects.wire import Json
+from tokenmill.server.api.http import json_response
+from tokenmill.server.api.wire import Json
 from tokenmill.server.routing import Offer, Router
 
 _RESPONSES = {

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

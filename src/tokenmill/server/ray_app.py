@@ -8,17 +8,17 @@ from typing import Any
 
 from ray import serve
 
-from tokenmill import loader
 from tokenmill.cluster.connect import assemble, locate_without_weights, pin
 from tokenmill.cluster.deployment import bind_replicas
 from tokenmill.cluster.launch import wait_for_replicas
 from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.remote import attach
 from tokenmill.cluster.replica import Recipe
-from tokenmill.config import ListenerConfig, ModelConfig
-from tokenmill.errors import EngineStoppedError, LoadError
-from tokenmill.preflight import check_before_loading
-from tokenmill.room import Room
+from tokenmill.core.config import ListenerConfig, ModelConfig
+from tokenmill.core.errors import EngineStoppedError, LoadError
+from tokenmill.engine.memory_budget import Room
+from tokenmill.loader import load as loader
+from tokenmill.loader.preflight import check_before_loading
 from tokenmill.server.app import App, build_app
 from tokenmill.server.settings import Settings, read_settings, read_untyped
 

@@ -11,20 +11,20 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tokenmill.config import HostingConfig, ModelConfig, ServerConfig
-from tokenmill.dialects.catalog import Card
-from tokenmill.errors import (
+from tokenmill.core.config import HostingConfig, ModelConfig, ServerConfig
+from tokenmill.core.errors import (
     LoadError,
     ModelUnavailableError,
     NoRoomError,
     TokenmillError,
     UnknownModelError,
 )
-from tokenmill.loader import Loaded, load
-from tokenmill.resources import available_memory_bytes, return_freed_memory
-from tokenmill.room import Room
-from tokenmill.server.stays import Stay, Stays, unstoppable_future
-from tokenmill.text.model import Model
+from tokenmill.core.resources import available_memory_bytes, return_freed_memory
+from tokenmill.engine.memory_budget import Room
+from tokenmill.loader.load import Loaded, load
+from tokenmill.pipeline.pipeline import Model
+from tokenmill.server.api.catalog import Card
+from tokenmill.server.resident_models import Stay, Stays, unstoppable_future
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,11 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from tokenmill.dialects.dialect import Dialect, Endpoint
-from tokenmill.dialects.failures import describe, drop_tracebacks
-from tokenmill.dialects.http import MAX_SMALL_BODY_BYTES, as_response, run_parser
-from tokenmill.dialects.wire import (
+from tokenmill.core.errors import InvalidRequestError, TokenmillError
+from tokenmill.server.api.dialect import Dialect, Endpoint
+from tokenmill.server.api.failures import describe, drop_tracebacks
+from tokenmill.server.api.http import MAX_SMALL_BODY_BYTES, as_response, run_parser
+from tokenmill.server.api.wire import (
     Json,
     WireModel,
     parse_object,
@@ -25,7 +26,6 @@ from tokenmill.dialects.wire import (
     stated_length,
     validate,
 )
-from tokenmill.errors import InvalidRequestError, TokenmillError
 
 _DIALECT_KEY = "tokenmill.dialect"  # in the ASGI scope
 

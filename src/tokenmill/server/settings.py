@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from tokenmill.config import (
+from tokenmill.core.config import (
     SAMPLING_DEFAULTS,
     HostingConfig,
     ListenerConfig,
@@ -23,7 +23,7 @@ from tokenmill.config import (
     flag,
     suggest,
 )
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 logger = logging.getLogger(__name__)
 

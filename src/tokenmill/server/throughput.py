@@ -5,8 +5,8 @@ import threading
 import time
 from collections import defaultdict
 
-from tokenmill.events import Usage
-from tokenmill.jobs import Stats
+from tokenmill.core.events import Usage
+from tokenmill.core.jobs import Stats
 from tokenmill.server.logs import log_facts
 from tokenmill.server.metrics import Metrics
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError, UpstreamError, UpstreamTimeoutError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError, UpstreamError, UpstreamTimeoutError
 
 _KEY_VARIABLE = "TOKENMILL_UPSTREAM_API_KEY"
 _FORMS = "triton://HOST:PORT/MODEL, or the http:// or https:// URL of an OpenAI-compatible server"

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError
-from tokenmill.jobs import Constraint, Job
-from tokenmill.request import StructuredOutputsParams
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import Constraint, Job
+from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.pipeline.tokenizer import Tokenizer
 from tokenmill.upstreams.layout import Call, Layout
 
 # An upstream has defaults of its own for these, so they are sent even where they change nothing.

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate_tokenizer
-from tokenmill.config import ModelConfig, flag
-from tokenmill.errors import LoadError
-from tokenmill.io_loop import wait_for
-from tokenmill.text.assembly import TextHandling
-from tokenmill.text.model import Model
+from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.errors import LoadError
+from tokenmill.core.io_loop import wait_for
+from tokenmill.pipeline.builder import TextHandling
+from tokenmill.pipeline.pipeline import Model
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.openai import connect_openai
 from tokenmill.upstreams.source import Upstream

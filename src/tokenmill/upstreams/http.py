@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from tokenmill.errors import UpstreamError, UpstreamRefusalError
+from tokenmill.core.errors import UpstreamError, UpstreamRefusalError
 from tokenmill.upstreams.layout import Message
 from tokenmill.upstreams.transport import MAX_MESSAGE_BYTES
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.jobs import Score
-from tokenmill.request import StructuredOutputsParams
+from tokenmill.core.jobs import Score
+from tokenmill.core.request import StructuredOutputsParams
 
 Message = dict[str, Any]
 

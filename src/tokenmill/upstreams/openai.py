@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Sequence
 
-from tokenmill.errors import LoadError, UpstreamError
-from tokenmill.jobs import Score
-from tokenmill.request import StructuredOutputsParams
+from tokenmill.core.errors import LoadError, UpstreamError
+from tokenmill.core.jobs import Score
+from tokenmill.core.request import StructuredOutputsParams
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.http import HttpTransport, NoAnswerError
 from tokenmill.upstreams.layout import (

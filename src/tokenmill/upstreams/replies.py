@@ -4,9 +4,9 @@ import operator
 from dataclasses import replace
 from typing import Literal
 
-from tokenmill.errors import UpstreamError
-from tokenmill.jobs import Generated, GeneratedText, Job
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.core.errors import UpstreamError
+from tokenmill.core.jobs import Generated, GeneratedText, Job
+from tokenmill.pipeline.tokenizer import Tokenizer
 from tokenmill.upstreams.layout import Call, Layout, Piece
 
 _Ending = Literal["stop_id", "length"]

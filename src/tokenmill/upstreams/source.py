@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
-from tokenmill.errors import EngineStoppedError, GenerationError, InvalidRequestError
-from tokenmill.io_loop import io_loop, is_io_thread
-from tokenmill.jobs import GeneratedText, Job, Prefilled, Stats, Update
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.core.errors import EngineStoppedError, GenerationError, InvalidRequestError
+from tokenmill.core.io_loop import io_loop, is_io_thread
+from tokenmill.core.jobs import GeneratedText, Job, Prefilled, Stats, Update
+from tokenmill.pipeline.tokenizer import Tokenizer
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.calls import CallMaker
 from tokenmill.upstreams.layout import Call

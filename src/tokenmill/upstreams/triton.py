@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol
 from urllib.parse import quote, unquote
 
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError, UpstreamError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError, UpstreamError
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.http import HttpTransport, NoAnswerError
 from tokenmill.upstreams.layout import Call, Message

@@ -5,11 +5,11 @@ import math
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from tokenmill.errors import UpstreamError
-from tokenmill.kserve import protobuf
-from tokenmill.kserve.protobuf import grpc, json_format, messages, stubs
-from tokenmill.kserve.tensors import Tensor, wire_type
+from tokenmill.core.errors import UpstreamError
 from tokenmill.upstreams.address import Address
+from tokenmill.upstreams.kserve import protobuf
+from tokenmill.upstreams.kserve.protobuf import grpc, json_format, messages, stubs
+from tokenmill.upstreams.kserve.tensors import Tensor, wire_type
 from tokenmill.upstreams.layout import Message
 from tokenmill.upstreams.transport import MAX_MESSAGE_BYTES
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenmill.backends.base import Masks, Step, StepOutput
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.formats import WeightFormats
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recorder import Recorder
-from tokenmill.backends.step import Masks, Step, StepOutput
-from tokenmill.backends.turns import CORES
+from tokenmill.backends.cpu_scheduler import CORES
 from tokenmill.checkpoints.tensors import Tensors
-from tokenmill.config import ModelConfig
-from tokenmill.errors import LoadError
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError
+from tokenmill.core.resources import available_memory_bytes, format_bytes, usable_cores
 from tokenmill.models.decoder import forward
 from tokenmill.models.spec import DecoderSpec
 from tokenmill.models.weights import DecoderWeights
-from tokenmill.resources import available_memory_bytes, format_bytes, usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tokenmill.checkpoints.tensors import DTYPES, Tensors
-from tokenmill.config import ModelConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.resources import format_bytes
 from tokenmill.models.weights import DecoderWeights, Matrix
-from tokenmill.resources import format_bytes
 
 # GGUF's types that the kernels take as they are.
 KEPT_TYPES = ("q8_0", "q4_0", "q4_k")

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 from pathlib import Path
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 logger = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.backends.cuda.card import open_card
+from tokenmill.backends.base import Masks, StepOutput, StepPicks, StepRows
+from tokenmill.backends.cuda.device import open_card
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
-from tokenmill.backends.cuda.runner import Blueprint, Footprint, Runner
+from tokenmill.backends.cuda.model_runner import Blueprint, Footprint, Runner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
-from tokenmill.backends.step import Masks, StepOutput, StepPicks, StepRows
-from tokenmill.errors import EngineStoppedError, LoadError
+from tokenmill.core.errors import EngineStoppedError, LoadError
 from tokenmill.models.spec import DecoderSpec
 
 

@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import torch
 
+from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import rotate_and_store
 from tokenmill.backends.cuda.kernels.matmul import matmul
-from tokenmill.backends.cuda.layout import Inputs
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.cuda.store import Store
+from tokenmill.backends.cuda.weights import Store
 from tokenmill.models.spec import Activation, Attention, Rope
 from tokenmill.models.weights import Experts, Matrix, Norm
 

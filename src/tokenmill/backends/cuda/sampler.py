@@ -6,16 +6,16 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tokenmill.backends.cuda.card import Card, Words
+from tokenmill.backends.base import Masks, StepOutput, StepPicks
+from tokenmill.backends.cuda.device import Card, Words
+from tokenmill.backends.cuda.input_buffers import ALIGNMENT_WORDS, bucket_for
 from tokenmill.backends.cuda.kernels import sampler as kernels
 from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.penalties import adjust
 from tokenmill.backends.cuda.kernels.picks import TOKEN_ID, read_results, result_words
-from tokenmill.backends.cuda.layout import ALIGNMENT_WORDS, bucket_for
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.step import Masks, StepOutput, StepPicks
 
 MAX_LOGIT_ROWS = 256  # that exist at a time
 

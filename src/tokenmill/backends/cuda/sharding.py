@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenmill.backends.cuda.kernels.common import divide_up
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 from tokenmill.models.spec import Attention, DecoderSpec
 from tokenmill.models.weights import DecoderWeights, Matrix
 

@@ -31,9 +31,9 @@ def _serve(connection: Connection) -> None:
     # Only now, so that the server's end is noticed during these slow imports too.
     import torch
 
-    from tokenmill.backends.cuda.card import open_card
-    from tokenmill.backends.cuda.runner import Runner
-    from tokenmill.errors import LoadError
+    from tokenmill.backends.cuda.device import open_card
+    from tokenmill.backends.cuda.model_runner import Runner
+    from tokenmill.core.errors import LoadError
 
     rank, store_path, blueprint = connection.recv()
     card = open_card(rank.index)

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from tokenmill.backends.cuda.runner import Blueprint
+from tokenmill.backends.cuda.model_runner import Blueprint
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.errors import EngineStoppedError, TokenmillError
+from tokenmill.core.errors import EngineStoppedError, TokenmillError
 
 
 class Workers:

@@ -15,7 +15,7 @@ from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.gguf.weights import list_tensors
 from tokenmill.checkpoints.tensors import StoredTensors, to_float32
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 _SAMPLING_DEFAULTS = {
     "temp": "temperature",

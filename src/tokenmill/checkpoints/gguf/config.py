@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.checkpoints.gguf.header import StoredTensor
 from tokenmill.checkpoints.gguf.metadata import Metadata
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 Config = dict[str, Any]
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from tokenmill.checkpoints.folder import damaged, open_file
 from tokenmill.checkpoints.tensors import DTYPES, Shape, Tensor, block_dtype, map_tensor
-from tokenmill.errors import LoadError
-from tokenmill.resources import format_bytes
+from tokenmill.core.errors import LoadError
+from tokenmill.core.resources import format_bytes
 
 _MAX_HEADER_BYTES = 2**27  # the largest vocabularies take a tenth of it
 _VALUE = gguf.GGUFValueType

@@ -9,7 +9,7 @@ from tokenmill.checkpoints.folder import damaged
 from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.vocabularies import splitting
 from tokenmill.checkpoints.vocabularies.pieces import Pieces, surround
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.

@@ -9,7 +9,7 @@ from tokenmill.checkpoints.folder import Folder, damaged, read_file
 from tokenmill.checkpoints.vocabularies import older_files
 from tokenmill.checkpoints.vocabularies.classes import apply_class
 from tokenmill.checkpoints.vocabularies.declared import mark_special_tokens, read_added_tokens
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 
 def _read_json(path: Path, files: Folder) -> tokenizers.Tokenizer:

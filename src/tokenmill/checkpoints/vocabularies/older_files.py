@@ -15,7 +15,7 @@ from tokenmill.checkpoints.vocabularies.classes import find_class
 from tokenmill.checkpoints.vocabularies.declared import read_added_tokens, read_named_tokens
 from tokenmill.checkpoints.vocabularies.pieces import LETTER_OF_BYTE, Pieces, surround
 from tokenmill.checkpoints.vocabularies.sentencepiece_model import SentencePieceModel
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 
 # ChatGLM spells two of these "sop" and "eop", which would be found inside ordinary words.
 _CHATGLM_TOKENS = (

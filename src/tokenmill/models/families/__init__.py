@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenmill.errors import LoadError
+from tokenmill.core.errors import LoadError
 from tokenmill.models.families import (
     baichuan,
     chatglm,

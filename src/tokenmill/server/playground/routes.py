@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from tokenmill.dialects.dialect import Dialect, Endpoint
-from tokenmill.dialects.openai.routes import DIALECT as OPENAI
+from tokenmill.server.api.dialect import Dialect, Endpoint
+from tokenmill.server.api.openai.routes import DIALECT as OPENAI
 
 _MEDIA_TYPES = {
     ".html": "text/html",

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from tokenmill.backends.step import PICK, StepOutput
+from tokenmill.backends.base import PICK, StepOutput
 
 
 def _word_of(name: str) -> tl.constexpr:

@@ -1,0 +1,122 @@
+"""One card's weights. They stream from the checkpoint's mapping through one small buffer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from tokenmill.backends.cuda.device import Card
+from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+from tokenmill.backends.cuda.sharding import Rank, Shard
+from tokenmill.checkpoints.tensors import DTYPES, Tensor, Tensors, dtype_name_of, to_float32
+from tokenmill.core.config import Quantization
+from tokenmill.models.weights import DecoderWeights, Matrix, Norm, Vector
+
+_CHUNK_WEIGHTS = 2**23
+
+Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert
+
+
+class Store:
+    def __init__(
+        self,
+        card: Card,
+        rank: Rank,
+        weights: DecoderWeights,
+        shards: Mapping[Matrix, Shard],
+        dtype_name: str,
+    ) -> None:
+        self.shards = shards
+        self.dtype: torch.dtype = getattr(torch, dtype_name)
+        self.matrices: dict[Stack, PackedMatrices] = {}
+        self.norms: dict[Norm, tuple[torch.Tensor, torch.Tensor | None]] = {}  # weight and bias
+        self.head_norms: dict[tuple[Norm, Norm], torch.Tensor] = {}
+        self.vectors: dict[Vector, torch.Tensor] = {}
+        self._constants: dict[tuple[float, ...], torch.Tensor] = {}
+        self._card = card
+        self._rank = rank
+        self._weights = weights
+        self._dtype_name = dtype_name
+
+    def constant(self, values: tuple[float, ...]) -> torch.Tensor:
+        """Uploaded in the rehearsal, which is before any graph is recorded."""
+        if values not in self._constants:
+            self._constants[values] = self._upload_floats(values)
+        return self._constants[values]
+
+    def bytes_needed(self, quantization: Quantization) -> int:
+        nowhere = torch.device("meta")
+        return sum(self._allocate(s, quantization, nowhere).num_bytes for s in self._list_stacks())
+
+    def bytes_read_per_token(self) -> int:
+        shares = self._weights.shares_read_per_token()
+        return round(sum(shares[s[0]] * packed.num_bytes for s, packed in self.matrices.items()))
+
+    def load(self, tensors: Tensors, quantization: Quantization) -> None:
+        for stack in self._list_stacks():
+            packed = self.matrices[stack] = self._allocate(stack, quantization, self._card.device)
+            for index, matrix in enumerate(stack):
+                self._fill(packed, index, matrix, tensors)
+        for weight in self._weights.all():
+            if isinstance(weight, Norm):
+                scale, bias = map(self._upload_floats, weight.read(tensors))
+                self.norms[weight] = scale, bias if len(bias) else None
+            elif isinstance(weight, Vector):
+                self.vectors[weight] = self._upload_floats(weight.read(tensors))
+        for pair in filter(None, (layer.head_norms for layer in self._weights.layers)):
+            self.head_norms[pair] = torch.stack([self.norms[norm][0] for norm in pair])
+
+    def _list_stacks(self) -> list[Stack]:
+        stacks = []
+        for experts in filter(None, (layer.experts for layer in self._weights.layers)):
+            stacks.append(tuple(mlp.input for mlp in experts.mlps))
+            stacks.append(tuple(mlp.output for mlp in experts.mlps))
+        stacked = {matrix for stack in stacks for matrix in stack}
+        return stacks + [(matrix,) for matrix in self.shards if matrix not in stacked]
+
+    def _allocate(
+        self, stack: Stack, quantization: Quantization, device: torch.device
+    ) -> PackedMatrices:
+        matrix, shard = stack[0], self.shards[stack[0]]
+        format: str = quantization
+        # An error in a router changes which experts run, and one in the head, the logprobs.
+        if quantization == "none" or matrix.role in ("router", "positions"):
+            format = self._dtype_name
+        elif matrix.role == "vocabulary":
+            format = "int8"
+        has_bias = matrix.has_bias and not (shard.is_partial and self._rank.index)  # added once
+        shape = len(stack), *shard.shape
+        return PackedMatrices.allocate(format, shape, device, has_bias, matrix.is_gated)
+
+    def _fill(self, packed: PackedMatrices, index: int, matrix: Matrix, tensors: Tensors) -> None:
+        shard, (parts, bias) = self.shards[matrix], matrix.read(tensors)
+        stride = 2 if matrix.is_gated else 1
+        for number, rows in enumerate(shard.rows):
+            place = number if matrix.is_gated else sum(map(len, shard.rows[:number]))
+            if packed.bias is not None:
+                own_bias = self._upload_floats(bias[rows.start : rows.stop])
+                packed.bias[index, place : place + stride * len(rows) : stride] = own_bias
+            for chunk in _chunks_of(parts, rows, max(1, _CHUNK_WEIGHTS // matrix.num_columns)):
+                outputs = slice(place, place + stride * len(chunk), stride)
+                packed.write(index, outputs, self._upload_chunk(chunk, shard.columns))
+                place = outputs.stop
+
+    def _upload_chunk(self, chunk: Tensor, columns: range) -> torch.Tensor:
+        if dtype_name_of(chunk) not in DTYPES:
+            chunk = to_float32(chunk)
+        chunk = chunk[:, columns.start : columns.stop]
+        staged = self._card.host_buffer(chunk.shape, getattr(torch, dtype_name_of(chunk)))
+        staged.view(torch.uint8).numpy().view(chunk.dtype)[...] = chunk
+        return staged.to(self._card.device)
+
+    def _upload_floats(self, values: Tensor | Sequence[float]) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, np.float32)).to(self._card.device)
+
+
+def _chunks_of(parts: Sequence[Tensor], rows: range, max_rows: int) -> Iterator[Tensor]:
+    """`rows` of the stacked parts."""
+    first = 0
+    for part in parts:
+        own = part[max(rows.start - first, 0) : max(rows.stop - first, 0)]
+        yield from (own[start : start + max_rows] for start in range(0, len(own), max_rows))
+        first += len(part)

@@ -1,0 +1,92 @@
+"""What answers: a model in this process, or any OpenAI-compatible server."""
+
+import contextlib
+import json
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import httpx2
+
+from tokenmill.core.errors import GenerationError, LoadError
+from tokenmill.core.request import SamplingParams
+from tokenmill.llm.classes import LLM
+
+_TIMEOUT = httpx2.Timeout(900, connect=10)
+
+
+class Piece(NamedTuple):
+    reasoning: str = ""
+    text: str = ""
+    num_tokens: int = 0  # since the last piece that had any
+    is_cut_off: bool = False
+
+
+Speaker = Callable[[Sequence[Mapping[str, str]]], Generator[Piece, None, None]]
+
+
+@contextlib.contextmanager
+def local_speaker(
+    model: str, settings: Mapping[str, Any], sampling: Mapping[str, Any]
+) -> Iterator[Speaker]:
+    params = replace(SamplingParams(max_tokens=None), **sampling)
+
+    def speak(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
+        with contextlib.closing(llm.stream_chat(messages, params)) as outputs:
+            for output in outputs:
+                is_cut_off = output.finish_reason == "length"
+                yield Piece(output.reasoning or "", output.text, len(output.token_ids), is_cut_off)
+
+    with LLM(model, **settings) as llm:
+        yield speak
+
+
+@contextlib.contextmanager
+def remote_speaker(
+    url: str, api_key: str | None, model: str | None, sampling: Mapping[str, Any]
+) -> Iterator[Speaker]:
+    """Without a model's name, the first that the server lists."""
+    base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def speak(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": model, "messages": messages, **sampling, **streaming}
+        try:
+            with http.stream("POST", f"{base_url}/chat/completions", json=body) as response:
+                yield from _read_stream(response)
+        except (httpx2.HTTPError, ValueError) as error:
+            raise GenerationError(f"The request to {base_url} failed: {error}.") from error
+
+    with httpx2.Client(headers=headers, timeout=_TIMEOUT) as http:
+        try:
+            cards = http.get(f"{base_url}/models").raise_for_status().json()["data"]
+            model = model or cards[0]["id"]
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise LoadError(
+                f"Cannot list the models at {base_url}: {cause}. Check the URL and --api-key."
+            ) from error
+        yield speak
+
+
+def _read_stream(response: httpx2.Response) -> Iterator[Piece]:
+    if response.is_error:
+        response.read()
+        raise GenerationError(f"The server answered {response.status_code}: {response.text:.500}")
+    for line in response.iter_lines():
+        if not line.startswith("data:"):
+            continue
+        if (data := line.removeprefix("data:").strip()) == "[DONE]":
+            return
+        chunk = json.loads(data)
+        if "error" in chunk:
+            raise GenerationError(f"The server failed in mid-reply: {chunk['error']}")
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+            is_cut_off = choice.get("finish_reason") == "length"
+            yield Piece(reasoning, delta.get("content") or "", is_cut_off=is_cut_off)
+        if usage := chunk.get("usage"):
+            yield Piece(num_tokens=usage["completion_tokens"])
+    raise GenerationError("The server broke off the reply.")

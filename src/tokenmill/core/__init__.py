@@ -1,0 +1,1 @@
+"""The types and settings that every other package shares."""

@@ -1,0 +1,163 @@
+"""What a request yields. A whole reply is these events, folded.
+
+Each request yields one `Started`; then each of its choices yields `Delta`s and one `Finished`.
+`request` is the request's place among those that were started together.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
+
+from tokenmill.core.request import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A token, and how likely the model found it at one position."""
+
+    id: int
+    utf8: bytes  # may be part of a character
+    logprob: float
+    rank: int  # 1 is the likeliest
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    utf8: bytes
+    text_offset: int  # characters of the prompt, or of the reply, that come before it
+    # None and empty unless logprobs were asked for; a prompt's first token never has them.
+    score: Candidate | None = None
+    top: Sequence[Candidate] = ()
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """This token, then the others among the likeliest."""
+        return [self.score, *(c for c in self.top if c.id != self.id)] if self.score else []
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    request: int
+    prompt_ids: Sequence[int]
+    num_cached_tokens: int
+    seed: int  # the request's, or the one that was drawn for it
+    # Only with `echo` or `prompt_logprobs`.
+    prompt_text: str = ""
+    prompt_tokens: Sequence[Token] = ()
+    # How long it waited for its first step, and how long the prompt took from then.
+    queued_s: float = field(default=0.0, compare=False)
+    prefill_s: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class CallPiece:
+    """Part of a tool call. Calls come one after another, with indexes from 0."""
+
+    index: int
+    arguments: str = ""  # the next piece of their JSON
+    # Only in a call's first piece.
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """New tokens, and what of the reply has become final, which can lag behind them.
+
+    Within one delta, the reasoning comes first, then the text, then the calls.
+    """
+
+    request: int
+    choice: int
+    text: str
+    tokens: Sequence[Token]
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
+    is_last: bool = False  # the choice's `Finished` follows at once
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    request: int
+    choice: int
+    reason: FinishReason
+    stop_reason: str | int | None  # the stop string or id; None for end of text and for length
+    num_reasoning_tokens: int = 0
+    # Generated, but in no delta: those of discarded samples, and of a server that sends only text.
+    num_unlisted_tokens: int = 0
+
+
+Event = Started | Delta | Finished
+
+
+@dataclass
+class Usage:
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_completion_tokens: int = 0  # reasoning included
+    num_reasoning_tokens: int = 0
+
+    def count(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self.num_prompt_tokens += len(event.prompt_ids)
+            self.num_cached_tokens += event.num_cached_tokens
+        elif isinstance(event, Delta):
+            self.num_completion_tokens += len(event.tokens)
+        else:
+            self.num_completion_tokens += event.num_unlisted_tokens
+            self.num_reasoning_tokens += event.num_reasoning_tokens
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: str
+    tokens: list[Token]
+    finished: Finished
+    reasoning: str
+    calls: list[ToolCall]  # the last is incomplete if the choice finished with "length"
+
+
+@dataclass(frozen=True)
+class Reply:
+    started: Started
+    choices: list[Choice] = field(default_factory=list)
+
+
+def fold(events: Iterable[Event]) -> list[Reply]:
+    """The whole replies, in the order of their requests and choices."""
+    replies: dict[int, Reply] = {}
+    deltas: dict[tuple[int, int], list[Delta]] = {}
+    for event in events:
+        if isinstance(event, Started):
+            replies[event.request] = Reply(event)
+        elif isinstance(event, Delta):
+            deltas.setdefault((event.request, event.choice), []).append(event)
+        else:
+            own = deltas.pop((event.request, event.choice), [])
+            replies[event.request].choices.append(_fold_choice(own, event))
+    for reply in replies.values():
+        reply.choices.sort(key=lambda choice: choice.finished.choice)
+    return [replies[index] for index in sorted(replies)]
+
+
+def _fold_choice(deltas: Sequence[Delta], finished: Finished) -> Choice:
+    pieces = (piece for delta in deltas for piece in delta.calls)
+    calls = [list(own) for _, own in groupby(pieces, key=lambda piece: piece.index)]
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        finished=finished,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=[
+            ToolCall(own[0].id or "", own[0].name or "", "".join(p.arguments for p in own))
+            for own in calls
+        ],
+    )

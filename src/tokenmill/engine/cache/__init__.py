@@ -1,0 +1,1 @@
+"""The KV cache: its size, and who holds which page."""

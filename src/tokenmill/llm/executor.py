@@ -1,0 +1,115 @@
+"""A loaded model that runs calls, for threads and for asyncio."""
+
+import asyncio
+import contextlib
+import os
+import random
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import InvalidRequestError, LoadError
+from tokenmill.core.events import Event, fold
+from tokenmill.core.request import Request
+from tokenmill.llm.calls import Call, Calls, Output
+from tokenmill.llm.outputs import CompletionOutput, Pieces
+from tokenmill.llm.progress import Progress
+from tokenmill.llm.vllm_keywords import to_settings
+
+if TYPE_CHECKING:
+    from tokenmill.pipeline.output.generation import Generation
+
+
+class Runner:
+    """The asynchronous methods take a function that makes the call, which runs off the loop."""
+
+    def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
+        from tokenmill.loader import load as loader  # so that importing the package stays quick
+
+        settings = to_settings(keywords)
+        seed = settings.pop("seed", None)
+        if seed is not None and type(seed) is not int:
+            raise LoadError(f"seed must be a whole number, not {seed!r}.")
+        self._seeds = None if seed is None else random.Random(seed)
+        if isinstance(model, str | os.PathLike):
+            self.model = loader.load(ModelConfig.from_keywords(model, settings)).model
+        else:
+            self.model = loader.load_objects(model, settings.pop("tokenizer", None), settings).model
+        # Enough to keep the engine full. The rest of a long batch waits here, where it is small.
+        self._max_running = 2 * settings.get("max_num_seqs", ModelConfig.max_num_seqs)
+        self.calls = Calls(self.model.prompts)
+        self.close = weakref.finalize(self, self.model.close)
+
+    def run(self, call: Call[Output], shows_progress: bool) -> list[Output]:
+        generation = self._prepare(call)
+        with (
+            _progress(call, shows_progress) as progress,
+            contextlib.closing(generation.events()) as events,
+        ):
+            return _collect(call, map(progress.count, events))
+
+    async def run_async(
+        self, make_call: Callable[[], Call[Output]], shows_progress: bool
+    ) -> list[Output]:
+        call = await asyncio.to_thread(make_call)
+        generation = await asyncio.to_thread(self._prepare, call)
+        with _progress(call, shows_progress) as progress:
+            async with contextlib.aclosing(generation.async_events()) as events:
+                collected = [progress.count(event) async for event in events]
+        return await asyncio.to_thread(_collect, call, collected)
+
+    def stream(self, call: Call[Any]) -> Generator[CompletionOutput, None, None]:
+        pieces = _pieces(call)
+        with contextlib.closing(self._prepare(call).events()) as events:
+            for event in events:
+                yield from pieces.of(event)
+
+    async def stream_async(
+        self, make_call: Callable[[], Call[Any]]
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        call = await asyncio.to_thread(make_call)
+        pieces = _pieces(call)
+        generation = await asyncio.to_thread(self._prepare, call)
+        async with contextlib.aclosing(generation.async_events()) as events:
+            async for event in events:
+                for piece in pieces.of(event):
+                    yield piece
+
+    def _prepare(self, call: Call[Any]) -> "Generation":
+        """Nothing runs unless every request is valid."""
+        prepared = []
+        for index, request in enumerate(call.requests):
+            try:
+                prepared.append(self.model.prepare(self._seed(request)))
+            except InvalidRequestError as error:
+                if len(call.requests) > 1:
+                    error.add_note(f"It is the prompt at index {index}.")
+                raise
+        return self.model.generate(prepared, self._max_running)
+
+    def _seed(self, request: Request) -> Request:
+        params = request.params
+        if self._seeds is None or params.seed is not None or params.use_beam_search:
+            return request
+        return replace(request, params=replace(params, seed=self._seeds.getrandbits(63)))
+
+
+def _progress(call: Call[Any], is_wanted: bool) -> Progress:
+    return Progress(sum(request.params.n for request in call.requests), bool(is_wanted))
+
+
+def _collect(call: Call[Output], events: Iterable[Event]) -> list[Output]:
+    return [call.to_output(index, reply) for index, reply in enumerate(fold(events))]
+
+
+def _pieces(call: Call[Any]) -> Pieces:
+    if len(call.requests) != 1:
+        raise InvalidRequestError("A stream takes one prompt. Open one for each.", "prompt")
+    params = call.requests[0].params
+    if params.prompt_logprobs is not None:
+        raise InvalidRequestError(
+            "A stream has no prompt_logprobs. Use generate.", "prompt_logprobs"
+        )
+    return Pieces(params)

@@ -1,0 +1,1 @@
+"""Assembles a model from its settings."""

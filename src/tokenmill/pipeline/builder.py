@@ -1,0 +1,74 @@
+"""Loads a checkpoint's text handling, and joins it to any source of tokens."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.jobs import TokenSource
+from tokenmill.pipeline.input.chat_template import ChatTemplate
+from tokenmill.pipeline.input.defaults import GenerationDefaults
+from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.pipeline.input.template_source import find_chat_format
+from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TextHandling:
+    """Loaded before the source, so that its faults are reported before any weight is read."""
+
+    config: ModelConfig
+    commit: str | None
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for chats with tools; most often the same
+    defaults: GenerationDefaults
+
+    @classmethod
+    def load(cls, config: ModelConfig, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        tokenizer = Tokenizer.load(checkpoint)
+        if tokenizer is None:
+            logger.warning("%s has no tokenizer: prompts must be token ids.", config.model)
+        chat_format = find_chat_format(checkpoint, tokenizer, config.chat_template)
+        if chat_format and chat_format.name:
+            logger.info("Chat format: %s, built in.", chat_format.name)
+        template = tool_template = None
+        if chat_format and tokenizer:
+            settings = (tokenizer.named_tokens, config.tool_call_parser)
+            template = tool_template = ChatTemplate(chat_format.source, *settings)
+            if chat_format.tool_source:
+                tool_template = ChatTemplate(chat_format.tool_source, *settings)
+        stop_tokens = chat_format.stop_tokens if chat_format else ()
+        defaults = GenerationDefaults.load(
+            checkpoint, tokenizer, vocab_size, stop_tokens, config.override_generation_config
+        )
+        return cls(config, checkpoint.commit, tokenizer, template, tool_template, defaults)
+
+    @property
+    def tool_format_name(self) -> str | None:
+        return self.tool_template.tool_format.name if self.tool_template else None
+
+    def join(self, source: TokenSource) -> Model:
+        config = self.config
+        prompts = PromptEncoder(
+            self.tokenizer,
+            self.template,
+            vocab_size=source.vocab_size,
+            max_model_len=source.max_model_len,
+            allow_control_tokens=config.allow_control_tokens,
+            truncate=config.truncate,
+            tool_template=self.tool_template,
+        )
+        return Model(
+            source,
+            self.tokenizer,
+            prompts,
+            self.defaults,
+            name=config.served_model_name or config.model,
+            origin=config.model,
+            commit=self.commit,
+        )

@@ -1,0 +1,109 @@
+"""Joins a request's structured output, tool calls and thinking into one grammar for its reply."""
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import Constraint
+from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.pipeline.input.structured import FIELD, answer_grammar
+from tokenmill.pipeline.lark import ANY_TEXT, Lark, either, quote, regex, without
+from tokenmill.pipeline.reader import BLANK
+from tokenmill.pipeline.reply_structure import Layout, Span
+from tokenmill.pipeline.special_tokens import SpecialTokens
+from tokenmill.pipeline.tool_calls.call_grammar import CallGrammar
+
+_GAP = r"/[ \n]{0,3}/"  # before a marker that must come, or before JSON
+
+
+def build_constraint(
+    layout: Layout | None,
+    structured: StructuredOutputsParams | None,
+    specials: SpecialTokens,
+    end_ids: frozenset[int],
+) -> Constraint | None:
+    has_calls = bool(layout and _can_reach_calls(layout))
+    limits_thinking = layout and (layout.forbids_thinking or layout.thinking_budget_tokens)
+    if not (structured or has_calls or limits_thinking):
+        return None
+    must_call = bool(layout and layout.must_call)
+    field = FIELD if structured and not must_call else "tools" if has_calls else "messages"
+    if not end_ids:
+        raise InvalidRequestError(
+            "This model names no end-of-text token, so it cannot end a constrained reply.", field
+        )
+    lark = Lark(specials)
+    is_optional = not (structured or must_call)
+    try:
+        answer = answer_grammar(structured, lark) if structured else ""
+        grammar = lark.finish(_Spans(layout, lark, answer, is_optional).start if layout else answer)
+        grammar.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{field} holds half of a surrogate pair. Send whole characters.", field
+        ) from error
+    is_only_an_answer = not layout or not (layout.tools or layout.start.kind == "reasoning")
+    return Constraint(
+        grammar=grammar,
+        end_ids=end_ids,
+        field=field,
+        origin=structured if is_only_an_answer else None,
+        is_optional=is_optional,
+    )
+
+
+def _can_reach_calls(layout: Layout) -> bool:
+    return bool(layout.tools) or not layout.markers.isdisjoint(layout.tool_format.triggers)
+
+
+class _Spans:
+    """Each span is a rule for all of the reply from there on."""
+
+    def __init__(self, layout: Layout, lark: Lark, answer: str, is_optional: bool) -> None:
+        self._layout = layout
+        self._lark = lark
+        self._answer = answer
+        self._is_optional = is_optional
+        self._calls = CallGrammar(layout.tool_format, layout.tools, layout.is_parallel, lark)
+        self._rules: dict[Span, str] = {}
+        self.start = self._rule_of(layout.start)
+
+    def _rule_of(self, span: Span) -> str:
+        if span not in self._rules:
+            self._rules[span] = self._lark.reserve()
+            self._lark.define(self._rules[span], either(self._ways_through(span)))
+        return self._rules[span]
+
+    def _ways_through(self, span: Span) -> list[str]:
+        lark = self._lark
+        ways = self._ways_out(_GAP, span.leads)
+        if span.kind == "structured":
+            gap = "" if span.keeps_leading_blanks else lark.terminal(_GAP)
+            ways.append(f"{gap} {self._answer}")
+        elif span.kind == "reasoning" and (budget := self._layout.thinking_budget_tokens):
+            # The bare text outlasts the others. Once it is cut off, only a marker may come.
+            text = without(span.exits)
+            ways += self._ways_out(text, span.exits, budget - 1)
+            closings = self._ways_out(quote(""), span.exits)
+            ways.append(f"{lark.at_most(budget, text)} {either(closings)}")
+        elif span.kind != "junction":
+            text = without(span.exits)
+            if span.leads:
+                led = f"{regex(f'[{BLANK}]*')} {either(map(quote, span.leads))} {ANY_TEXT}"
+                text = f"{text} & ~({led})"
+            text = lark.terminal(text)
+            ways += self._ways_out(text, span.exits)
+            if self._is_optional:  # else there is something that must still come
+                ways.append(text)
+        return ways
+
+    def _ways_out(
+        self, before: str, markers: dict[str, Span], max_tokens: int | None = None
+    ) -> list[str]:
+        ways = []
+        for marker, span in markers.items():
+            if span.kind == "calls":
+                rest = self._calls.after(marker)
+            else:
+                is_shut = span.kind == "reasoning" and self._layout.forbids_thinking
+                rest = None if is_shut else self._rule_of(span)
+            if rest:
+                ways.append(f"{self._lark.up_to(before, marker, max_tokens)} {rest}")
+        return ways

@@ -1,0 +1,1 @@
+"""Turns a job's updates into events: detokenizing, stop strings and parsing."""

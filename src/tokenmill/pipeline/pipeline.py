@@ -1,0 +1,132 @@
+"""A model as every front door sees it: requests go in, and events come out."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import BeamSearch, Job, TokenSource
+from tokenmill.core.request import Chat, Infill, Prompt, Request, SamplingParams, Text
+from tokenmill.pipeline.input.constraints import build_constraint
+from tokenmill.pipeline.input.defaults import GenerationDefaults
+from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.pipeline.output.generation import Generation, Watch
+from tokenmill.pipeline.prepared import PreparedRequest
+from tokenmill.pipeline.reply_structure import Layout, plan_layout
+from tokenmill.pipeline.special_tokens import ids_of, specials_of
+from tokenmill.pipeline.tokenizer import Tokenizer
+
+_NUM_ENDING_TOKENS = 64  # of a prompt, in which to look for the marker of thinking
+
+
+class Model:
+    def __init__(
+        self,
+        source: TokenSource,
+        tokenizer: Tokenizer | None,
+        prompts: PromptEncoder,
+        defaults: GenerationDefaults,
+        *,
+        name: str,
+        origin: str,
+        commit: str | None,
+    ) -> None:
+        self.source = source
+        self.prompts = prompts
+        self.name = name
+        self.origin = origin  # the hub id or folder
+        self.commit = commit
+        self._tokenizer = tokenizer
+        self._specials = specials_of(tokenizer)
+        self._defaults = defaults
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        """Tokenizes, and raises every InvalidRequestError. Keep it off the event loop."""
+        prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
+        self._check(params)
+        prompt_ids, is_cut = self.prompts.encode_to_fit(request)
+        layout = self._layout_of(prompt, params, prompt_ids) if isinstance(prompt, Chat) else None
+
+        end_ids = self._end_ids_of(prompt)
+        stop_ids = frozenset(params.stop_token_ids or ()).union(
+            () if params.ignore_eos else end_ids
+        )
+        if params.min_tokens and len(stop_ids) == vocab_size:
+            raise InvalidRequestError("With min_tokens, not every id can stop.", "stop_token_ids")
+        max_tokens = self._defaults.max_tokens if params.max_tokens is None else params.max_tokens
+        room = self.source.max_model_len - len(prompt_ids)
+        num_logprobs = params.logprobs and min(params.logprobs, vocab_size)
+        sampling = self._defaults.resolve(params, vocab_size)
+        job = Job(
+            prompt_ids=prompt_ids,
+            sampling=replace(sampling, banned_sequences=self._encode_bad_words(params)),
+            max_tokens=room if max_tokens is None else min(max_tokens, room),
+            min_tokens=params.min_tokens,
+            stop_ids=stop_ids,
+            generated_ids=((),) * params.num_samples,
+            # Samples are ranked by their logprobs.
+            num_logprobs=num_logprobs or 0 if params.num_samples > params.n else num_logprobs,
+            num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
+            constraint=build_constraint(layout, params.structured_outputs, self._specials, end_ids),
+            beams=_beams_of(params),
+            cache_salt=params.cache_salt or "",
+        )
+        self.source.check(job)
+        text = prompt.text if isinstance(prompt, Text) and not is_cut else None
+        return PreparedRequest(request, job, text, layout)
+
+    def generate(
+        self,
+        requests: Sequence[PreparedRequest],
+        max_running: int | None = None,
+        watch: Watch | None = None,
+    ) -> Generation:
+        """Further requests wait while `max_running` choices are with the engine."""
+        return Generation(self.source, self._tokenizer, requests, max_running or sys.maxsize, watch)
+
+    def close(self) -> None:
+        self.source.close()
+
+    def _check(self, params: SamplingParams) -> None:
+        if params.stop_strings and self._tokenizer is None:
+            raise InvalidRequestError("stop needs a tokenizer. Use stop_token_ids.", "stop")
+        if params.bad_words and self._tokenizer is None:
+            raise InvalidRequestError("bad_words needs a tokenizer. Use logit_bias.", "bad_words")
+        self.prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias")
+
+    def _layout_of(
+        self, chat: Chat, params: SamplingParams, prompt_ids: list[int]
+    ) -> Layout | None:
+        template = self.prompts.template_for(chat)
+        utf8 = b"".join(map(self.prompts.tokenizer.token_bytes, prompt_ids[-_NUM_ENDING_TOKENS:]))
+        ending = utf8.decode(errors="replace")
+        return plan_layout(
+            chat, params.structured_outputs, template.tool_format, template.reasoning, ending
+        )
+
+    def _end_ids_of(self, prompt: Prompt) -> frozenset[int]:
+        own: Iterable[int] = ()
+        if isinstance(prompt, Infill):
+            own = self.prompts.infill.stop_ids
+        elif isinstance(prompt, Chat) and prompt.tools:
+            spellings = self.prompts.template_for(prompt).tool_format.end_tokens
+            own = ids_of(self.prompts.tokenizer, *spellings)
+        return self._defaults.end_ids.union(id for id in own if id < self.source.vocab_size)
+
+    def _encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """Each as it starts a line, and as it follows a space."""
+        words = (word.lstrip(" ") or word for word in params.bad_words or ())
+        texts = dict.fromkeys(space + word for word in words for space in ("", " "))
+        encoded = (self.prompts.tokenizer.encode(text, False) for text in texts)
+        return [ids for ids in encoded if ids and max(ids) < self.source.vocab_size]
+
+
+def _beams_of(params: SamplingParams) -> BeamSearch | None:
+    if not params.use_beam_search:
+        return None
+    return BeamSearch(
+        width=params.best_of or params.n,
+        length_penalty=params.length_penalty,
+        early_stopping=params.early_stopping,
+    )

@@ -1,0 +1,19 @@
+"""Gemma 4: keys are bare, and a token of its own quotes strings."""
+
+from tokenmill.pipeline.tool_calls.arguments.literal import LiteralArguments, Pairs
+from tokenmill.pipeline.tool_calls.format import ToolFormat
+
+_BRACES = Pairs("{", ":", "}")
+
+GEMMA4 = ToolFormat(
+    name="gemma4",
+    signs=["<|tool_call>"],
+    triggers=["<|tool_call>"],
+    heads=["<|tool_call>call:$name"],
+    arguments=LiteralArguments(
+        arguments=_BRACES, objects=_BRACES, comma=",", quotes=['<|"|>'], sorts_keys=True
+    ),
+    tails=["<tool_call|>"],
+    separator="",
+    end_tokens=["<|tool_response>"],
+)

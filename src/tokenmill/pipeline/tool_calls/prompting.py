@@ -1,0 +1,72 @@
+"""Writes tools, calls and results into a chat's texts, for a template that would leave them out."""
+
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Message, Tool, ToolCall
+from tokenmill.pipeline.tool_calls.arguments.json import to_json
+from tokenmill.pipeline.tool_calls.format import NUM_ID_CHARACTERS, ToolFormat
+
+_EXAMPLE = ToolCall("0" * NUM_ID_CHARACTERS, "tool_name", '{"argument": "value"}')
+
+
+def describe(tool: Tool) -> dict[str, Any]:
+    """As templates take it. Some of them fail on a missing key."""
+    function = {
+        "name": tool.name,
+        "description": tool.description or "",
+        "parameters": tool.parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function}
+
+
+def text_of(message: Message) -> str:
+    return "\n".join(message.texts)
+
+
+def instruct(format: ToolFormat, chat: Chat) -> Chat:
+    if format.instruct:
+        return format.instruct(chat)
+    functions = "\n".join(to_json(describe(tool)["function"]) for tool in chat.tools)
+    return add_to_system(
+        chat,
+        f"You can call these tools:\n{functions}\n\n"
+        f"To call one, write exactly this, and then wait for its result:\n"
+        f"{format.write([_EXAMPLE])}\n"
+        "If no tool is needed, or you already have its result, answer in plain words.",
+    )
+
+
+def add_to_system(chat: Chat, text: str) -> Chat:
+    first, *others = chat.messages
+    if first.role not in INSTRUCTION_ROLES:
+        return replace(chat, messages=[Message("system", text), first, *others])
+    return replace(chat, messages=[replace(first, content=f"{text_of(first)}\n\n{text}"), *others])
+
+
+def without_system(chat: Chat) -> Chat:
+    """For a template that has no such role: the text goes in front of the next message's."""
+    system, *others = chat.messages
+    first, *others = others or [Message("user", "")]
+    first = replace(first, content=f"{text_of(system)}\n\n{text_of(first)}")
+    return replace(chat, messages=[first, *others])
+
+
+def retell(format: ToolFormat, chat: Chat) -> Chat:
+    """Results become the user's words, in one message, since some templates insist on turns."""
+    if format.retell:
+        return format.retell(chat)
+    messages: list[Message] = []
+    follows_result = False
+    for message in chat.messages:
+        is_result = message.role == "tool"
+        if is_result:
+            message = Message("user", f"<tool_response>\n{text_of(message)}\n</tool_response>")
+        elif message.tool_calls:
+            content = f"{text_of(message)}\n{format.write(message.tool_calls)}".removeprefix("\n")
+            message = replace(message, content=content, tool_calls=())
+        if follows_result and message.role == "user":
+            message = replace(message, content=f"{text_of(messages.pop())}\n{text_of(message)}")
+        messages.append(message)
+        follows_result = is_result
+    return replace(chat, messages=messages)

@@ -1,0 +1,129 @@
+"""The bodies of /v1/messages and /v1/messages/count_tokens."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.request import (
+    Chat,
+    NamedTool,
+    Request,
+    SamplingParams,
+    StructuredOutputsParams,
+    Tool,
+    ToolChoice,
+)
+from tokenmill.server.api.anthropic.messages import TextBlock, Turn, to_messages
+from tokenmill.server.api.wire import Unsupported, WireList, WireModel
+
+THREAD_LOST = "thread_not_found"
+SENT_AS = {
+    "stop": "stop_sequences",
+    "structured_outputs": "output_config.format",
+    "reasoning_effort": "output_config.effort",
+    "truncate_prompt_tokens": "the server's --truncate",
+}
+
+
+class CustomTool(WireModel):
+    type: Literal["custom"] = "custom"  # the other types run on Anthropic's servers
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+
+
+class ToolPolicy(WireModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def to_choice(self) -> ToolChoice:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if self.name is None:
+            raise InvalidRequestError("tool_choice of type tool needs a name.", "tool_choice")
+        return NamedTool(self.name)
+
+
+class Thinking(WireModel):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=2, lt=2**31)
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(WireModel):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(WireModel):
+    format: OutputFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class Thread(WireModel):
+    type: Literal["create", "continue"]
+
+
+class ConversationBody(WireModel):
+    model: str | None = None
+    messages: WireList[Turn]
+    system: str | WireList[TextBlock] = ""
+    tools: WireList[CustomTool] = Field(default_factory=list)
+    tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    thread: Thread | None = None
+    compaction: Unsupported = None
+    container: Unsupported = None
+    mcp_servers: Unsupported = None
+
+    def to_chat(self) -> Chat:
+        if self.thread and self.thread.type == "continue":
+            # On this code, Anthropic's clients send all of it again, which the prefix cache has.
+            raise InvalidRequestError(
+                "Threads are not stored here. Send the whole conversation.", "thread", THREAD_LOST
+            )
+        if not self.messages:
+            raise InvalidRequestError("messages is empty. Send at least one.", "messages")
+        messages = to_messages(self.system, self.messages)
+        is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if is_prefilled and not any(messages[-1].texts):
+            messages, is_prefilled = messages[:-1], False
+        effort = self.output_config.effort
+        return Chat(
+            messages,
+            add_generation_prompt=not is_prefilled,
+            continue_final_message=is_prefilled,
+            tools=[Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
+            tool_choice=self.tool_choice.to_choice(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            thinking=self.thinking.type != "disabled" if self.thinking else effort is not None,
+            reasoning_effort=effort,
+            thinking_budget_tokens=self.thinking.budget_tokens if self.thinking else None,
+        )
+
+
+class MessageBody(ConversationBody):
+    max_tokens: int
+    stream: bool = False
+    stop_sequences: WireList[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    cache_salt: str | None = None
+    output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
+
+    def to_requests(self) -> list[Request]:
+        form = self.output_config.format or self.output_format
+        params = SamplingParams(
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            cache_salt=self.cache_salt,
+            structured_outputs=StructuredOutputsParams(json=form.json_schema) if form else None,
+        )
+        return [Request(self.to_chat(), params)]

@@ -1,0 +1,40 @@
+"""The models of a server, as the dialects see them."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenmill.pipeline.pipeline import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """What can be said of a model without loading it."""
+
+    name: str
+    aliases: tuple[str, ...]
+    origin: str  # the hub id or folder
+    created_at: int  # Unix time
+    commit: str | None  # these two are None until it has been loaded once
+    max_model_len: int | None
+    is_loaded: bool
+    is_ready: bool  # it answers, at once or after loading
+
+
+class Catalog(Protocol):
+    """A name may be an alias, and None is the first model. Any event loop may call it."""
+
+    @property
+    def is_ready(self) -> bool:
+        """The first model can answer, and the server is alive."""
+
+    @property
+    def is_alive(self) -> bool:
+        """No engine is dead or stuck."""
+
+    async def cards(self) -> list[Card]: ...
+
+    async def card(self, name: str | None) -> Card: ...
+
+    def lease(self, name: str | None) -> AbstractAsyncContextManager[Model]:
+        """Loads the model if need be, and keeps it loaded until the block ends."""

@@ -1,0 +1,111 @@
+"""The body of POST /v1/responses."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.request import Message, Request, SamplingParams
+from tokenmill.server.api.openai.bodies import GenerationBody
+from tokenmill.server.api.openai.constraints import ResponseFormat
+from tokenmill.server.api.openai.messages import ChatOptions, ReasoningEffort
+from tokenmill.server.api.openai.responses.items import items_to_messages
+from tokenmill.server.api.openai.unsupported import refuse_unsupported, unsupported
+from tokenmill.server.api.wire import Json, WireDict, WireList, WireModel
+
+_REPEATED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "store",
+    "temperature",
+    "tools",
+    "top_logprobs",
+    "top_p",
+    "truncation",
+)
+
+
+class TextOptions(WireModel):
+    format: ResponseFormat | None = None
+
+
+class ReasoningOptions(WireModel):
+    effort: ReasoningEffort | None = None
+
+
+class ResponseBody(GenerationBody, ChatOptions):
+    input: str | WireList[Json] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = None
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: WireList[str] = Field(default_factory=list)
+    metadata: WireDict[str] = Field(default_factory=dict)
+
+    @property
+    def items(self) -> list[Json]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input
+
+    @property
+    def sent_as(self) -> dict[str, str]:
+        names = super().sent_as | {"messages": "input"}
+        if self._wants_logprobs:
+            names["logprobs"] = "top_logprobs" if self.top_logprobs else "include"
+        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
+            names["truncate_prompt_tokens"] = "truncation"
+        if self.max_output_tokens is not None:
+            names["max_tokens"] = "max_output_tokens"
+        if self.reasoning.effort:
+            names["reasoning_effort"] = "reasoning.effort"
+        return names
+
+    def constraints(self) -> dict[str, dict[str, Any]]:
+        options = self.text.format and self.text.format.to_options("text.format")
+        return super().constraints() | ({"text.format": options} if options else {})
+
+    def to_requests(self, earlier_items: list[Json]) -> list[Request]:
+        messages = [*items_to_messages(earlier_items), *items_to_messages(self.items)]
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        return [Request(self.to_chat(messages, self.reasoning.effort), self._params())]
+
+    def settings(self) -> Json:
+        """What a response repeats of its request."""
+        return {name: getattr(self, name) for name in _REPEATED} | {
+            "tool_choice": self.tool_choice or "auto",
+            "text": {"format": {"type": "text"}}
+            | self.text.model_dump(by_alias=True, exclude_unset=True),
+            "reasoning": self.reasoning.model_dump(),
+        }
+
+    @property
+    def _wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
+    def _params(self) -> SamplingParams:
+        refuse_unsupported(self.text)
+        for name, is_asked in {
+            "n": self.num_choices != 1,
+            "logprobs": bool((self.model_extra or {}).get("logprobs")),
+            "prompt": "prompt" in self.model_fields_set,  # a template that OpenAI keeps
+            "prompt_logprobs": self.prompt_logprobs is not None,
+        }.items():
+            if is_asked:
+                raise unsupported(name)
+        limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
+        if limit == 0:
+            raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
+        overrides: dict[str, int | None] = {"max_tokens": limit}
+        if self._wants_logprobs:
+            overrides["logprobs"] = self.top_logprobs or 0
+        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
+            overrides["truncate_prompt_tokens"] = -1
+        return self.sampling_params(**overrides)

@@ -1,0 +1,98 @@
+"""Creating, retrieving and deleting responses."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from pydantic_core import from_json, to_json
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.events import Event, Finished
+from tokenmill.core.request import Request
+from tokenmill.server.api.failures import Failure
+from tokenmill.server.api.http import EventStream, WholeResponse, find_model, typed_sse_frame
+from tokenmill.server.api.openai.responses.body import ResponseBody
+from tokenmill.server.api.openai.responses.builder import ResponseBuilder
+from tokenmill.server.api.openai.responses.store import Record, ResponseStore
+from tokenmill.server.api.openai.unsupported import unsupported
+from tokenmill.server.api.wire import Json
+
+
+async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
+    model, store = await find_model(http, body.model), _store_of(http)
+    earlier_items: list[Json] = []
+
+    def to_requests() -> list[Request]:
+        if body.previous_response_id is not None:
+            earlier_items.extend(_conversation(store, body.previous_response_id))
+        return body.to_requests(earlier_items)
+
+    generation = await body.prepare(model, to_requests)
+    builder = ResponseBuilder(model.name, body.settings(), body.logprob_writer(http))
+
+    def add(event: Event) -> list[Json]:
+        """Stores the response before its client can hear that it has ended."""
+        built = builder.add(event)
+        if isinstance(event, Finished) and body.store:
+            items = [*earlier_items, *body.items, *builder.response["output"]]
+            store.add(builder.response["id"], Record(to_json(builder.response), to_json(items)))
+        return built
+
+    def whole(events: list[Event]) -> Json:
+        for event in events:
+            add(event)
+        return builder.response
+
+    async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
+        async for event in events:
+            if built := add(event):
+                yield b"".join(map(typed_sse_frame, built))
+
+    def error_frames(failure: Failure) -> bytes:
+        return b"".join(map(typed_sse_frame, builder.fail(failure)))
+
+    if body.stream:
+        return EventStream(generation, frames, error_frames)
+    return WholeResponse(generation, whole)
+
+
+async def retrieve_response(http: HttpRequest) -> Response:
+    response_id = http.path_params["id"]
+    if http.query_params.get("stream", "false") != "false":
+        raise unsupported("stream")
+    if not (record := _store_of(http).get(response_id)):
+        raise HTTPException(404, _not_stored(response_id))
+    return Response(record.response, media_type="application/json")
+
+
+async def delete_response(http: HttpRequest) -> Json:
+    response_id = http.path_params["id"]
+    if not _store_of(http).remove(response_id):
+        raise HTTPException(404, _not_stored(response_id))
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _store_of(http: HttpRequest) -> ResponseStore:
+    """Call it on the event loop, so that an app gets only one."""
+    if not hasattr(http.app.state, "responses"):
+        http.app.state.responses = ResponseStore()
+    store: ResponseStore = http.app.state.responses
+    return store
+
+
+def _conversation(store: ResponseStore, response_id: str) -> list[Json]:
+    if not (record := store.get(response_id)):
+        raise InvalidRequestError(
+            f"{_not_stored(response_id)} Send the whole conversation as input.",
+            "previous_response_id",
+            "previous_response_not_found",
+        )
+    return list(from_json(record.items))
+
+
+def _not_stored(response_id: str) -> str:
+    return (
+        f"The response {response_id!r:.80} is not stored. Only recent ones are, in memory, and "
+        "none that had store set to false."
+    )

@@ -1,0 +1,16 @@
+"""The dialects that are served. On a shared route, their claims are heard in this order."""
+
+from tokenmill.server.api import ipex, vllm
+from tokenmill.server.api.anthropic import routes as anthropic
+from tokenmill.server.api.openai import routes as openai
+from tokenmill.server.api.tgi import routes as tgi
+from tokenmill.server.api.triton import routes as triton
+
+DIALECTS = [
+    openai.DIALECT,
+    anthropic.DIALECT,
+    vllm.DIALECT,
+    ipex.DIALECT,
+    tgi.DIALECT,
+    triton.DIALECT,
+]

@@ -1,0 +1,141 @@
+"""The routes, and the shape of their errors."""
+
+from importlib.metadata import version
+
+from anyio.to_thread import current_default_thread_limiter
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.request import MAX_CHOICES, MAX_STOP_STRINGS, Text
+from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.pipeline.output.generation import Generation
+from tokenmill.pipeline.pipeline import Model
+from tokenmill.server.api.dialect import Dialect, Endpoint
+from tokenmill.server.api.failures import Failure, renaming
+from tokenmill.server.api.http import (
+    EventStream,
+    WholeResponse,
+    find_model,
+    health,
+    json_response,
+    off_loop,
+    prepare,
+    server_config,
+    sse_frame,
+)
+from tokenmill.server.api.openai.completions import MAX_CHOICES_IN_ALL
+from tokenmill.server.api.tgi.bodies import SENT_AS, TgiBody
+from tokenmill.server.api.tgi.rendering import TgiRenderer
+from tokenmill.server.api.wire import Json
+
+_STATUSES = {400: 422, 500: 424}
+_ERROR_TYPES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    429: "overloaded",
+    502: "incomplete_generation",
+    504: "incomplete_generation",
+}
+
+
+async def generate(body: TgiBody, http: HttpRequest) -> Response:
+    generation, renderer = await _start(body, http, streams=False)
+    return WholeResponse(generation, renderer.whole)
+
+
+async def generate_stream(body: TgiBody, http: HttpRequest) -> Response:
+    body.parameters.refuse_streaming()
+    generation, renderer = await _start(body, http, streams=True)
+    return EventStream(generation, renderer.frames, lambda f: sse_frame(_error_body(f)))
+
+
+async def generate_as_pipeline(body: TgiBody, http: HttpRequest) -> Response:
+    """As transformers' pipeline does, it answers with a list, and repeats the prompt."""
+    if body.parameters.return_full_text is None:
+        body.parameters.return_full_text = True
+    if body.stream:
+        return await generate_stream(body, http)
+    generation, renderer = await _start(body, http, streams=False)
+    return WholeResponse(generation, lambda events: [renderer.whole(events)])
+
+
+async def tokenize(body: TgiBody, http: HttpRequest) -> Response:
+    model = await find_model(http, None)
+    return await off_loop(lambda: _list_tokens(body, model.prompts))
+
+
+def _list_tokens(body: TgiBody, prompts: PromptEncoder) -> list[Json]:
+    with renaming(SENT_AS):
+        token_ids = prompts.encode(Text(body.inputs))  # which refuses a text that is too long
+    (encoding,) = prompts.tokenizer.backend.encode_batch([body.inputs])
+    tokens = [
+        {"id": token_id, "text": body.inputs[start:stop], "start": start, "stop": stop}
+        for token_id, (start, stop) in zip(token_ids, encoding.offsets, strict=True)
+    ]
+    return tokens[-(body.parameters.truncate or len(tokens)) :]
+
+
+async def info(http: HttpRequest) -> Json:
+    model = await find_model(http, None)
+    return {
+        "model_id": model.name,
+        "model_sha": model.commit,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": server_config(http).max_concurrent_requests or 2**31 - 1,
+        "max_best_of": MAX_CHOICES,
+        "max_stop_sequences": MAX_STOP_STRINGS,
+        "max_input_tokens": model.source.max_model_len - 1,
+        "max_total_tokens": model.source.max_model_len,
+        "validation_workers": current_default_thread_limiter().total_tokens,
+        "max_client_batch_size": MAX_CHOICES_IN_ALL,
+        "router": "tokenmill",
+        "version": version("tokenmill"),
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+async def _start(body: TgiBody, http: HttpRequest, streams: bool) -> tuple[Generation, TgiRenderer]:
+    model, given = await find_model(http, None), body.parameters
+    with renaming(SENT_AS | {"logprobs": "top_n_tokens" if given.top_n_tokens else "best_of"}):
+        generation = await _prepare(model, body, shows_logprobs=streams or given.has_details)
+        special_ids = model.prompts.tokenizer.special_tokens
+    prefix = body.inputs if given.return_full_text else ""
+    return generation, TgiRenderer(given, prefix, special_ids)
+
+
+async def _prepare(model: Model, body: TgiBody, shows_logprobs: bool) -> Generation:
+    try:
+        return await prepare(model, lambda: [body.to_request(shows_logprobs)])
+    except InvalidRequestError as error:
+        if error.field != "logprobs" or not shows_logprobs:
+            raise
+    # Every listed token has a place for its logprob, but a server that we front may have none.
+    return await _prepare(model, body, shows_logprobs=False)
+
+
+def _error_body(failure: Failure) -> Json:
+    usual = "validation" if failure.status < 500 else "generation"
+    return {"error": failure.message, "error_type": _ERROR_TYPES.get(failure.status, usual)}
+
+
+def _error_response(failure: Failure) -> Response:
+    return json_response(_error_body(failure), _STATUSES.get(failure.status, failure.status))
+
+
+DIALECT = Dialect(
+    name="TGI",
+    endpoints=[
+        Endpoint("POST", "/", generate_as_pipeline, TgiBody),
+        Endpoint("POST", "/generate", generate, TgiBody),
+        Endpoint("POST", "/generate_stream", generate_stream, TgiBody),
+        Endpoint("POST", "/tokenize", tokenize, TgiBody, when=lambda _, fields: "inputs" in fields),
+        Endpoint("GET", "/info", info),
+        Endpoint("GET", "/", health),
+        Endpoint("GET", "/ping", health),
+    ],
+    error_response=_error_response,
+    prefixes=("/generate", "/info"),
+)

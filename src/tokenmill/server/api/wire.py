@@ -1,0 +1,135 @@
+"""JSON on the wire: reading bodies into pydantic models, and writing replies."""
+
+from typing import Annotated, Any, TypeVar
+
+import pydantic_core
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.events import Candidate
+from tokenmill.core.request import MAX_CHOICES
+from tokenmill.server.api.json_size import check_json_size
+
+MAX_BODY_BYTES = 32 * 2**20
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+Json = dict[str, Any]
+T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
+# These stop at the first wrong item. A complaint for each would hold up the event loop.
+WireList = Annotated[list[T], Field(fail_fast=True)]
+WireDict = Annotated[dict[str, T], Field(fail_fast=True)]
+
+
+def _refuse(value: object) -> None:
+    if value:
+        raise ValueError("this is not supported. Leave it out")
+
+
+# A parameter that we lack, which passes as long as it asks for nothing.
+Unsupported = Annotated[Any, AfterValidator(_refuse)]
+
+
+class WireModel(BaseModel):
+    """Null counts as absent, unknown fields are tolerated, and no value changes its type."""
+
+    # Each is built on first use, so start-up does not pay for every dialect.
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return _without_nulls(data) if isinstance(data, dict) else data
+
+
+async def read_body(http: HttpRequest) -> bytes:
+    """Whatever its Content-Type, as `curl -d` needs."""
+    _check_length(stated_length(http) or 0)
+    content = bytearray()
+    try:
+        async for piece in http.stream():
+            content += piece
+            _check_length(len(content))
+    except ClientDisconnect:
+        raise InvalidRequestError("The body broke off. Send it again.") from None
+    return bytes(content)
+
+
+def stated_length(http: HttpRequest) -> int | None:
+    length = http.headers.get("content-length", "")
+    return int(length) if length.isdecimal() and len(length) <= 20 else None
+
+
+def parse_json(content: bytes) -> Any:
+    check_json_size(content)
+    try:
+        # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
+        return pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
+
+
+def parse_object(content: bytes) -> Json:
+    """The fields of a JSON object, less those that are null."""
+    if not isinstance(data := parse_json(content), dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    return _without_nulls(data)
+
+
+def validate(kind: type[Body], fields: Json) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def check_repeats(prompt: str, num_choices: int, field: str) -> None:
+    """For replies that repeat the prompt as it was sent, which truncation does not shorten."""
+    if len(prompt) * min(num_choices, MAX_CHOICES) > MAX_BODY_BYTES:
+        raise InvalidRequestError(
+            f"{field} is repeated in each choice, which makes over {MAX_BODY_BYTES} characters. "
+            "Shorten it, or ask for fewer.",
+            field,
+        )
+
+
+def to_json(content: object) -> bytes:
+    return pydantic_core.to_json(content, inf_nan_mode="null")
+
+
+def logprob_of(candidate: Candidate) -> float:
+    return max(candidate.logprob, _LOWEST_LOGPROB)
+
+
+def _check_length(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes. Send less.")
+
+
+def _without_nulls(data: Json) -> Json:
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _explain(error: ValidationError) -> InvalidRequestError:
+    """Of a union's complaints, the one that got furthest is about the form that was meant."""
+    problems = error.errors(include_url=False, include_input=False)
+    same_field = [p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
+    problem = max(same_field, key=_progress)
+    # Leave out pydantic's labels for the branches of a union, such as `list[int]`.
+    path = [part for part in problem["loc"] if isinstance(part, int) or _is_key(part)]
+    message = problem["msg"].removeprefix("Value error, ")[:300]
+    if not path:
+        return InvalidRequestError(f"{message}.")
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return InvalidRequestError(f"{where[1:201]}: {message}.", str(path[0]))
+
+
+def _progress(problem: Any) -> tuple[int, list[int]]:
+    return len(problem["loc"]), [part for part in problem["loc"] if isinstance(part, int)]
+
+
+def _is_key(part: str) -> bool:
+    return "[" not in part and part not in ("str", "int", "bool")

@@ -1,0 +1,146 @@
+"""One request, from its arrival to its end, whichever dialect and protocol it came by."""
+
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+
+from tokenmill.core.errors import GenerationError
+from tokenmill.core.events import Delta, Event, Finished, Started, Usage
+from tokenmill.pipeline.output.generation import Watch
+from tokenmill.server.api.failures import describe
+from tokenmill.server.metrics import Metrics, ModelMetrics
+
+CLIENT_LEFT = 499  # as nginx logs it
+_REQUEST_ID = re.compile(r"[-\w.:]{1,128}", re.ASCII)
+
+
+class Seats:
+    """Shared by HTTP and gRPC, which run on two threads."""
+
+    def __init__(self, num_seats: int | None) -> None:
+        self.num_taken = 0
+        self._num_seats = num_seats
+        self._lock = threading.Lock()
+
+    def take(self) -> None:
+        with self._lock:
+            if self.num_taken == self._num_seats:
+                raise HTTPException(
+                    429,
+                    f"The server is at its limit of {self._num_seats} requests at once. Try again "
+                    "shortly.",
+                    {"Retry-After": "1"},
+                )
+            self.num_taken += 1
+
+    def give_back(self) -> None:
+        with self._lock:
+            self.num_taken -= 1
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of one choice."""
+
+    first_token_at: float
+    last_token_at: float
+    num_tokens: int = 0
+
+
+class Visit:
+    def __init__(
+        self,
+        wanted_id: str | None,
+        seats: Seats,
+        metrics: Metrics,
+        on_end: Callable[["Visit"], None],
+    ) -> None:
+        is_usable = wanted_id is not None and _REQUEST_ID.fullmatch(wanted_id)
+        self.id = str(wanted_id) if is_usable else f"req_{secrets.token_hex(12)}"
+        self.status: int | None = None  # once it has ended
+        self._arrived_at = time.monotonic()
+        self._duration_s = 0.0
+        self._on_end = on_end
+        self._seats = seats
+        self._has_seat = False
+        self._metrics = metrics
+        self._model: ModelMetrics | None = None
+        self._usage = Usage()
+        self._queued_s: float | None = None
+        self._first_token_s: float | None = None
+        self._reasons: set[str] = set()
+        self._failure_status: int | None = None
+        self._choices: dict[tuple[int, int], _Progress] = {}
+
+    def take_seat(self) -> None:
+        self._seats.take()
+        self._has_seat = True
+
+    def watch(self, model_name: str) -> Watch:
+        self._model = model = self._metrics.of(model_name)
+        return lambda event: self._see(event, model)
+
+    def end(self, status: int) -> None:
+        """Only the first call counts. A stream that failed takes its error's status, not 200."""
+        if self.status is not None:
+            return
+        self.status = (self._failure_status or status) if status == 200 else status
+        self._duration_s = time.monotonic() - self._arrived_at
+        if self._has_seat:
+            self._seats.give_back()
+        if self._model and (self._failure_status or status == CLIENT_LEFT):
+            self._model.endings["error" if self._failure_status else "abort"].inc()
+        self._on_end(self)
+
+    def facts(self) -> dict[str, object]:
+        """For the log: counts, times, and names of our own. Of a client's words, only the id."""
+        facts: dict[str, object] = {"id": self.id}
+        if self._model:
+            facts |= {
+                "model": self._model.name,
+                "prompt_tokens": self._usage.num_prompt_tokens,
+                "cached_tokens": self._usage.num_cached_tokens,
+                "output_tokens": self._usage.num_completion_tokens,
+                "finish": ",".join(sorted(self._reasons)) or None,
+                "queue_ms": _to_ms(self._queued_s),
+                "first_token_ms": _to_ms(self._first_token_s),
+            }
+        return facts | {"total_ms": _to_ms(self._duration_s)}
+
+    def _see(self, event: Event | GenerationError, model: ModelMetrics) -> None:
+        if isinstance(event, GenerationError):
+            self._failure_status = describe(event).status
+            return
+        self._usage.count(event)
+        if isinstance(event, Started):
+            model.count_start(event)
+            if self._queued_s is None:
+                self._queued_s = event.queued_s
+            return
+        now, key = time.monotonic(), (event.request, event.choice)
+        if (progress := self._choices.get(key)) is None:
+            progress = self._choices[key] = _Progress(now, now)
+            model.first_token.observe(now - self._arrived_at)
+            self._first_token_s = self._first_token_s or now - self._arrived_at
+        elif isinstance(event, Delta):
+            model.between_tokens.observe(now - progress.last_token_at)
+            progress.last_token_at = now
+        num_tokens = len(event.tokens) if isinstance(event, Delta) else event.num_unlisted_tokens
+        progress.num_tokens += num_tokens
+        model.num_output_tokens.inc(num_tokens)
+        if isinstance(event, Finished):
+            del self._choices[key]
+            self._reasons.add(event.reason)
+            model.endings["length" if event.reason == "length" else "stop"].inc()
+            model.output_length.observe(progress.num_tokens)
+            model.decode_time.observe(now - progress.first_token_at)
+            model.total_time.observe(now - self._arrived_at)
+
+
+def _to_ms(seconds: float | None) -> float | None:
+    return None if seconds is None else round(1000 * seconds, 1)

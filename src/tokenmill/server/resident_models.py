@@ -1,0 +1,116 @@
+"""The models that are in memory, and which of them leaves when another needs the room."""
+
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from tokenmill.core.errors import LoadError, ModelUnavailableError, NoRoomError
+from tokenmill.core.resources import format_bytes
+from tokenmill.loader.load import Loaded
+
+
+def unstoppable_future() -> Future[None]:
+    """One waiter that is cancelled does not cancel it for the others."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+@dataclass(eq=False)
+class Stay:
+    """One model's time in memory, from the start of a load to the end of the unload."""
+
+    name: str
+    is_permanent: bool
+    can_recover: bool  # its source comes back by itself, so its faults call for no restart
+    loading: Future[None] = field(default_factory=unstoppable_future)
+    has_tried: bool = False  # the load is over; at shutdown, `loading` ends before that
+    loaded: Loaded | None = None
+    num_leases: int = 0  # those that wait for the load too
+    last_used_s: float = field(default_factory=time.monotonic)
+    is_leaving: bool = False  # it gives no more leases, and is unloaded after the last
+    memory_bytes: int = 0
+    gpu_share: float = 0.0
+
+
+class Stays:
+    """`changed` guards the list and every field of its stays."""
+
+    def __init__(self, budget_bytes: int | None, patience_s: float) -> None:
+        self.budget_bytes = budget_bytes
+        self.changed = threading.Condition()
+        self.all: list[Stay] = []
+        self.is_closed = False
+        self._patience_s = patience_s
+        self._line: list[Stay] = []
+
+    def reserve(self, stay: Stay, memory_bytes: int, gpu_share: float = 0.0) -> None:
+        """Sets what a loading stay takes in all, once others have made room for that.
+
+        Idle models leave first, the longest idle ahead. A busy one finishes its requests, and its
+        new ones wait for its next stay: else a model that is never idle would shut the others out.
+        """
+
+        def fits_beside(others: list[Stay]) -> bool:
+            memory = memory_bytes + sum(other.memory_bytes for other in others)
+            return memory <= (self.budget_bytes or memory) and _fits_on_gpu(gpu_share, others)
+
+        with self.changed:
+            self._wait_in_line(stay)
+            deadline_s = time.monotonic() + self._patience_s
+            while not self.is_closed:
+                others = [o for o in self.all if o is not stay and (o.memory_bytes or o.gpu_share)]
+                permanent = [other for other in others if other.is_permanent]
+                staying = [other for other in others if not other.is_leaving]
+                if fits_beside(others):
+                    stay.memory_bytes, stay.gpu_share = memory_bytes, gpu_share
+                    return
+                if not fits_beside(permanent):
+                    raise self._too_large(memory_bytes, gpu_share, permanent)
+                if not fits_beside(staying):
+                    lacks_gpu = not _fits_on_gpu(gpu_share, staying)
+                    self._send_one_away([s for s in staying if s.gpu_share or not lacks_gpu])
+                elif not self.changed.wait(deadline_s - time.monotonic()):
+                    raise NoRoomError(
+                        f"{stay.name} waited {self._patience_s:g} s for memory that other models' "
+                        "requests still use. Try again, or raise --memory-budget."
+                    )
+        raise ModelUnavailableError("The server is shutting down.")
+
+    def _wait_in_line(self, stay: Stay) -> None:
+        """Loads take memory one at a time, in the order in which they first asked for some.
+
+        Two that each held a part could wait for each other. And a model that was sent away could
+        take its room back before the one that it left for.
+        """
+        if stay not in self._line:
+            self._line.append(stay)
+        while not self.is_closed and self._line[0] is not stay:
+            self.changed.wait()
+
+    def end_load(self, stay: Stay) -> None:
+        """Whether or not it succeeded. The caller holds `changed`."""
+        stay.has_tried = True
+        self._line = [other for other in self._line if other is not stay]
+        self.changed.notify_all()
+
+    def _send_one_away(self, candidates: list[Stay]) -> None:
+        movable = (stay for stay in candidates if not stay.is_permanent)
+        min(movable, key=lambda stay: (stay.num_leases > 0, stay.last_used_s)).is_leaving = True
+        self.changed.notify_all()
+
+    def _too_large(self, memory_bytes: int, gpu_share: float, permanent: list[Stay]) -> LoadError:
+        names = ", ".join(stay.name for stay in permanent)
+        beside = f" beside {names}, which --keep-loaded holds" if permanent else ""
+        if not _fits_on_gpu(gpu_share, permanent):
+            return LoadError(f"The GPU has no room{beside}. Lower --gpu-memory-utilization.")
+        return LoadError(
+            f"The model needs {format_bytes(memory_bytes)}, which a memory budget of "
+            f"{format_bytes(self.budget_bytes or 0)} cannot hold{beside}. Raise --memory-budget, "
+            "lower --kv-cache-memory, or use --quantization int8 or int4."
+        )
+
+
+def _fits_on_gpu(share: float, others: list[Stay]) -> bool:
+    return round(share + sum(other.gpu_share for other in others), 6) <= 1
