@@ -19,7 +19,7 @@ from tokenmill.core.request import (
     Tool,
 )
 from tokenmill.loader.load import load
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 
 _STRING = {"type": "string"}
 _CITY = {
@@ -35,7 +35,7 @@ _PARAMS = SamplingParams(temperature=0.8, seed=0, ignore_eos=True)
 _LOADS = {"Solo": (1, 32, 5), "Crowd of 16": (16, 16, 3)}
 
 
-def tokens_per_s(model: Model, request: Request) -> float:
+def tokens_per_s(model: Pipeline, request: Request) -> float:
     """From the first token on, so without the prompt and the grammar's compilation."""
     events = model.generate([model.prepare(request)]).events()
     arrivals = [(time.perf_counter(), len(e.tokens)) for e in events if isinstance(e, Delta)]
@@ -43,7 +43,7 @@ def tokens_per_s(model: Model, request: Request) -> float:
     return sum(num_tokens for _, num_tokens in later) / (later[-1][0] - start_s)
 
 
-def share_of_speed(model: Model, request: Request, size: Sequence[int]) -> str:
+def share_of_speed(model: Pipeline, request: Request, size: Sequence[int]) -> str:
     """Against the same prompt as bare ids, taking turns, since the machine's speed drifts."""
     num_streams, max_tokens, num_rounds = size
     params = replace(request.params, n=num_streams, max_tokens=max_tokens)

@@ -35,7 +35,7 @@ from tokenmill.core.config import ModelConfig, ServerConfig
 from tokenmill.core.jobs import Job, Sampling
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
-from tokenmill.engine.sequence import Task
+from tokenmill.engine.sequence import SequenceGroup
 from tokenmill.loader.load import load_engine
 from tokenmill.server.app import App
 from tokenmill.server.http_server import Server
@@ -225,7 +225,7 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
         for _ in range(num_jobs):
             prompt_ids = random.choices(range(999), k=64)
             job = Job(prompt_ids=prompt_ids, sampling=Sampling(seed=0), max_tokens=max_tokens)
-            core.scheduler.add(Task(job, lambda update: None, NoDrafts))
+            core.scheduler.add(SequenceGroup(job, lambda update: None, NoDrafts))
 
     submit(num_cached_pages // 4, max_tokens=1)
     while not core.scheduler.is_idle:

@@ -20,7 +20,7 @@ import torch
 from benchmarks.gpu import reference
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3, Shape, shrink
 from tokenmill.backends.cuda.device import open_card
-from tokenmill.backends.cuda.weights import Store
+from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.core.config import ModelConfig, Quantization
 from tokenmill.core.events import Delta
 from tokenmill.core.request import Request, SamplingParams, TokenIds
@@ -115,7 +115,7 @@ class Workloads:
 
     def _answer_once(self) -> tuple[float, float]:
         """The time of the first token, and the seconds that went into the weights."""
-        load, weights_s = Store.load, 0.0
+        load, weights_s = DeviceWeights.load, 0.0
 
         def timed_load(*arguments: Any) -> None:
             nonlocal weights_s
@@ -123,7 +123,7 @@ class Workloads:
             load(*arguments)
             weights_s = time.perf_counter() - started_s
 
-        with mock.patch.object(Store, "load", timed_load), self._load(LLAMA_8B) as loaded:
+        with mock.patch.object(DeviceWeights, "load", timed_load), self._load(LLAMA_8B) as loaded:
             self._run(loaded, [(1, 1)])
             return time.time(), weights_s
 

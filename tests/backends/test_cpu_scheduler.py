@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
-from tokenmill.backends.cpu_scheduler import Cores
+from tokenmill.backends.cpu_scheduler import CpuScheduler
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load
 
@@ -40,7 +40,7 @@ def race(cores, clock, steps_s_by_player, duration_s):
 
 def test_turns_go_by_time_and_not_by_steps():
     clock = Clock()
-    cores = Cores(4, clock)
+    cores = CpuScheduler(4, clock)
     # Short enough that a model still keeps its place after another's step.
     small, large = race(cores, clock, {cores.join(4): 2**-13, cores.join(4): 2**-9}, 2**-3)
     assert abs(small - large) <= 2 * 2**-9
@@ -48,7 +48,7 @@ def test_turns_go_by_time_and_not_by_steps():
 
 def test_time_spent_idle_is_not_saved_up():
     clock = Clock()
-    cores = Cores(4, clock)
+    cores = CpuScheduler(4, clock)
     early, late = cores.join(4), cores.join(4)
     race(cores, clock, {early: 2**-9}, 1)
     early_s, late_s = race(cores, clock, {early: 2**-9, late: 2**-9}, 2**-3)
@@ -56,7 +56,7 @@ def test_time_spent_idle_is_not_saved_up():
 
 
 def test_models_whose_threads_fit_run_side_by_side():
-    cores, meeting = Cores(4), threading.Barrier(2)
+    cores, meeting = CpuScheduler(4), threading.Barrier(2)
 
     def step(player):
         with cores.turn(player):
@@ -67,7 +67,7 @@ def test_models_whose_threads_fit_run_side_by_side():
 
 
 def test_two_busy_models_never_compute_at_once(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.backends.cpu.backend.CORES", Cores(2))
+    monkeypatch.setattr("tokenmill.backends.cpu.backend.CPU_SCHEDULER", CpuScheduler(2))
     computing, crowds = [], []
 
     class Watched:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.sampling import assert_follows, draws, slow_probabilities
-from tokenmill.backends.base import PICK, Pick, Step
+from tokenmill.backends.base import SAMPLE_ROW, SampleRow, Step
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.backend import DeferredStep
 
@@ -44,7 +44,7 @@ def sample(
         "page_starts": ints(0, 1),
         "page_ids": ints(0),
         "page_copies": ints(),
-        "picks": np.array([pick._replace(**shared) for pick in picks], PICK),
+        "picks": np.array([pick._replace(**shared) for pick in picks], SAMPLE_ROW),
         "history_ids": ints(*history),
         "bias_ids": ints(*bias),
         "bias_values": np.array(list(bias.values()), np.float32),
@@ -61,7 +61,7 @@ def sample(
     seed=st.integers(0, 2**64 - 1),
     size=st.integers(12, 200),
     pick=st.builds(
-        lambda **fields: Pick(**fields),  # or hypothesis would fill in the other fields too
+        lambda **fields: SampleRow(**fields),  # or hypothesis would fill in the other fields too
         temperature=st.sampled_from([0.3, 1.0, 2.0]),
         top_p=st.sampled_from([1.0, 0.937, 0.513, 1e-9]),
         top_k=st.sampled_from([0, 1, 7, 500]),
@@ -92,13 +92,15 @@ def test_typical_p_keeps_what_transformers_keeps(typical_p):
     logits = np.random.default_rng(0).normal(0, 1.5, 100)
     scores = TopPLogitsWarper(0.95)(None, torch.tensor(logits)[None] / 0.8)
     scores = TypicalLogitsWarper(typical_p)(None, scores)
-    output = sample(logits, draws(Pick(temperature=0.8, top_p=0.95, typical_p=typical_p), 4000))
+    output = sample(
+        logits, draws(SampleRow(temperature=0.8, top_p=0.95, typical_p=typical_p), 4000)
+    )
     assert set(output.token_ids) == set(np.flatnonzero(scores[0].isfinite()))
 
 
 @pytest.mark.parametrize("counter", ["seed", "choice", "position"])
 def test_each_counter_gives_fresh_noise(counter):
-    token_ids = sample([0] * 8, draws(Pick(temperature=1), 8001, counter)).token_ids
+    token_ids = sample([0] * 8, draws(SampleRow(temperature=1), 8001, counter)).token_ids
     assert_follows(token_ids[:-1] * 8 + token_ids[1:], np.full(64, 1 / 64))
 
 
@@ -106,7 +108,7 @@ def test_each_counter_gives_fresh_noise(counter):
 def test_logprobs_are_raw_and_ties_go_to_the_lower_id(kernels):
     logits = np.zeros(150)
     logits[[140, 70, 3]] = 4, 4, 2
-    pick = Pick(wants_logprobs=True, num_top=4)
+    pick = SampleRow(wants_logprobs=True, num_top=4)
     picks = [pick, pick._replace(is_given=True, given_id=140, num_top=0)]
     output = sample(logits, picks, bias={9: 50, 100: 50}, kernels=kernels)
     logprobs = logits - np.log(np.exp(logits).sum())
@@ -118,18 +120,20 @@ def test_logprobs_are_raw_and_ties_go_to_the_lower_id(kernels):
 
 
 def test_a_mask_outranks_the_bias():
-    output = sample([0] * 70, draws(Pick(temperature=1), 200), bias={5: 100}, allowed=[31, 32, 69])
+    output = sample(
+        [0] * 70, draws(SampleRow(temperature=1), 200), bias={5: 100}, allowed=[31, 32, 69]
+    )
     assert set(output.token_ids) == {31, 32, 69}
 
 
 def test_nothing_to_pick_is_reported():
-    assert np.isnan(sample([0, np.nan, 1], [Pick(), Pick(temperature=1)]).logprobs).all()
-    assert np.isnan(sample([0, 1], [Pick()], allowed=[]).logprobs).all()
+    assert np.isnan(sample([0, np.nan, 1], [SampleRow(), SampleRow(temperature=1)]).logprobs).all()
+    assert np.isnan(sample([0, 1], [SampleRow()], allowed=[]).logprobs).all()
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e-40, 1e6])
 def test_extreme_penalties_still_pick(penalty):
-    pick = Pick(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
+    pick = SampleRow(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
     output = sample([5, 0, -5, 1], [pick], history=[0, 1, 2])
     assert (output.token_ids[0], output.logprobs[0]) == (0 if penalty < 1 else 3, 0)
 
@@ -142,16 +146,16 @@ def test_extreme_penalties_still_pick(penalty):
         {"page_copies": ints(0, -1)},
         {"first_positions": ints(16)},
         {"row_starts": ints(0, 2)},
-        {"picks": np.array([Pick(row=1)], PICK)},
-        {"picks": np.array([Pick(history_end=1)], PICK)},
-        {"picks": np.array([Pick(is_masked=True)], PICK)},
+        {"picks": np.array([SampleRow(row=1)], SAMPLE_ROW)},
+        {"picks": np.array([SampleRow(history_end=1)], SAMPLE_ROW)},
+        {"picks": np.array([SampleRow(is_masked=True)], SAMPLE_ROW)},
     ],
 )
 def test_a_step_that_points_out_of_bounds_is_refused(change):
     with pytest.raises(ValueError, match=r"outside|partition"):
-        sample([0, 1], [Pick()], changes=change)
+        sample([0, 1], [SampleRow()], changes=change)
 
 
 def test_top_p_does_not_bring_back_a_tie_that_top_k_dropped():
-    output = sample([1] * 200, draws(Pick(temperature=1, top_k=4, top_p=0.6), 200))
+    output = sample([1] * 200, draws(SampleRow(temperature=1, top_k=4, top_p=0.6), 200))
     assert set(output.token_ids) == {0, 1, 2}

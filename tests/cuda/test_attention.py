@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
-from tokenmill.backends.base import StepRows
-from tokenmill.backends.cuda.input_buffers import Layout, bucket_for, buckets_up_to
+from tokenmill.backends.base import ForwardBatch
+from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import MAX_ROWS_TO_SPLIT, TILE_QUERIES, attend
 from tokenmill.backends.cuda.kernels.cache import copy_pages, rotate_and_store
 from tokenmill.models.spec import Attention, Rope
@@ -46,8 +46,8 @@ def paging_for(chunks, layer):
     """Each chunk is a range of positions, and passes for a sequence of its own."""
     num_rows = sum(map(len, chunks))
     tile_tokens = TILE_QUERIES // (layer.num_heads // layer.num_kv_heads)
-    layout = Layout(bucket_for(num_rows), len(chunks), LENGTH, tile_tokens)
-    rows = StepRows(
+    layout = InputBuffers(bucket_for(num_rows), len(chunks), LENGTH, tile_tokens)
+    rows = ForwardBatch(
         token_ids=np.zeros(num_rows),
         row_starts=np.cumsum([0, *map(len, chunks)]),
         first_positions=np.array([chunk.start for chunk in chunks]),

@@ -16,7 +16,7 @@ from tests.support.cuda import load
 from tokenmill import LoadError
 from tokenmill.backends.cuda import availability
 from tokenmill.backends.cuda.device import open_card
-from tokenmill.backends.cuda.weights import Store
+from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load_engine
 
@@ -90,7 +90,7 @@ def test_running_out_of_memory_names_the_cures(tiny, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Store, "load", fail)
+    monkeypatch.setattr(DeviceWeights, "load", fail)
     with pytest.raises(LoadError, match=r"ran out of memory .* Lower --kv-cache-memory"):
         load(tiny("llama"))
 

@@ -11,7 +11,7 @@ from tokenmill.backends.cuda.kernels import experts
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.tiles import TILES
-from tokenmill.models.spec import Routing
+from tokenmill.models.spec import RouterConfig
 
 FORMATS = [
     ("bfloat16", torch.bfloat16),
@@ -115,7 +115,7 @@ def slow_route(logits, routing, bias):
     ],
 )
 def test_routing(options):
-    routing = Routing(num_experts=12, num_chosen=3, **options)
+    routing = RouterConfig(num_experts=12, num_chosen=3, **options)
     logits = noise(20, 12)
     logits[0] = 1  # ties go to the lower id
     bias = noise(12) / 4 if "num_groups" in options else None

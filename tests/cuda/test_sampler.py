@@ -9,7 +9,7 @@ import torch
 
 from tests.support.cuda import DEVICE, RUNS_ALL_CASES
 from tests.support.sampling import draws, slow_probabilities
-from tokenmill.backends.base import PICK, Pick, StepPicks
+from tokenmill.backends.base import SAMPLE_ROW, SampleRow, SamplingBatch
 from tokenmill.backends.cuda import sampler
 from tokenmill.backends.cuda.device import open_card
 from tokenmill.backends.cuda.sharding import Rank
@@ -21,8 +21,8 @@ def sample(logits, picks, history=(), bias=None, allowed=None):
     tested = sampler.Sampler(open_card(0), Rank(), len(row), row.new_empty(len(picks), 1))
     tested._compute_logits = lambda row_ids: row.repeat(len(row_ids), 1)
     shared = {"history_end": len(history), "bias_end": len(bias), "is_masked": allowed is not None}
-    step = StepPicks(
-        np.array([pick._replace(**shared) for pick in picks], PICK),
+    step = SamplingBatch(
+        np.array([pick._replace(**shared) for pick in picks], SAMPLE_ROW),
         np.array(history, np.int32),
         np.array(list(bias), np.int32),
         np.array(list(bias.values()), np.float32),
@@ -63,7 +63,7 @@ def slow_draw(logits, pick, history, bias):
 def test_draws_are_the_slow_twins(seed):
     generator = random.Random(seed)
     choose = generator.choice
-    pick = Pick(
+    pick = SampleRow(
         seed=generator.getrandbits(64),
         choice=choose([0, 5]),
         temperature=choose([0.3, 1.0, 2.0]),
@@ -87,7 +87,7 @@ def test_draws_are_the_slow_twins(seed):
 
 
 def test_a_long_history_is_counted_whole():
-    pick = Pick(frequency_penalty=1, output_start=2)
+    pick = SampleRow(frequency_penalty=1, output_start=2)
     history = [2, 2] + [0, 1] * 1100 + [0]
     assert sample([2000.5, 2000, 899.75], [pick], history).token_ids.tolist() == [1]
     assert sample([2000.5, 2000, 900.25], [pick], history).token_ids.tolist() == [2]
@@ -96,7 +96,7 @@ def test_a_long_history_is_counted_whole():
 def test_logprobs_are_raw_and_ties_go_to_the_lower_id():
     logits = np.zeros(5000)
     logits[[4500, 70, 3]] = 4, 4, 2
-    pick = Pick(wants_logprobs=True, num_top=4)
+    pick = SampleRow(wants_logprobs=True, num_top=4)
     picks = [pick, pick._replace(is_given=True, given_id=4500, num_top=1)]
     output = sample(logits, picks, bias={9: 50, 4100: 50})
     logprobs = logits - np.log(np.exp(logits).sum())
@@ -110,18 +110,20 @@ def test_logprobs_are_raw_and_ties_go_to_the_lower_id():
 
 def test_each_pick_has_its_own_mask_which_outranks_the_bias(monkeypatch):
     monkeypatch.setattr(sampler, "MAX_LOGIT_ROWS", 2)
-    output = sample([0] * 70, [Pick(temperature=1)] * 3, bias={5: 100}, allowed=[[31], [32], [69]])
+    output = sample(
+        [0] * 70, [SampleRow(temperature=1)] * 3, bias={5: 100}, allowed=[[31], [32], [69]]
+    )
     assert output.token_ids.tolist() == [31, 32, 69]
 
 
 def test_nothing_to_pick_is_reported():
-    picks = [Pick(), Pick(temperature=1), Pick(is_given=True, wants_logprobs=True)]
+    picks = [SampleRow(), SampleRow(temperature=1), SampleRow(is_given=True, wants_logprobs=True)]
     assert np.isnan(sample([0, np.nan, 1], picks).logprobs).all()
-    assert np.isnan(sample([0, 1], [Pick()], allowed=[[]]).logprobs).all()
+    assert np.isnan(sample([0, 1], [SampleRow()], allowed=[[]]).logprobs).all()
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e-40, 1e6])
 def test_extreme_penalties_still_pick(penalty):
-    pick = Pick(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
+    pick = SampleRow(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
     output = sample([5, 0, -5, 1], [pick], history=[0, 1, 2])
     assert (output.token_ids[0], output.logprobs[0]) == (0 if penalty < 1 else 3, 0)

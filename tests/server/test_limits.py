@@ -26,7 +26,7 @@ from tokenmill.core.request import Request
 from tokenmill.pipeline.output.generation import Generation
 from tokenmill.server.api import json_size, wire
 from tokenmill.server.api.wire import MAX_BODY_BYTES
-from tokenmill.server.request_tracker import Visit
+from tokenmill.server.request_tracker import RequestTracker
 
 HI = [{"role": "user", "content": "Hi"}]
 # It soon fills the sockets, and would take minutes to end.
@@ -224,7 +224,9 @@ def test_a_request_is_freed_without_the_collector(served):
     """The server makes full collections rare, since each holds up every stream."""
 
     def count_alive():
-        return sum(type(each) in (Generation, Job, Request, Visit) for each in gc.get_objects())
+        return sum(
+            type(each) in (Generation, Job, Request, RequestTracker) for each in gc.get_objects()
+        )
 
     gc.collect()
     gc.disable()

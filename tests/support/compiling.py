@@ -42,7 +42,7 @@ class Compiled:
     ptx: str
 
 
-class MetaCard(HostCard):
+class MetaDevice(HostCard):
     def __init__(self):
         self.device, self.name = META, "no card"
 
@@ -105,8 +105,8 @@ def compile_model(capability, config, settings):
         tempfile.TemporaryDirectory() as folder,
         compiling_for(capability) as variants,
         mock.patch("tokenmill.loader.load.check_cards"),
-        mock.patch("tokenmill.backends.cuda.backend.open_card", lambda index: MetaCard()),
-        mock.patch("tokenmill.backends.cuda.weights.Store._fill"),
+        mock.patch("tokenmill.backends.cuda.backend.open_card", lambda index: MetaDevice()),
+        mock.patch("tokenmill.backends.cuda.weights.DeviceWeights._fill"),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         with load(folder, load_format="dummy", **settings | {"kv_cache_memory": "1GiB"}) as llm:

@@ -9,7 +9,7 @@ from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.engine.overlap import OverlappedCore
-from tokenmill.engine.sequence import Task
+from tokenmill.engine.sequence import SequenceGroup
 
 END_ID = 6
 
@@ -64,7 +64,7 @@ class Harness:
         matcher = job.constraint and GRAMMARS.start(job.constraint, job.stop_ids)
         search = Search(job, job.beams, NUM_PICKED_IDS) if job.beams and job.max_tokens else None
         updates = []
-        task = Task(job, updates.append, self.drafter, matcher, search)
+        task = SequenceGroup(job, updates.append, self.drafter, matcher, search)
         self.updates[task] = updates
         self.scheduler.add(task)
         return task

@@ -10,7 +10,7 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Generated, GeneratedText, Prefilled, Score, Stats
-from tokenmill.pipeline.builder import TextHandling
+from tokenmill.pipeline.builder import PipelineBuilder
 
 VOCAB_SIZE = 49152
 
@@ -18,7 +18,7 @@ VOCAB_SIZE = 49152
 @functools.cache
 def _text_handling(**settings):
     config = ModelConfig(model=SMOLLM, served_model_name="reciter", **settings)
-    return TextHandling.load(config, Checkpoint(real_folder(SMOLLM)), VOCAB_SIZE)
+    return PipelineBuilder.load(config, Checkpoint(real_folder(SMOLLM)), VOCAB_SIZE)
 
 
 class Reciter:

@@ -18,7 +18,7 @@ from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.pipeline.input.chat_template import ChatTemplate
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.pipeline.tokenizer import Tokenizer
 from tokenmill.pipeline.tool_calls.registry import FORMATS
 
@@ -90,7 +90,7 @@ class ScriptedModel:
             truncate=False,
         )
         defaults = GenerationDefaults(_NEUTRAL, frozenset([self.end_id]), None)
-        self.model = Model(
+        self.model = Pipeline(
             self.source, tokenizer, prompts, defaults, name="m", origin="m", commit=None
         )
 
@@ -139,8 +139,8 @@ class ScriptedModel:
         rng, matcher = random.Random(seed), self._start(prepared)
         texts = map(self.tokenizer.token_bytes, range(self.source.vocab_size))
         weights = np.array([20 if len(t) > 1 or t in b"\"'}])<>\n" else 1 for t in texts])
-        names = list(prepared.layout.tools)
-        markers = [marker for marker in sorted(prepared.layout.markers) if marker]
+        names = list(prepared.structure.tools)
+        markers = [marker for marker in sorted(prepared.structure.markers) if marker]
         token_ids, planned = [], []
         while not matcher.has_ended and len(token_ids) < max_tokens:
             allowed = self._allowed(matcher)

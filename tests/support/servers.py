@@ -106,7 +106,7 @@ def serve(model, *flags):
 
 @contextlib.contextmanager
 def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5, **settings):
-    """`model` is a `Model`, or a registry that has been started."""
+    """`model` is a `Pipeline`, or a registry that has been started."""
     models = model if isinstance(model, ModelRegistry) else ModelRegistry.of(model)
     app, listening = (
         App(models, config or ServerConfig()),

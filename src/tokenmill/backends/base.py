@@ -13,7 +13,7 @@ Floats = NDArray[np.float32]
 Masks = NDArray[np.uint32]
 
 
-class Pick(NamedTuple):
+class SampleRow(NamedTuple):
     """One token to choose or to score, from the logits of one row."""
 
     # The noise is a function of these three.
@@ -44,18 +44,18 @@ class Pick(NamedTuple):
     is_masked: bool = False
 
 
-# The layout of `Pick` in csrc/runtime/step.h.
-PICK = np.dtype(
+# The layout of `SampleRow` in csrc/runtime/step.h.
+SAMPLE_ROW = np.dtype(
     [
         (name, np.uint64 if name == "seed" else np.float32 if kind is float else np.int32)
-        for name, kind in get_type_hints(Pick).items()
+        for name, kind in get_type_hints(SampleRow).items()
     ],
     align=True,
 )
 
 
 @dataclass(frozen=True)
-class StepRows:
+class ForwardBatch:
     """Consecutive tokens of several sequences, one row each."""
 
     token_ids: Ints  # [row]
@@ -67,15 +67,15 @@ class StepRows:
 
 
 @dataclass(frozen=True)
-class StepPicks:
-    picks: NDArray[np.void]  # of PICK
+class SamplingBatch:
+    picks: NDArray[np.void]  # of SAMPLE_ROW
     history_ids: Ints
     bias_ids: Ints
     bias_values: Floats
 
 
 @dataclass(frozen=True)
-class Step(StepPicks, StepRows):
+class Step(SamplingBatch, ForwardBatch):
     """A forward pass, and the picks to make from it."""
 
 
@@ -118,10 +118,10 @@ class QueuedBackend(Protocol):
     @property
     def num_pages(self) -> int: ...
 
-    def forward(self, rows: StepRows) -> None:
+    def forward(self, rows: ForwardBatch) -> None:
         """Queues a pass. A token id of ~i stands for the token of the latest `sample`'s pick i."""
 
-    def sample(self, picks: StepPicks, masks: Masks | None) -> None:
+    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
         """Queues picks from the latest pass."""
 
     def read(self) -> StepOutput:

@@ -19,7 +19,7 @@ _BETWEEN_STEPS_S = 0.003
 
 
 @dataclass(eq=False)
-class Player:
+class CpuShare:
     num_threads: int
     used_s: float = 0.0  # in steps; time that it let pass without asking counts as used
     is_waiting: bool = False
@@ -27,24 +27,24 @@ class Player:
     ended_at_s: float = -math.inf
 
 
-class Cores:
+class CpuScheduler:
     """Start-time fair queueing. Players whose threads fit side by side never wait."""
 
     def __init__(self, count: int, clock: Callable[[], float] = time.perf_counter) -> None:
         self._count = count
         self._clock = clock
         self._changed = threading.Condition()
-        self._players: weakref.WeakSet[Player] = weakref.WeakSet()
+        self._players: weakref.WeakSet[CpuShare] = weakref.WeakSet()
         self._floor_s = 0.0  # the `used_s` at which the latest step began
 
-    def join(self, num_threads: int) -> Player:
-        player = Player(num_threads)
+    def join(self, num_threads: int) -> CpuShare:
+        player = CpuShare(num_threads)
         with self._changed:
             self._players.add(player)
         return player
 
     @contextlib.contextmanager
-    def turn(self, player: Player) -> Iterator[None]:
+    def turn(self, player: CpuShare) -> Iterator[None]:
         with self._changed:
             player.used_s, player.is_waiting = max(player.used_s, self._floor_s), True
             try:
@@ -63,7 +63,7 @@ class Cores:
                 player.used_s += player.ended_at_s - started_s
                 self._changed.notify_all()
 
-    def _in_the_way_of(self, player: Player) -> list[Player]:
+    def _in_the_way_of(self, player: CpuShare) -> list[CpuShare]:
         recently_s = self._clock() - _BETWEEN_STEPS_S
         ahead = [
             other
@@ -77,4 +77,4 @@ class Cores:
         return [] if has_room else ahead
 
 
-CORES = Cores(usable_cores())
+CPU_SCHEDULER = CpuScheduler(usable_cores())

@@ -14,7 +14,7 @@ from tokenmill.loader import fallback
 from tokenmill.loader.load import find_spec, open_tensors
 from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.pipeline.builder import TextHandling
+from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.input.template_source import find_chat_format
 
 
@@ -48,7 +48,7 @@ def inspect_model(config: ModelConfig) -> Report:
         needs = [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
         needs += [MemoryNeed(f"--dtype {n}", size * t.itemsize, None) for n, t in DTYPES.items()]
 
-    text = TextHandling.load(config, checkpoint, vocab_size)
+    text = PipelineBuilder.load(config, checkpoint, vocab_size)
     chat = text.tokenizer and find_chat_format(checkpoint, text.tokenizer, config.chat_template)
     own_chat = "--chat-template" if config.chat_template else "the checkpoint's template"
     facts = {

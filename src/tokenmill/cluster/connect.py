@@ -12,9 +12,9 @@ from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.session import connected, require_ray
 from tokenmill.cluster.source import Cluster
 from tokenmill.core.config import ModelConfig
-from tokenmill.engine.memory_budget import Room
-from tokenmill.pipeline.builder import TextHandling
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.engine.memory_budget import MemoryBudget
+from tokenmill.pipeline.builder import PipelineBuilder
+from tokenmill.pipeline.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from tokenmill.cluster.replica import Load
@@ -23,8 +23,8 @@ Vet = Callable[[Checkpoint], object]
 
 
 def connect_replicas(
-    config: ModelConfig, room: Room | None, load: "Load", vet: Vet
-) -> tuple[Model, str]:
+    config: ModelConfig, room: MemoryBudget | None, load: "Load", vet: Vet
+) -> tuple[Pipeline, str]:
     """The model, and what runs it. Each replica calls `load`."""
     require_ray()
     is_private = config.ray_address is None
@@ -65,17 +65,17 @@ def pin(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     )
 
 
-def assemble(config: ModelConfig, checkpoint: Checkpoint, cluster: Cluster) -> tuple[Model, str]:
+def assemble(config: ModelConfig, checkpoint: Checkpoint, cluster: Cluster) -> tuple[Pipeline, str]:
     identities = [replica.identity for replica in cluster.replicas]
-    text = TextHandling.load(config, checkpoint, identities[0].vocab_size)
+    text = PipelineBuilder.load(config, checkpoint, identities[0].vocab_size)
     cluster.open(identities, text.tokenizer)
     kinds = " ".join(dict.fromkeys(identity.summary for identity in identities))
     return text.join(cluster), f"Replicas: {len(identities)}. {kinds}"
 
 
-def _divide(room: Room, num_replicas: int) -> Room:
+def _divide(room: MemoryBudget, num_replicas: int) -> MemoryBudget:
     """A replica cannot wait for room, so it reserves nothing, and tells us what it took."""
-    return Room(
+    return MemoryBudget(
         room.budget_bytes // num_replicas,
         room.share_bytes // num_replicas,
         lambda memory_bytes, gpu_share=0.0: None,

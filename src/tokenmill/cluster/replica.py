@@ -16,9 +16,9 @@ from tokenmill.cluster.host import Host
 from tokenmill.cluster.messages import Command, Identity, Report
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError
-from tokenmill.engine.memory_budget import Room
+from tokenmill.engine.memory_budget import MemoryBudget
 
-Load = Callable[[ModelConfig, Room | None], Any]  # `loader.load`, which stands above us
+Load = Callable[[ModelConfig, MemoryBudget | None], Any]  # `loader.load`, which stands above us
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
 
     load: Load
     config: ModelConfig
-    room: Room | None = None  # its part of the front end's memory budget
+    room: MemoryBudget | None = None  # its part of the front end's memory budget
     lease: Any = None  # a placement group that ends with the front end
 
 

@@ -10,7 +10,7 @@ from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import Generated, Prefilled, Stats, Update
 from tokenmill.engine.beams import Search
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Task
+from tokenmill.engine.sequence import SequenceGroup
 from tokenmill.engine.steps import Outcome, StepBuilder
 from tokenmill.engine.watchdog import Watchdog
 
@@ -64,7 +64,7 @@ class Core(ABC, Generic[AnyBackend]):
         for task in self.scheduler.tasks:
             self.fail(task, error)
 
-    def cancel(self, task: Task, choice: int | None = None) -> None:
+    def cancel(self, task: SequenceGroup, choice: int | None = None) -> None:
         if task.search and choice is not None:  # a choice is a result, and not one of the beams
             task.search.wanted_choices.discard(choice)
             if task.search.wanted_choices:
@@ -74,7 +74,7 @@ class Core(ABC, Generic[AnyBackend]):
             if choice in (None, sequence.choice):
                 self.scheduler.remove(sequence)
 
-    def fail(self, task: Task, error: GenerationError) -> None:
+    def fail(self, task: SequenceGroup, error: GenerationError) -> None:
         self._deliver(task, error)
         self.cancel(task)
 
@@ -123,7 +123,7 @@ class Core(ABC, Generic[AnyBackend]):
         if ended_by:
             self.cancel(task, sequence.choice)
 
-    def _continue_search(self, task: Task, search: Search) -> None:
+    def _continue_search(self, task: SequenceGroup, search: Search) -> None:
         if not search.is_round_complete:
             # The other beams may be waiting for these very pages. Full ones stay in the cache.
             for beam in search.reports:
@@ -135,11 +135,11 @@ class Core(ABC, Generic[AnyBackend]):
                 self._deliver(task, update)
             self.cancel(task)
 
-    def _deliver(self, task: Task, update: Update) -> None:
+    def _deliver(self, task: SequenceGroup, update: Update) -> None:
         if task.sequences:
             self._send(task, update)
 
-    def _send(self, task: Task, update: Update) -> None:
+    def _send(self, task: SequenceGroup, update: Update) -> None:
         try:
             task.deliver(update)
         except Exception:

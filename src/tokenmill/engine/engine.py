@@ -16,7 +16,7 @@ from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.engine.overlap import OverlappedCore
-from tokenmill.engine.sequence import Task
+from tokenmill.engine.sequence import SequenceGroup
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Engine:
         max_model_len: int,
         vocabulary: Vocabulary | None = None,
     ) -> None:
-        self._submitted: weakref.WeakSet[Task] = weakref.WeakSet()
+        self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._make_drafter = DRAFTERS[config.speculation]
@@ -68,7 +68,7 @@ class Engine:
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
         matcher = self._grammars.start(job.constraint, job.stop_ids) if job.constraint else None
         search = Search(job, job.beams, self.vocab_size) if job.beams and job.max_tokens else None
-        task = Task(job, deliver, self._make_drafter, matcher, search)
+        task = SequenceGroup(job, deliver, self._make_drafter, matcher, search)
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
@@ -113,7 +113,7 @@ class Engine:
 class _Handle:
     _run_on_engine: Callable[[Callable[[], None]], None]
     _core: EngineCore | OverlappedCore
-    _task: Task
+    _task: SequenceGroup
 
     def cancel(self, choice: int | None = None) -> None:
         self._run_on_engine(lambda: self._core.cancel(self._task, choice))

@@ -14,7 +14,7 @@ class Reserve(Protocol):
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     budget_bytes: int
     share_bytes: int  # if every model kept within this, all would fit at once
     reserve: Reserve

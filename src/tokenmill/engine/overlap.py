@@ -14,8 +14,8 @@ from tokenmill.backends.base import QueuedBackend
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import Update
 from tokenmill.engine.core import Core
-from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Plan
-from tokenmill.engine.sequence import Task
+from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, SchedulerOutput
+from tokenmill.engine.sequence import SequenceGroup
 from tokenmill.engine.steps import StepBuilder
 
 
@@ -28,8 +28,8 @@ class OverlappedCore(Core[QueuedBackend]):
         step_timeout_s: float = math.inf,
     ) -> None:
         super().__init__(backend, max_num_seqs, max_step_tokens, step_timeout_s)
-        self._unread = StepBuilder(Plan())  # queued in full, unless its plan is empty
-        self._outbox: list[tuple[Task, Update]] = []
+        self._unread = StepBuilder(SchedulerOutput())  # queued in full, unless its plan is empty
+        self._outbox: list[tuple[SequenceGroup, Update]] = []
 
     @property
     def is_idle(self) -> bool:
@@ -84,7 +84,7 @@ class OverlappedCore(Core[QueuedBackend]):
             if picks:
                 sequence.token_ids.append(~picks.start)
                 guessed.append(sequence)
-            if not sequence.num_owed_tokens or (picks and not sequence.num_tokens_allowed):
+            if not sequence.num_uncomputed_tokens or (picks and not sequence.num_tokens_allowed):
                 self.scheduler.set_aside(sequence)
         builder = self._queue_pass(may_draft=False)
         for sequence in guessed:
@@ -102,7 +102,7 @@ class OverlappedCore(Core[QueuedBackend]):
         if self._unread.plan.chunks:
             self._settle(self._unread, self._backend.read())
 
-    def _send(self, task: Task, update: Update) -> None:
+    def _send(self, task: SequenceGroup, update: Update) -> None:
         """Later, when there is only waiting left to do: a woken receiver takes the GIL."""
         self._outbox.append((task, update))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.engine.beams import Branch
 from tokenmill.engine.cache.pages import PagePool
-from tokenmill.engine.sequence import Sequence, Task
+from tokenmill.engine.sequence import Sequence, SequenceGroup
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
 # There, only certain drafts are made, whose rows would have to be computed anyway.
@@ -30,17 +30,17 @@ class Chunk:
 
     @property
     def samples(self) -> bool:
-        return self.num_tokens == self.sequence.num_owed_tokens and not self.sequence.ended_by
+        return self.num_tokens == self.sequence.num_uncomputed_tokens and not self.sequence.ended_by
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     page_copies: list[int] = field(default_factory=list)  # pairs of source and target
     num_tokens: int = 0
 
     def add(self, sequence: Sequence, max_step_tokens: int) -> None:
-        num_tokens = min(sequence.num_owed_tokens, max_step_tokens - self.num_tokens)
+        num_tokens = min(sequence.num_uncomputed_tokens, max_step_tokens - self.num_tokens)
         self.chunks.append(Chunk(sequence, num_tokens, sequence.num_computed_tokens + num_tokens))
         self.num_tokens += num_tokens
 
@@ -52,7 +52,7 @@ class Scheduler:
         self.pool = PagePool(num_pages)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no pages
-        self._paused: set[Task] = set()  # their sequences are neither running nor waiting
+        self._paused: set[SequenceGroup] = set()  # their sequences are neither running nor waiting
         self.num_preemptions = 0
         self._page_tokens = page_tokens
         self._max_num_seqs = max_num_seqs
@@ -63,10 +63,10 @@ class Scheduler:
         return not self.running and not self.waiting
 
     @property
-    def tasks(self) -> set[Task]:
+    def tasks(self) -> set[SequenceGroup]:
         return {sequence.task for sequence in [*self.running, *self.waiting]} | self._paused
 
-    def add(self, task: Task) -> None:
+    def add(self, task: SequenceGroup) -> None:
         self.waiting[next(iter(task.sequences.values()))] = None
 
     def add_other_choices(self, first: Sequence) -> None:
@@ -83,14 +83,14 @@ class Scheduler:
         if self.set_aside(sequence) and task.sequences and not task.is_prefilled:
             self.add(task)  # another choice takes over the prompt
 
-    def pause(self, task: Task) -> None:
+    def pause(self, task: SequenceGroup) -> None:
         """Like a preemption that lasts. A prompt or a beam search delivers nothing, so goes on."""
         if task.sequences and task.is_prefilled and not task.search:
             self._paused.add(task)
             for sequence in task.sequences.values():
                 self.set_aside(sequence)
 
-    def resume(self, task: Task) -> None:
+    def resume(self, task: SequenceGroup) -> None:
         if task in self._paused:
             self._paused.remove(task)
             self.waiting.update(dict.fromkeys(task.sequences.values()))
@@ -106,7 +106,7 @@ class Scheduler:
             return False
         return True
 
-    def branch(self, task: Task, branches: Ids[Branch]) -> None:
+    def branch(self, task: SequenceGroup, branches: Ids[Branch]) -> None:
         """Replaces a task's sequences by their children, which take over their place and pages."""
         parents = task.sequences
         place = next(i for i, sequence in enumerate(self.running) if sequence.task is task)
@@ -125,8 +125,8 @@ class Scheduler:
             self.set_aside(parent)
         self.running[place:place] = heirs
 
-    def schedule(self, may_draft: bool = True) -> Plan:
-        plan = Plan()
+    def schedule(self, may_draft: bool = True) -> SchedulerOutput:
+        plan = SchedulerOutput()
         num_preemptions = self.num_preemptions
         while len(plan.chunks) < len(self.running) and plan.num_tokens < self._max_step_tokens:
             sequence = self.running[len(plan.chunks)]
@@ -148,7 +148,7 @@ class Scheduler:
                 sequence.page_ids[index], sequence.page_hash(index, self._page_tokens)
             )
 
-    def _admit_waiting(self, plan: Plan) -> None:
+    def _admit_waiting(self, plan: SchedulerOutput) -> None:
         while (
             self.waiting
             and plan.num_tokens < self._max_step_tokens
@@ -159,7 +159,7 @@ class Scheduler:
             self.running.append(sequence)
             plan.add(sequence, self._max_step_tokens)
 
-    def _take_pages(self, sequence: Sequence, plan: Plan) -> bool:
+    def _take_pages(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
         """Gives a waiting sequence pages for all its tokens, or none, reusing what is computed."""
         task, page_tokens = sequence.task, self._page_tokens
         # Logits are not cached, so the rows that need them are computed again.
@@ -186,7 +186,7 @@ class Scheduler:
         siblings = sequence.task.sequences.values()
         return next((s for s in siblings if s.num_computed_tokens >= s.num_prompt_tokens), None)
 
-    def _add_drafts(self, plan: Plan) -> None:
+    def _add_drafts(self, plan: SchedulerOutput) -> None:
         max_guesses = 0
         if 0 < plan.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
             spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
@@ -209,7 +209,7 @@ class Scheduler:
         sequence.page_ids.extend(pages)
         sequence.num_computed_tokens = num_tokens
 
-    def _grow(self, sequence: Sequence, num_tokens: int, plan: Plan) -> bool:
+    def _grow(self, sequence: Sequence, num_tokens: int, plan: SchedulerOutput) -> bool:
         """Gives it pages of its own to write to, copying a shared one that it would write into."""
         pool, page_ids = self.pool, sequence.page_ids
         index = sequence.num_computed_tokens // self._page_tokens

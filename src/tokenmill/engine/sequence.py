@@ -19,7 +19,7 @@ from tokenmill.engine.grammar.matcher import Matcher
 _Bias: TypeAlias = "tuple[array[int], array[float]]"  # ids and values
 
 
-class Task:
+class SequenceGroup:
     """A job in the engine. One choice computes the prompt; the others wait and then share it.
 
     In a beam search, its sequences are the beams of the current round.
@@ -67,7 +67,9 @@ class Task:
 
 
 class Sequence:
-    def __init__(self, task: Task, choice: int, drafter: Drafter, matcher: Matcher | None) -> None:
+    def __init__(
+        self, task: SequenceGroup, choice: int, drafter: Drafter, matcher: Matcher | None
+    ) -> None:
         self.task = task
         self.choice = choice
         self.matcher = matcher.fork() if matcher else None
@@ -84,7 +86,7 @@ class Sequence:
         return self.task.sequences.get(self.choice) is not self
 
     @property
-    def num_owed_tokens(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property

@@ -7,9 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.backends.base import PICK, Masks, Pick, Step, StepOutput, StepPicks, StepRows
+from tokenmill.backends.base import (
+    SAMPLE_ROW,
+    ForwardBatch,
+    Masks,
+    SampleRow,
+    SamplingBatch,
+    Step,
+    StepOutput,
+)
 from tokenmill.core.jobs import Score
-from tokenmill.engine.scheduler import Chunk, Plan
+from tokenmill.engine.scheduler import Chunk, SchedulerOutput
 from tokenmill.engine.sequence import Sequence
 
 
@@ -29,10 +37,10 @@ class Outcome:
 class StepBuilder:
     """A sequence may be removed between any two calls. It is then left out of the later ones."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SchedulerOutput) -> None:
         self.plan = plan
         self._row_starts = [0]
-        self._picks: list[Pick] = []
+        self._picks: list[SampleRow] = []
         # Per chunk: the picks that score the prompt, and those that sample.
         self._pick_ranges: list[tuple[range, range]] = []
         self._history_ids = array("i")
@@ -42,7 +50,7 @@ class StepBuilder:
     def build(self) -> Step:
         return Step(**vars(self.build_rows()), **vars(self.build_picks()))
 
-    def build_rows(self) -> StepRows:
+    def build_rows(self) -> ForwardBatch:
         token_ids, page_ids = array("i"), array("i")
         row_starts, page_starts, first_positions = self._row_starts, [0], []
         for chunk in self.plan.chunks:
@@ -54,7 +62,7 @@ class StepBuilder:
             first_positions.append(first)
             row_starts.append(len(token_ids))
             page_starts.append(len(page_ids))
-        return StepRows(
+        return ForwardBatch(
             token_ids=np.array(token_ids, np.int32),
             row_starts=np.array(row_starts, np.int32),
             first_positions=np.array(first_positions, np.int32),
@@ -63,7 +71,7 @@ class StepBuilder:
             page_copies=np.array(self.plan.page_copies, np.int32),
         )
 
-    def build_picks(self) -> StepPicks:
+    def build_picks(self) -> SamplingBatch:
         for chunk, first_row in zip(self.plan.chunks, self._row_starts, strict=False):
             scored = sampled = range(0)
             if not chunk.sequence.is_removed:
@@ -71,8 +79,8 @@ class StepBuilder:
                 scored = self._add_scoring_picks(chunk, row_of_position_zero)
                 sampled = self._add_sampling_picks(chunk, row_of_position_zero)
             self._pick_ranges.append((scored, sampled))
-        return StepPicks(
-            picks=np.array(self._picks, PICK),
+        return SamplingBatch(
+            picks=np.array(self._picks, SAMPLE_ROW),
             history_ids=np.array(self._history_ids, np.int32),
             bias_ids=np.array(self._bias_ids, np.int32),
             bias_values=np.array(self._bias_values, np.float32),
@@ -141,7 +149,7 @@ class StepBuilder:
         end = min(unscored.stop, chunk.end_position)
         for position in range(unscored.start, end):
             self._picks.append(
-                Pick(
+                SampleRow(
                     row=row_of_position_zero + position,
                     is_given=True,
                     given_id=sequence.token_ids[position + 1],
@@ -160,7 +168,9 @@ class StepBuilder:
         if task.search:
             num_top = task.search.num_top(sequence.token_ids, task.bans.after(sequence.token_ids))
             row = row_of_position_zero + length - 1
-            self._picks.append(Pick(row=row, is_given=True, wants_logprobs=True, num_top=num_top))
+            self._picks.append(
+                SampleRow(row=row, is_given=True, wants_logprobs=True, num_top=num_top)
+            )
             return range(first_pick, first_pick + 1)
         job, sampling = task.job, task.job.sampling
         history_start = len(self._history_ids)
@@ -172,7 +182,7 @@ class StepBuilder:
             bias_start = len(self._bias_ids)
             self._add_bias(chunk, position)
             self._picks.append(
-                Pick(
+                SampleRow(
                     seed=sampling.seed,
                     choice=sequence.choice,
                     position=position,

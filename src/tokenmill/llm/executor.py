@@ -26,7 +26,7 @@ class Runner:
     """The asynchronous methods take a function that makes the call, which runs off the loop."""
 
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
-        from tokenmill.loader import load as loader  # so that importing the package stays quick
+        from tokenmill.loader.load import load, load_objects  # keeps the package quick to import
 
         settings = to_settings(keywords)
         seed = settings.pop("seed", None)
@@ -34,9 +34,9 @@ class Runner:
             raise LoadError(f"seed must be a whole number, not {seed!r}.")
         self._seeds = None if seed is None else random.Random(seed)
         if isinstance(model, str | os.PathLike):
-            self.model = loader.load(ModelConfig.from_keywords(model, settings)).model
+            self.model = load(ModelConfig.from_keywords(model, settings)).model
         else:
-            self.model = loader.load_objects(model, settings.pop("tokenizer", None), settings).model
+            self.model = load_objects(model, settings.pop("tokenizer", None), settings).model
         # Enough to keep the engine full. The rest of a long batch waits here, where it is small.
         self._max_running = 2 * settings.get("max_num_seqs", ModelConfig.max_num_seqs)
         self.calls = Calls(self.model.prompts)

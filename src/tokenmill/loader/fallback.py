@@ -15,8 +15,8 @@ from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import usable_cores
 from tokenmill.engine.cache.capacity import wanted_context
 from tokenmill.engine.engine import Engine
-from tokenmill.pipeline.builder import TextHandling
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.builder import PipelineBuilder
+from tokenmill.pipeline.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ def choose_context(config: ModelConfig, model: Any) -> int:
     return wanted_context(config, limit)
 
 
-def serve_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Model:
+def serve_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Pipeline:
     model = models.load_model(config, checkpoint)
     return _serve(replace(config, threads=config.threads or usable_cores()), checkpoint, model)
 
 
-def serve_objects(model: Any, tokenizer: Any, settings: dict[str, Any]) -> Model:
+def serve_objects(model: Any, tokenizer: Any, settings: dict[str, Any]) -> Pipeline:
     """Their files are written out and read back, so that text is handled as for any checkpoint."""
     is_named = tokenizer is None or isinstance(tokenizer, str | os.PathLike)
     if not hasattr(model, "generation_config") or not (
@@ -68,14 +68,14 @@ def serve_objects(model: Any, tokenizer: Any, settings: dict[str, Any]) -> Model
         return _serve(config, checkpoint, model)
 
 
-def _serve(config: ModelConfig, checkpoint: Checkpoint, model: Any) -> Model:
+def _serve(config: ModelConfig, checkpoint: Checkpoint, model: Any) -> Pipeline:
     import torch
 
     from tokenmill.backends.transformers.backend import TransformersBackend
 
     context = choose_context(config, model)
     vocab_size = model.config.get_text_config().vocab_size
-    text = TextHandling.load(config, checkpoint, vocab_size)
+    text = PipelineBuilder.load(config, checkpoint, vocab_size)
     is_default = config.max_num_seqs == ModelConfig.max_num_seqs
     max_sequences = _DEFAULT_MAX_SEQUENCES if is_default else config.max_num_seqs
     if config.threads:

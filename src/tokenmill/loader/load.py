@@ -16,7 +16,7 @@ from tokenmill.core.errors import LoadError, UnsupportedModelError
 from tokenmill.core.resources import available_memory_bytes, format_bytes
 from tokenmill.engine.cache.capacity import Capacity, plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
-from tokenmill.engine.memory_budget import Room
+from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader import fallback
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.families import describe
@@ -24,8 +24,8 @@ from tokenmill.models.options import Options
 from tokenmill.models.plan import plan_weights
 from tokenmill.models.spec import DecoderSpec
 from tokenmill.models.weights import DecoderWeights
-from tokenmill.pipeline.builder import TextHandling
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.builder import PipelineBuilder
+from tokenmill.pipeline.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
@@ -38,7 +38,7 @@ _FALLBACK_SUMMARY = "It runs through transformers."
 
 @dataclass(frozen=True)
 class Loaded:
-    model: Model
+    model: Pipeline
     summary: str  # what runs the model, in a sentence or two
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class LoadedEngine(Loaded):
         self.backend.close()
 
 
-def load(config: ModelConfig, room: Room | None = None) -> Loaded:
+def load(config: ModelConfig, room: MemoryBudget | None = None) -> Loaded:
     check_before_loading(config)
     if "://" in config.model:
         from tokenmill.upstreams.connect import connect  # brings an HTTP client
@@ -105,13 +105,13 @@ def _fetch(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoi
 
 
 def _load_decoder(
-    config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec, room: Room | None = None
+    config: ModelConfig, checkpoint: Checkpoint, spec: DecoderSpec, room: MemoryBudget | None = None
 ) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
     context = wanted_context(config, spec.max_positions)
     tensors = open_tensors(checkpoint, spec, is_dummy=config.load_format == "dummy")
     weights = plan_weights(spec, tensors)
-    text = TextHandling.load(config, checkpoint, spec.vocab_size)
+    text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
 
     backend: CpuBackend | CudaBackend
     if config.device == "cuda":
@@ -140,7 +140,7 @@ def _load_on_cpu(
     spec: DecoderSpec,
     weights: DecoderWeights,
     context: int,
-    room: Room | None,
+    room: MemoryBudget | None,
 ) -> tuple["CpuBackend", Capacity]:
     from tokenmill.backends.cpu.backend import CpuBackend  # only this device needs the extension
     from tokenmill.backends.cpu.formats import WeightFormats
@@ -174,10 +174,10 @@ def _load_on_cards(
     context: int,
 ) -> tuple["CudaBackend", Capacity]:
     from tokenmill.backends.cuda.backend import CudaBackend  # only this device needs torch
-    from tokenmill.backends.cuda.model_runner import Blueprint
+    from tokenmill.backends.cuda.model_runner import WorkerConfig
 
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
-    backend = CudaBackend(Blueprint(spec, weights, reopen, config, context))
+    backend = CudaBackend(WorkerConfig(spec, weights, reopen, config, context))
     try:
         sizes = backend.page_tokens, backend.page_bytes, backend.free_bytes, backend.allowed_bytes
         capacity = plan_capacity(config, context, *sizes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenmill.checkpoints.tensors import Tensors
-from tokenmill.models.spec import DecoderSpec, Mixture, MlpNames
+from tokenmill.models.spec import DecoderSpec, MlpNames, MoeConfig
 from tokenmill.models.weights import (
     DecoderWeights,
     Experts,
@@ -120,7 +120,7 @@ class _Planner:
             experts=experts,
         )
 
-    def experts(self, mixture: Mixture) -> Experts:
+    def experts(self, mixture: MoeConfig) -> Experts:
         num_experts, bias = mixture.routing.num_experts, mixture.selection_bias_name
         router = self.matrix((mixture.router_name,), (num_experts,), self.spec.hidden_size)
         return Experts(

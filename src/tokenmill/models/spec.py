@@ -74,7 +74,7 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Routing:
+class RouterConfig:
     """How a token chooses experts by the router's logits. Ties go to the lower id."""
 
     num_experts: int
@@ -88,11 +88,11 @@ class Routing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
+class MoeConfig:
     """Experts, in place of some layers' MLP. They join the residual with no norm or scale."""
 
     layers: frozenset[int]
-    routing: Routing
+    routing: RouterConfig
     router_name: str
     selection_bias_name: str | None = None  # a tensor added to the scores, only for choosing
     expert_names: MlpNames  # `{}` stands for the expert's number
@@ -115,7 +115,7 @@ class DecoderSpec:
     activation: Activation
     is_mlp_gated: bool
     has_mlp_bias: bool
-    mixture: Mixture | None = None
+    mixture: MoeConfig | None = None
 
     norm: Literal["rms", "layer"]
     norm_epsilon: float

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tokenmill.checkpoints.tensors import Shape, Tensor, Tensors, to_float32
-from tokenmill.models.spec import Routing
+from tokenmill.models.spec import RouterConfig
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Experts:
-    routing: Routing
+    routing: RouterConfig
     router: Matrix
     selection_bias: Vector | None
     mlps: tuple[Mlp, ...]

@@ -11,14 +11,14 @@ from tokenmill.pipeline.input.chat_template import ChatTemplate
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.input.template_source import find_chat_format
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class TextHandling:
+class PipelineBuilder:
     """Loaded before the source, so that its faults are reported before any weight is read."""
 
     config: ModelConfig
@@ -52,7 +52,7 @@ class TextHandling:
     def tool_format_name(self) -> str | None:
         return self.tool_template.tool_format.name if self.tool_template else None
 
-    def join(self, source: TokenSource) -> Model:
+    def join(self, source: TokenSource) -> Pipeline:
         config = self.config
         prompts = PromptEncoder(
             self.tokenizer,
@@ -63,7 +63,7 @@ class TextHandling:
             truncate=config.truncate,
             tool_template=self.tool_template,
         )
-        return Model(
+        return Pipeline(
             source,
             self.tokenizer,
             prompts,

@@ -12,14 +12,14 @@ from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.output.generation import Generation, Watch
 from tokenmill.pipeline.prepared import PreparedRequest
-from tokenmill.pipeline.reply_structure import Layout, plan_layout
+from tokenmill.pipeline.reply_structure import ReplyStructure, plan_reply_structure
 from tokenmill.pipeline.special_tokens import ids_of, specials_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 _NUM_ENDING_TOKENS = 64  # of a prompt, in which to look for the marker of thinking
 
 
-class Model:
+class Pipeline:
     def __init__(
         self,
         source: TokenSource,
@@ -45,7 +45,9 @@ class Model:
         prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
         self._check(params)
         prompt_ids, is_cut = self.prompts.encode_to_fit(request)
-        layout = self._layout_of(prompt, params, prompt_ids) if isinstance(prompt, Chat) else None
+        structure = (
+            self._structure_of(prompt, params, prompt_ids) if isinstance(prompt, Chat) else None
+        )
 
         end_ids = self._end_ids_of(prompt)
         stop_ids = frozenset(params.stop_token_ids or ()).union(
@@ -67,13 +69,15 @@ class Model:
             # Samples are ranked by their logprobs.
             num_logprobs=num_logprobs or 0 if params.num_samples > params.n else num_logprobs,
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
-            constraint=build_constraint(layout, params.structured_outputs, self._specials, end_ids),
+            constraint=build_constraint(
+                structure, params.structured_outputs, self._specials, end_ids
+            ),
             beams=_beams_of(params),
             cache_salt=params.cache_salt or "",
         )
         self.source.check(job)
         text = prompt.text if isinstance(prompt, Text) and not is_cut else None
-        return PreparedRequest(request, job, text, layout)
+        return PreparedRequest(request, job, text, structure)
 
     def generate(
         self,
@@ -95,13 +99,13 @@ class Model:
         self.prompts.check_ids(params.stop_token_ids or (), "stop_token_ids")
         self.prompts.check_ids(list(params.logit_bias or ()), "logit_bias")
 
-    def _layout_of(
+    def _structure_of(
         self, chat: Chat, params: SamplingParams, prompt_ids: list[int]
-    ) -> Layout | None:
+    ) -> ReplyStructure | None:
         template = self.prompts.template_for(chat)
         utf8 = b"".join(map(self.prompts.tokenizer.token_bytes, prompt_ids[-_NUM_ENDING_TOKENS:]))
         ending = utf8.decode(errors="replace")
-        return plan_layout(
+        return plan_reply_structure(
             chat, params.structured_outputs, template.tool_format, template.reasoning, ending
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tokenmill.core.jobs import Job
 from tokenmill.core.request import Request
-from tokenmill.pipeline.reply_structure import Layout
+from tokenmill.pipeline.reply_structure import ReplyStructure
 
 
 @dataclass(frozen=True)
@@ -14,4 +14,4 @@ class PreparedRequest:
     request: Request
     job: Job
     prompt_text: str | None  # as it was sent, if it was text and none of it was cut
-    layout: Layout | None = None  # None if the whole reply is the answer
+    structure: ReplyStructure | None = None  # None if the whole reply is the answer

@@ -26,7 +26,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplyStructure:
     start: Span
     tool_format: ToolFormat
     tools: Mapping[str, Schema]  # those that may be called, with their parameters
@@ -37,13 +37,13 @@ class Layout:
     markers: frozenset[str]  # all that the parser must see
 
 
-def plan_layout(
+def plan_reply_structure(
     chat: Chat,
     structured: StructuredOutputsParams | None,
     tool_format: ToolFormat,
     reasoning: ReasoningFormat | None,
     prompt_ending: str,
-) -> Layout | None:
+) -> ReplyStructure | None:
     """None if the whole reply is the answer."""
     tools = callable_tools(chat)
     must_call = chat.tool_choice == "required" or isinstance(chat.tool_choice, NamedTool)
@@ -83,7 +83,7 @@ def plan_layout(
         start = replace(start, keeps_leading_blanks=True)
 
     budget = chat.thinking_budget_tokens
-    return Layout(
+    return ReplyStructure(
         start,
         tool_format,
         tools,

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.origins import Origins
-from tokenmill.server.request_tracker import Visit
+from tokenmill.server.request_tracker import RequestTracker
 from tokenmill.server.routing import Router
 
 # All that GET reaches without a key. `/` is a health check, or the playground's page.
@@ -30,7 +30,7 @@ _LINGER_S = 10
 _NUM_STARTS_AT_ONCE = 2
 
 
-class Gate:
+class AdmissionMiddleware:
     def __init__(
         self, app: ASGIApp, router: Router, keys: Keys, origins: Origins, monitor: Monitor
     ) -> None:
@@ -72,7 +72,7 @@ class Gate:
         async with self._turnstile:
             await asyncio.sleep(0)
 
-    def _admit(self, http: HttpRequest, visit: Visit) -> None:
+    def _admit(self, http: HttpRequest, visit: RequestTracker) -> None:
         if self._keys:
             self._keys.check(http.headers.items())
         else:
@@ -84,7 +84,7 @@ class Gate:
 class _Exchange:
     """Adds the request's id to the response, and tells the visit how that ended."""
 
-    def __init__(self, receive: Receive, send: Send, visit: Visit) -> None:
+    def __init__(self, receive: Receive, send: Send, visit: RequestTracker) -> None:
         self._receive = receive
         self._send = send
         self._visit = visit

@@ -16,7 +16,7 @@ from tokenmill.core.config import ListenerConfig, ServerConfig
 from tokenmill.core.errors import LoadError, TokenmillError
 from tokenmill.loader.load import load
 from tokenmill.loader.preflight import check_before_loading
-from tokenmill.server.admission import Gate
+from tokenmill.server.admission import AdmissionMiddleware
 from tokenmill.server.api.http import CLEANUP_KEY
 from tokenmill.server.api.registry import DIALECTS
 from tokenmill.server.cluster import CLUSTER
@@ -54,7 +54,7 @@ class App(Starlette):
     def build_middleware_stack(self) -> ASGIApp:
         """Outside all that Starlette builds, so that even a 500 has an id and CORS headers."""
         inner = super().build_middleware_stack()
-        gate = Gate(inner, self._dialects, self.keys, self._origins, self.monitor)
+        gate = AdmissionMiddleware(inner, self._dialects, self.keys, self._origins, self.monitor)
         return self._origins.add_cors(gate)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

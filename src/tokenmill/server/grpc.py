@@ -11,7 +11,7 @@ from tokenmill.core.io_loop import io_loop, wait_for
 from tokenmill.server.api.triton.service import InferenceService
 from tokenmill.server.api.wire import MAX_BODY_BYTES
 from tokenmill.server.app import App
-from tokenmill.server.grpc_admission import GrpcGate
+from tokenmill.server.grpc_admission import AdmissionInterceptor
 from tokenmill.server.http_server import Server
 from tokenmill.upstreams.kserve.protobuf import grpc, stubs
 
@@ -48,7 +48,7 @@ class ServerWithGrpc(Server):
 
 
 async def _start(app: App, address: str, config: ListenerConfig) -> Any:
-    gate = GrpcGate(app.keys, app.monitor)
+    gate = AdmissionInterceptor(app.keys, app.monitor)
     server = grpc.aio.server(options=_OPTIONS, interceptors=[gate])
     service = InferenceService(app.models, gate.admit)
     stubs.add_GRPCInferenceServiceServicer_to_server(service, server)

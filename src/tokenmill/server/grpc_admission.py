@@ -9,13 +9,13 @@ from starlette.exceptions import HTTPException
 
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
-from tokenmill.server.request_tracker import Visit
+from tokenmill.server.request_tracker import RequestTracker
 from tokenmill.upstreams.kserve.protobuf import grpc
 
 _OPEN_METHODS = ("ServerLive", "ServerReady")
 
 
-class GrpcGate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+class AdmissionInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def __init__(self, keys: Keys, monitor: Monitor) -> None:
         self._keys = keys
         self._monitor = monitor
@@ -48,7 +48,9 @@ class GrpcGate(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         # On the wire, this kind can answer any call, and it reads no message first.
         return grpc.stream_stream_rpc_method_handler(refuse)
 
-    def _visit(self, method: str, context: Any) -> contextlib.AbstractContextManager[Visit]:
+    def _visit(
+        self, method: str, context: Any
+    ) -> contextlib.AbstractContextManager[RequestTracker]:
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # ipv6:[::1]:5
         request_id = dict(context.invocation_metadata()).get("x-request-id")
         return self._monitor.visit("gRPC", method, address.strip("[]"), request_id)

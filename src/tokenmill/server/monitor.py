@@ -11,7 +11,7 @@ from tokenmill.server.api.http import start_watching
 from tokenmill.server.logs import log_facts
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.registry import ModelRegistry
-from tokenmill.server.request_tracker import CLIENT_LEFT, Seats, Visit
+from tokenmill.server.request_tracker import CLIENT_LEFT, ConcurrencyLimiter, RequestTracker
 from tokenmill.server.throughput import ThroughputLog
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 class Monitor:
     def __init__(self, models: ModelRegistry, config: ServerConfig) -> None:
-        self._seats = seats = Seats(config.max_concurrent_requests)
+        self._seats = seats = ConcurrencyLimiter(config.max_concurrent_requests)
         self.metrics = Metrics(models, lambda: seats.num_taken)
         self._throughput = None if config.disable_log_stats else ThroughputLog(self.metrics)
         self._logs_requests = not config.disable_log_requests
@@ -32,10 +32,10 @@ class Monitor:
         client: str | None,
         request_id: str | None,
         is_routine: bool = False,
-    ) -> Iterator[Visit]:
+    ) -> Iterator[RequestTracker]:
         """Watches what is generated within the block. A routine visit is logged if it fails."""
 
-        def report(visit: Visit) -> None:
+        def report(visit: RequestTracker) -> None:
             self.metrics.num_requests.labels(route, visit.status).inc()
             if self._logs_requests and not (is_routine and visit.status == 200):
                 head = {"method": method, "route": route, "status": visit.status, "client": client}
@@ -46,7 +46,7 @@ class Monitor:
                 self._throughput.wake()
             return visit.watch(model_name)
 
-        visit = Visit(request_id, self._seats, self.metrics, on_end=report)
+        visit = RequestTracker(request_id, self._seats, self.metrics, on_end=report)
         token = start_watching.set(watch)
         try:
             yield visit

@@ -16,7 +16,7 @@ from tokenmill.cluster.remote import attach
 from tokenmill.cluster.replica import Recipe
 from tokenmill.core.config import ListenerConfig, ModelConfig
 from tokenmill.core.errors import EngineStoppedError, LoadError
-from tokenmill.engine.memory_budget import Room
+from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader import load as loader
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.server.app import App, build_app
@@ -78,7 +78,7 @@ class FrontEnd:
         if not self._app.models.is_alive:
             raise EngineStoppedError("The front end has stopped.")
 
-    def _load(self, config: ModelConfig, room: Room | None) -> loader.Loaded:
+    def _load(self, config: ModelConfig, room: MemoryBudget | None) -> loader.Loaded:
         if not config.is_replicated:
             return loader.load(config, room)
         handle = self._engines[config.served_model_name]

@@ -20,15 +20,15 @@ from tokenmill.core.errors import (
     UnknownModelError,
 )
 from tokenmill.core.resources import available_memory_bytes, return_freed_memory
-from tokenmill.engine.memory_budget import Room
+from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.load import Loaded, load
-from tokenmill.pipeline.pipeline import Model
-from tokenmill.server.api.catalog import Card
-from tokenmill.server.resident_models import Stay, Stays, unstoppable_future
+from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.server.api.catalog import ModelInfo
+from tokenmill.server.resident_models import ResidentModel, ResidentModels, unstoppable_future
 
 logger = logging.getLogger(__name__)
 
-Load = Callable[[ModelConfig, Room | None], Loaded]
+Load = Callable[[ModelConfig, MemoryBudget | None], Loaded]
 
 # What TGI's clients send where they name no model.
 _PLACEHOLDER_NAMES = (None, "tgi", "dummy")
@@ -40,10 +40,10 @@ _RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start 
 @dataclass(eq=False)
 class _Entry:
     config: ModelConfig
-    card: Card
+    card: ModelInfo
     is_permanent: bool
     idle_timeout_s: float | None
-    stay: Stay | None = None  # the latest
+    stay: ResidentModel | None = None  # the latest
     failure: str | None = None  # of the latest load
     failed_at_s: float = -math.inf
 
@@ -61,13 +61,13 @@ class ModelRegistry:
         budget_bytes = config.memory_budget_bytes
         if budget_bytes is None and len(models) > 1:
             budget_bytes = int(_DEFAULT_BUDGET_SHARE * available_memory_bytes())
-        self._stays = Stays(budget_bytes, config.swap_timeout)
+        self._stays = ResidentModels(budget_bytes, config.swap_timeout)
         self._entries = [_enter(*model, is_first=not i) for i, model in enumerate(models)]
         self._by_name = _index(self._entries)
         self._starting = unstoppable_future()
 
     @classmethod
-    def of(cls, *models: Model) -> Self:
+    def of(cls, *models: Pipeline) -> Self:
         """Over models that are loaded already, and stay so."""
         by_name = {model.name: Loaded(model, summary="") for model in models}
         hosted = [(ModelConfig(model=name), HostingConfig(keep_loaded=True)) for name in by_name]
@@ -106,7 +106,7 @@ class ModelRegistry:
         for loaded in closing:
             loaded.close()
 
-    def loaded(self) -> list[Model]:
+    def loaded(self) -> list[Pipeline]:
         """Those in memory now. A reference that is kept holds some of that memory."""
         with self._stays.changed:
             return [stay.loaded.model for stay in self._stays.all if stay.loaded]
@@ -136,16 +136,16 @@ class ModelRegistry:
             return False
         return self._starting.done() and self.is_alive and self._card_of(first).is_ready
 
-    async def cards(self) -> list[Card]:
+    async def cards(self) -> list[ModelInfo]:
         await self._started()
         return [self._card_of(entry) for entry in self._entries]
 
-    async def card(self, name: str | None) -> Card:
+    async def card(self, name: str | None) -> ModelInfo:
         await self._started()
         return self._card_of(self._find(name))
 
     @contextlib.asynccontextmanager
-    async def lease(self, name: str | None) -> AsyncIterator[Model]:
+    async def lease(self, name: str | None) -> AsyncIterator[Pipeline]:
         await self._started()
         stay = self._acquire(self._find(name))
         try:
@@ -173,7 +173,7 @@ class ModelRegistry:
             "model_not_found",
         )
 
-    def _card_of(self, entry: _Entry) -> Card:
+    def _card_of(self, entry: _Entry) -> ModelInfo:
         loaded = entry.stay.loaded if entry.stay else None
         can_load = entry.failure is None and not self._stays.is_closed
         is_ready = loaded.model.source.is_healthy if loaded else can_load
@@ -187,14 +187,16 @@ class ModelRegistry:
         finally:
             self._release(stay)
 
-    def _acquire(self, entry: _Entry) -> Stay:
+    def _acquire(self, entry: _Entry) -> ResidentModel:
         with self._stays.changed:
             if self._stays.is_closed:
                 raise _shutting_down()
             if entry.stay is None or entry.stay.is_leaving:
                 if entry.failure and time.monotonic() < entry.failed_at_s + _RETRY_DELAY_S:
                     raise ModelUnavailableError(entry.failure)
-                entry.stay = Stay(entry.card.name, entry.is_permanent, entry.config.is_replicated)
+                entry.stay = ResidentModel(
+                    entry.card.name, entry.is_permanent, entry.config.is_replicated
+                )
                 self._stays.all.append(entry.stay)
                 threading.Thread(
                     target=self._host, args=(entry, entry.stay), name="tokenmill-model", daemon=True
@@ -202,14 +204,14 @@ class ModelRegistry:
             entry.stay.num_leases += 1
             return entry.stay
 
-    def _release(self, stay: Stay) -> None:
+    def _release(self, stay: ResidentModel) -> None:
         with self._stays.changed:
             stay.num_leases -= 1
             stay.last_used_s = time.monotonic()
             if not stay.num_leases:
                 self._stays.changed.notify_all()
 
-    def _host(self, entry: _Entry, stay: Stay) -> None:
+    def _host(self, entry: _Entry, stay: ResidentModel) -> None:
         """The thread of one stay."""
         try:
             self._admit(entry, stay, self._load(entry.config, self._room_for(stay)))
@@ -224,14 +226,14 @@ class ModelRegistry:
                 self._stays.all.remove(stay)
                 self._stays.changed.notify_all()
 
-    def _room_for(self, stay: Stay) -> Room | None:
+    def _room_for(self, stay: ResidentModel) -> MemoryBudget | None:
         if (budget_bytes := self._stays.budget_bytes) is None:
             return None
         reserve = functools.partial(self._stays.reserve, stay)
         num_local = sum("://" not in entry.config.model for entry in self._entries)
-        return Room(budget_bytes, budget_bytes // max(num_local, 1), reserve)
+        return MemoryBudget(budget_bytes, budget_bytes // max(num_local, 1), reserve)
 
-    def _admit(self, entry: _Entry, stay: Stay, loaded: Loaded) -> None:
+    def _admit(self, entry: _Entry, stay: ResidentModel, loaded: Loaded) -> None:
         model = loaded.model
         with self._stays.changed:
             stay.loaded, entry.failure = loaded, None
@@ -248,7 +250,7 @@ class ModelRegistry:
                 stay.loading.set_result(None)
             self._stays.end_load(stay)
 
-    def _refuse(self, entry: _Entry, stay: Stay, error: Exception) -> None:
+    def _refuse(self, entry: _Entry, stay: ResidentModel, error: Exception) -> None:
         if not isinstance(error, TokenmillError):
             logger.error("Loading %s failed.", stay.name, exc_info=error)
             error = LoadError(f"Loading failed with {type(error).__name__}; see the log.")
@@ -264,7 +266,7 @@ class ModelRegistry:
                 kind = LoadError if isinstance(error, LoadError) else ModelUnavailableError
                 stay.loading.set_exception(kind(str(error)))
 
-    def _wait_until_unwanted(self, stay: Stay, idle_timeout_s: float | None) -> None:
+    def _wait_until_unwanted(self, stay: ResidentModel, idle_timeout_s: float | None) -> None:
         with self._stays.changed:
             while not self._stays.is_closed:
                 wait_s = None
@@ -279,7 +281,7 @@ class ModelRegistry:
                         return
                 self._stays.changed.wait(wait_s)
 
-    def _unload(self, stay: Stay) -> None:
+    def _unload(self, stay: ResidentModel) -> None:
         with self._stays.changed:
             loaded, stay.loaded = stay.loaded, None
         if loaded:
@@ -290,7 +292,7 @@ class ModelRegistry:
 
 
 def _enter(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entry:
-    card = Card(
+    card = ModelInfo(
         name=config.served_model_name or config.model,
         aliases=hosting.alias,
         origin=config.model,
@@ -318,13 +320,13 @@ def _index(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     return by_name
 
 
-def _resident(stay: Stay) -> Loaded:
+def _resident(stay: ResidentModel) -> Loaded:
     if stay.loaded is None:  # only closing unloads a model that is leased
         raise _shutting_down()
     return stay.loaded
 
 
-def _cannot_load(stay: Stay, error: Exception) -> str:
+def _cannot_load(stay: ResidentModel, error: Exception) -> str:
     return f"Cannot load {stay.name}. {error}"
 
 

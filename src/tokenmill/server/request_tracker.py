@@ -19,7 +19,7 @@ CLIENT_LEFT = 499  # as nginx logs it
 _REQUEST_ID = re.compile(r"[-\w.:]{1,128}", re.ASCII)
 
 
-class Seats:
+class ConcurrencyLimiter:
     """Shared by HTTP and gRPC, which run on two threads."""
 
     def __init__(self, num_seats: int | None) -> None:
@@ -52,13 +52,13 @@ class _Progress:
     num_tokens: int = 0
 
 
-class Visit:
+class RequestTracker:
     def __init__(
         self,
         wanted_id: str | None,
-        seats: Seats,
+        seats: ConcurrencyLimiter,
         metrics: Metrics,
-        on_end: Callable[["Visit"], None],
+        on_end: Callable[["RequestTracker"], None],
     ) -> None:
         is_usable = wanted_id is not None and _REQUEST_ID.fullmatch(wanted_id)
         self.id = str(wanted_id) if is_usable else f"req_{secrets.token_hex(12)}"

@@ -18,7 +18,7 @@ def unstoppable_future() -> Future[None]:
 
 
 @dataclass(eq=False)
-class Stay:
+class ResidentModel:
     """One model's time in memory, from the start of a load to the end of the unload."""
 
     name: str
@@ -34,25 +34,25 @@ class Stay:
     gpu_share: float = 0.0
 
 
-class Stays:
+class ResidentModels:
     """`changed` guards the list and every field of its stays."""
 
     def __init__(self, budget_bytes: int | None, patience_s: float) -> None:
         self.budget_bytes = budget_bytes
         self.changed = threading.Condition()
-        self.all: list[Stay] = []
+        self.all: list[ResidentModel] = []
         self.is_closed = False
         self._patience_s = patience_s
-        self._line: list[Stay] = []
+        self._line: list[ResidentModel] = []
 
-    def reserve(self, stay: Stay, memory_bytes: int, gpu_share: float = 0.0) -> None:
+    def reserve(self, stay: ResidentModel, memory_bytes: int, gpu_share: float = 0.0) -> None:
         """Sets what a loading stay takes in all, once others have made room for that.
 
         Idle models leave first, the longest idle ahead. A busy one finishes its requests, and its
         new ones wait for its next stay: else a model that is never idle would shut the others out.
         """
 
-        def fits_beside(others: list[Stay]) -> bool:
+        def fits_beside(others: list[ResidentModel]) -> bool:
             memory = memory_bytes + sum(other.memory_bytes for other in others)
             return memory <= (self.budget_bytes or memory) and _fits_on_gpu(gpu_share, others)
 
@@ -78,7 +78,7 @@ class Stays:
                     )
         raise ModelUnavailableError("The server is shutting down.")
 
-    def _wait_in_line(self, stay: Stay) -> None:
+    def _wait_in_line(self, stay: ResidentModel) -> None:
         """Loads take memory one at a time, in the order in which they first asked for some.
 
         Two that each held a part could wait for each other. And a model that was sent away could
@@ -89,18 +89,20 @@ class Stays:
         while not self.is_closed and self._line[0] is not stay:
             self.changed.wait()
 
-    def end_load(self, stay: Stay) -> None:
+    def end_load(self, stay: ResidentModel) -> None:
         """Whether or not it succeeded. The caller holds `changed`."""
         stay.has_tried = True
         self._line = [other for other in self._line if other is not stay]
         self.changed.notify_all()
 
-    def _send_one_away(self, candidates: list[Stay]) -> None:
+    def _send_one_away(self, candidates: list[ResidentModel]) -> None:
         movable = (stay for stay in candidates if not stay.is_permanent)
         min(movable, key=lambda stay: (stay.num_leases > 0, stay.last_used_s)).is_leaving = True
         self.changed.notify_all()
 
-    def _too_large(self, memory_bytes: int, gpu_share: float, permanent: list[Stay]) -> LoadError:
+    def _too_large(
+        self, memory_bytes: int, gpu_share: float, permanent: list[ResidentModel]
+    ) -> LoadError:
         names = ", ".join(stay.name for stay in permanent)
         beside = f" beside {names}, which --keep-loaded holds" if permanent else ""
         if not _fits_on_gpu(gpu_share, permanent):
@@ -112,5 +114,5 @@ class Stays:
         )
 
 
-def _fits_on_gpu(share: float, others: list[Stay]) -> bool:
+def _fits_on_gpu(share: float, others: list[ResidentModel]) -> bool:
     return round(share + sum(other.gpu_share for other in others), 6) <= 1

@@ -9,8 +9,8 @@ from tokenmill.checkpoints.locate import locate_tokenizer
 from tokenmill.core.config import ModelConfig, flag
 from tokenmill.core.errors import LoadError
 from tokenmill.core.io_loop import wait_for
-from tokenmill.pipeline.builder import TextHandling
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.builder import PipelineBuilder
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.openai import connect_openai
 from tokenmill.upstreams.source import Upstream
@@ -25,14 +25,14 @@ _ENGINE_SETTINGS = (
 )  # fmt: skip
 
 
-def connect(config: ModelConfig) -> tuple[Model, str]:
+def connect(config: ModelConfig) -> tuple[Pipeline, str]:
     """The model, and what runs it, in a sentence."""
     address = Address.parse(config)
     _refuse_idle_settings(config, address)
     if config.tokenizer is None:
         raise LoadError("To front a server, give --tokenizer the hub id or folder of its model.")
     checkpoint = locate_tokenizer(config)
-    text = TextHandling.load(config, checkpoint, _ANY_VOCAB_SIZE)
+    text = PipelineBuilder.load(config, checkpoint, _ANY_VOCAB_SIZE)
     if text.tokenizer is None:
         raise LoadError(f"{config.tokenizer} has no tokenizer. Give --tokenizer one that has.")
 

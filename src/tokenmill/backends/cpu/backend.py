@@ -11,7 +11,7 @@ from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.formats import WeightFormats
 from tokenmill.backends.cpu.packing import Packer
 from tokenmill.backends.cpu.recorder import Recorder
-from tokenmill.backends.cpu_scheduler import CORES
+from tokenmill.backends.cpu_scheduler import CPU_SCHEDULER
 from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
@@ -45,7 +45,7 @@ class CpuBackend:
         self._program = _native.Program(
             self.kernel_set, self.num_threads, _native.Format[formats.dtype_name]
         )
-        self._player = CORES.join(self.num_threads)
+        self._player = CPU_SCHEDULER.join(self.num_threads)
         packer = Packer(self._program, tensors, formats)
         forward(Recorder(self._program, tensors, packer), spec, weights)
         sizes = {matrix: packed.num_bytes for matrix, packed in packer.packed.items()}
@@ -62,7 +62,7 @@ class CpuBackend:
         self.num_pages = num_pages
 
     def launch(self, step: Step) -> "DeferredStep":
-        return DeferredStep(self._program, step, CORES.turn(self._player))
+        return DeferredStep(self._program, step, CPU_SCHEDULER.turn(self._player))
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads, whoever still refers to the backend."""

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.backends.base import Masks, StepOutput, StepPicks, StepRows
+from tokenmill.backends.base import ForwardBatch, Masks, SamplingBatch, StepOutput
 from tokenmill.backends.cuda.device import open_card
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
-from tokenmill.backends.cuda.model_runner import Blueprint, Footprint, Runner
+from tokenmill.backends.cuda.model_runner import MemoryProfile, ModelRunner, WorkerConfig
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
@@ -17,14 +17,14 @@ from tokenmill.models.spec import DecoderSpec
 class CudaBackend:
     page_tokens = PAGE_TOKENS
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: WorkerConfig) -> None:
         num_cards = self.num_threads = blueprint.config.tensor_parallel_size  # one drives each
         self.num_pages = 0
         _check_attention(blueprint.spec)
         check_divisible(blueprint.spec, num_cards)
         self._runners = Workers(blueprint) if num_cards > 1 else _OwnRunner(blueprint)
         try:
-            footprints: list[Footprint] = self._ask_while_loading("footprint")
+            footprints: list[MemoryProfile] = self._ask_while_loading("footprint")
         except BaseException:
             self.close()
             raise
@@ -41,10 +41,10 @@ class CudaBackend:
         self._ask_while_loading("allocate_pages", num_pages)
         self.num_pages = num_pages
 
-    def forward(self, rows: StepRows) -> None:
+    def forward(self, rows: ForwardBatch) -> None:
         self._runners.tell("forward", rows)
 
-    def sample(self, picks: StepPicks, masks: Masks | None) -> None:
+    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
         """Every card makes the same picks, and so has the next step's tokens."""
         self._runners.tell("sample", picks, masks)
 
@@ -72,9 +72,9 @@ class CudaBackend:
 class _OwnRunner:
     """As `Workers`, for a single card."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: WorkerConfig) -> None:
         self._card = open_card(0)
-        self._runner: Runner | None = Runner(self._card, Rank(), blueprint)
+        self._runner: ModelRunner | None = ModelRunner(self._card, Rank(), blueprint)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)

@@ -19,7 +19,7 @@ _BANDWIDTH_TEST_COPIES = 20
 _WHOLE_CARD = threading.Lock()
 
 
-class Card:
+class Device:
     """Everything is queued on one stream, so it happens in the order of the calls."""
 
     def __init__(self, index: int) -> None:
@@ -98,8 +98,8 @@ class Card:
         return 2 * size * _BANDWIDTH_TEST_COPIES / (time.perf_counter() - started_s)
 
 
-class HostCard(Card):
-    """Nothing is compiled under the interpreter, so there is nothing to rehearse or record."""
+class HostCard(Device):
+    """Nothing is compiled under the interpreter, so there is nothing to warm_up or record."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
@@ -121,5 +121,5 @@ class HostCard(Card):
         return work
 
 
-def open_card(index: int) -> Card:
-    return HostCard() if IS_INTERPRETED else Card(index)
+def open_card(index: int) -> Device:
+    return HostCard() if IS_INTERPRETED else Device(index)

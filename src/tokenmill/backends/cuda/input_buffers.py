@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tokenmill.backends.base import StepRows
+from tokenmill.backends.base import ForwardBatch
 from tokenmill.backends.cuda.device import Words
 from tokenmill.backends.cuda.kernels.attention import Paging
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class InputBuffers:
     """Token ids, positions and slots for each row; then attention's tiles; then the page ids."""
 
     num_rows: int
@@ -62,7 +62,7 @@ class Layout:
         paging = Paging(tiles.view(-1, 4), page_ids, positions, self.max_length)
         return Inputs(token_ids, slots, paging)
 
-    def encode(self, rows: StepRows) -> Words:
+    def encode(self, rows: ForwardBatch) -> Words:
         words = np.zeros(self._starts[-1] + len(rows.page_ids), np.int32)
         token_ids, positions, slots, tiles, page_ids = np.split(words, self._starts)
         num_rows = len(rows.token_ids)

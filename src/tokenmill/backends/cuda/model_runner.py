@@ -9,15 +9,22 @@ from typing import get_args
 import numpy as np
 import torch
 
-from tokenmill.backends.base import PICK, Masks, Pick, StepOutput, StepPicks, StepRows
-from tokenmill.backends.cuda.device import Card
-from tokenmill.backends.cuda.input_buffers import Layout, bucket_for, buckets_up_to
+from tokenmill.backends.base import (
+    SAMPLE_ROW,
+    ForwardBatch,
+    Masks,
+    SampleRow,
+    SamplingBatch,
+    StepOutput,
+)
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS, copy_pages
-from tokenmill.backends.cuda.ops import Pass
+from tokenmill.backends.cuda.ops import CudaOps
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank, plan_shards
-from tokenmill.backends.cuda.weights import Store
+from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.core.config import ModelConfig, Quantization
 from tokenmill.core.errors import LoadError
@@ -29,13 +36,13 @@ from tokenmill.models.weights import DecoderWeights
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
 _MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 _NO_IDS = np.empty(0, np.int32)
-_NO_ROWS = StepRows(
+_NO_ROWS = ForwardBatch(
     _NO_IDS, np.zeros(1, np.int32), _NO_IDS, np.zeros(1, np.int32), _NO_IDS, _NO_IDS
 )
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class WorkerConfig:
     """What a card is to run. It can be sent to a worker."""
 
     spec: DecoderSpec
@@ -46,7 +53,7 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryProfile:
     """Of one card."""
 
     card_name: str
@@ -58,15 +65,17 @@ class Footprint:
     allowed_bytes: int  # of those, under --gpu-memory-utilization
 
 
-class Runner:
-    def __init__(self, card: Card, rank: Rank, blueprint: Blueprint) -> None:
+class ModelRunner:
+    def __init__(self, card: Device, rank: Rank, blueprint: WorkerConfig) -> None:
         self._card, self._rank, self._blueprint = card, rank, blueprint
         spec, weights, config = blueprint.spec, blueprint.weights, blueprint.config
         tensors = blueprint.open_tensors()
         self._dtype_name = config.forced_dtype or tensors.dtype_name
         if self._dtype_name == "float32" and config.quantization != "none":
             self._dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
-        self._store = Store(card, rank, weights, plan_shards(spec, weights, rank), self._dtype_name)
+        self._store = DeviceWeights(
+            card, rank, weights, plan_shards(spec, weights, rank), self._dtype_name
+        )
         self._check_weights_fit()
 
         attention = rank.narrow(spec.attention[0])
@@ -76,7 +85,7 @@ class Runner:
             min(config.max_step_tokens, config.max_num_seqs * blueprint.context)
         )
         self._layouts = {
-            size: Layout(size, config.max_num_seqs, blueprint.context, tile_tokens)
+            size: InputBuffers(size, config.max_num_seqs, blueprint.context, tile_tokens)
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
         }
         self._graphs: dict[int, Callable[[], None]] = {}
@@ -87,9 +96,9 @@ class Runner:
             held_rows = self._empty(buckets[-1], weights.head.num_columns).zero_()
             self._sampler = Sampler(card, rank, spec.vocab_size, held_rows)
             self._cache = self._empty(spec.num_layers, 1, *self._page_shape)
-            self._step_bytes = card.peak_bytes(self.rehearse)
+            self._step_bytes = card.peak_bytes(self.warm_up)
 
-    def footprint(self) -> Footprint:
+    def footprint(self) -> MemoryProfile:
         config = self._blueprint.config
         weight_bytes = self._store.bytes_needed(config.quantization)
         free, total = self._card.memory_bytes()
@@ -97,7 +106,7 @@ class Runner:
         free = max(free - 2 * self._step_bytes - _DRIVER_BYTES, 0)
         page_bytes = self._cache[:, 0].nbytes
         free = min(free, _MAX_PAGES * page_bytes)
-        return Footprint(
+        return MemoryProfile(
             card_name=self._card.name,
             weight_format=self._format_name(config.quantization),
             weight_bytes=weight_bytes,
@@ -113,14 +122,14 @@ class Runner:
             for size, layout in self._layouts.items():
                 self._graphs[size] = self._card.capture(functools.partial(self._pass, layout))
 
-    def forward(self, rows: StepRows) -> None:
+    def forward(self, rows: ForwardBatch) -> None:
         if len(rows.page_copies):
             copy_pages(self._cache, self._card.upload(rows.page_copies))
         size = bucket_for(len(rows.token_ids))
         self._card.upload(self._layouts[size].encode(rows), into=self._inputs)
         self._graphs[size]()
 
-    def sample(self, picks: StepPicks, masks: Masks | None) -> None:
+    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
         self._read = self._sampler.run(picks, masks)
 
     def read(self) -> StepOutput:
@@ -133,19 +142,21 @@ class Runner:
     def measure_copy_bandwidth(self) -> float:
         return self._card.measure_copy_bandwidth()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Runs padding through every variant of every kernel, so that serving compiles nothing."""
         copy_pages(self._cache, self._card.upload(np.zeros(2, np.int32)))
         for size, layout in self._layouts.items():
             self._card.upload(layout.encode(_NO_ROWS), into=self._inputs)
             self._pass(layout)
             if size <= MAX_LOGIT_ROWS:
-                picks = np.array([Pick(wants_logprobs=True)] * size, PICK)
-                step = StepPicks(picks, np.zeros(1, np.int32), _NO_IDS, np.empty(0, np.float32))
+                picks = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
+                step = SamplingBatch(picks, np.zeros(1, np.int32), _NO_IDS, np.empty(0, np.float32))
                 self._sampler.run(step, None)
 
-    def _pass(self, layout: Layout) -> None:
-        ops = Pass(self._store, self._rank, layout.view(self._inputs), self._cache, self._sampler)
+    def _pass(self, layout: InputBuffers) -> None:
+        ops = CudaOps(
+            self._store, self._rank, layout.view(self._inputs), self._cache, self._sampler
+        )
         forward(ops, self._blueprint.spec, self._blueprint.weights)
 
     def _empty(self, *shape: int) -> torch.Tensor:

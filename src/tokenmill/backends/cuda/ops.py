@@ -15,16 +15,21 @@ from tokenmill.backends.cuda.kernels.cache import rotate_and_store
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.cuda.weights import Store
+from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.models.spec import Activation, Attention, Rope
 from tokenmill.models.weights import Experts, Matrix, Norm
 
 Rows: TypeAlias = torch.Tensor
 
 
-class Pass:
+class CudaOps:
     def __init__(
-        self, store: Store, rank: Rank, inputs: Inputs, cache: torch.Tensor, sampler: Sampler
+        self,
+        store: DeviceWeights,
+        rank: Rank,
+        inputs: Inputs,
+        cache: torch.Tensor,
+        sampler: Sampler,
     ) -> None:
         self._store = store
         self._rank = rank

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tokenmill.backends.base import Masks, StepOutput, StepPicks
-from tokenmill.backends.cuda.device import Card, Words
+from tokenmill.backends.base import Masks, SamplingBatch, StepOutput
+from tokenmill.backends.cuda.device import Device, Words
 from tokenmill.backends.cuda.input_buffers import ALIGNMENT_WORDS, bucket_for
 from tokenmill.backends.cuda.kernels import sampler as kernels
 from tokenmill.backends.cuda.kernels.common import divide_up
@@ -21,7 +21,7 @@ MAX_LOGIT_ROWS = 256  # that exist at a time
 
 
 class Sampler:
-    def __init__(self, card: Card, rank: Rank, vocab_size: int, held_rows: torch.Tensor) -> None:
+    def __init__(self, card: Device, rank: Rank, vocab_size: int, held_rows: torch.Tensor) -> None:
         """`held_rows` has room for the largest step's input to the head."""
         self.picked_ids = held_rows.new_zeros(len(held_rows), dtype=torch.int32)  # the last step's
         self._card = card
@@ -34,7 +34,7 @@ class Sampler:
         self._held_rows[: len(rows)] = rows
         self._head, self._soft_cap = head, float(soft_cap) if soft_cap else None
 
-    def run(self, step: StepPicks, masks: Masks | None) -> Callable[[], StepOutput]:
+    def run(self, step: SamplingBatch, masks: Masks | None) -> Callable[[], StepOutput]:
         """Returns at once, with a function that waits for the output."""
         picks = step.picks
         shape = len(picks), result_words(picks["num_top"].max(initial=0))
@@ -45,7 +45,7 @@ class Sampler:
         read = self._card.download(results)
         return lambda: read_results(read(), picks)
 
-    def _pick(self, step: StepPicks, masks: Masks | None, results: torch.Tensor) -> None:
+    def _pick(self, step: SamplingBatch, masks: Masks | None, results: torch.Tensor) -> None:
         picks = step.picks
         row_ids, pick_words, mask_words, *lists = self._upload(
             np.pad(picks["row"], (0, MAX_LOGIT_ROWS)),

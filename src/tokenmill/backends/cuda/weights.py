@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from tokenmill.backends.cuda.device import Card
+from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.sharding import Rank, Shard
 from tokenmill.checkpoints.tensors import DTYPES, Tensor, Tensors, dtype_name_of, to_float32
@@ -17,10 +17,10 @@ _CHUNK_WEIGHTS = 2**23
 Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert
 
 
-class Store:
+class DeviceWeights:
     def __init__(
         self,
-        card: Card,
+        card: Device,
         rank: Rank,
         weights: DecoderWeights,
         shards: Mapping[Matrix, Shard],

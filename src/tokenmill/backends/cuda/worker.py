@@ -32,7 +32,7 @@ def _serve(connection: Connection) -> None:
     import torch
 
     from tokenmill.backends.cuda.device import open_card
-    from tokenmill.backends.cuda.model_runner import Runner
+    from tokenmill.backends.cuda.model_runner import ModelRunner
     from tokenmill.core.errors import LoadError
 
     rank, store_path, blueprint = connection.recv()
@@ -46,7 +46,7 @@ def _serve(connection: Connection) -> None:
         world_size=rank.count,
     )
     try:
-        runner = Runner(card, rank, blueprint)
+        runner = ModelRunner(card, rank, blueprint)
         while True:
             method, arguments, wants_answer = connection.recv()
             answer = getattr(runner, method)(*arguments)

@@ -14,15 +14,15 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from tokenmill.backends.cuda.model_runner import Blueprint
+from tokenmill.backends.cuda.model_runner import WorkerConfig
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
 
 
 class Workers:
-    """Calls a method of every worker's `Runner`. When one worker ends, all are killed."""
+    """Calls a method of every worker's `ModelRunner`. When one worker ends, all are killed."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: WorkerConfig) -> None:
         count = blueprint.config.tensor_parallel_size
         self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-")
         self._ending: Future[str] = Future()  # why, once every worker is gone

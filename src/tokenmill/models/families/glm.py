@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families import llama
 from tokenmill.models.options import MAX_LAYERS, Options
 from tokenmill.models.routing import read_routing
-from tokenmill.models.spec import DecoderSpec, Mixture, MlpNames, Routing
+from tokenmill.models.spec import DecoderSpec, MlpNames, MoeConfig, RouterConfig
 
 _SHARED = "mlp.shared_experts."
 
@@ -43,7 +43,7 @@ def describe_glm4_moe(options: Options) -> DecoderSpec:
     expert_size = options.count("moe_intermediate_size", 1408)
     num_shared = options.count("n_shared_experts", 1)
     num_dense = options.count("first_k_dense_replace", 1, least=0)
-    mixture = Mixture(
+    mixture = MoeConfig(
         layers=frozenset(range(num_dense, spec.num_layers)),
         routing=_read_grouped_routing(options),
         router_name="mlp.gate",
@@ -70,7 +70,7 @@ def _describe(options: Options) -> DecoderSpec:
     return replace(spec, has_attention_output_bias=False)
 
 
-def _read_grouped_routing(options: Options) -> Routing:
+def _read_grouped_routing(options: Options) -> RouterConfig:
     routing = read_routing(options, "n_routed_experts", 128)
     num_groups = options.count("n_group", 1)
     num_chosen_groups = options.count("topk_group", 1, most=num_groups)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families import llama
 from tokenmill.models.options import Options
 from tokenmill.models.routing import read_routing
-from tokenmill.models.spec import DecoderSpec, Mixture, MlpNames
+from tokenmill.models.spec import DecoderSpec, MlpNames, MoeConfig
 
 _EXPERT = "block_sparse_moe.experts.{}."
 
@@ -26,7 +26,7 @@ def describe_mixtral(options: Options) -> DecoderSpec:
         rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None, num_experts_per_tok=2
     )
     spec = describe_mistral(options.with_values(layer_types=None))
-    mixture = Mixture(
+    mixture = MoeConfig(
         layers=frozenset(range(spec.num_layers)),
         routing=read_routing(options.with_values(norm_topk_prob=True), "num_experts", 8),
         router_name="block_sparse_moe.gate",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families import llama
 from tokenmill.models.options import Options
 from tokenmill.models.routing import read_routing
-from tokenmill.models.spec import DecoderSpec, Mixture
+from tokenmill.models.spec import DecoderSpec, MoeConfig
 
 
 def describe_qwen2(options: Options) -> DecoderSpec:
@@ -28,7 +28,7 @@ def describe_qwen3_moe(options: Options) -> DecoderSpec:
     spec = describe_qwen3(options.with_values(max_window_layers=0, layer_types=None))
     step = options.count("decoder_sparse_step", 1)
     layers = frozenset(range(step - 1, spec.num_layers, step))
-    mixture = Mixture(
+    mixture = MoeConfig(
         layers=layers.difference(options.integers("mlp_only_layers")),
         routing=read_routing(options, "num_experts", 128),
         router_name="mlp.gate",

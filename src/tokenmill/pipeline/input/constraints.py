@@ -6,7 +6,7 @@ from tokenmill.core.request import StructuredOutputsParams
 from tokenmill.pipeline.input.structured import FIELD, answer_grammar
 from tokenmill.pipeline.lark import ANY_TEXT, Lark, either, quote, regex, without
 from tokenmill.pipeline.reader import BLANK
-from tokenmill.pipeline.reply_structure import Layout, Span
+from tokenmill.pipeline.reply_structure import ReplyStructure, Span
 from tokenmill.pipeline.special_tokens import SpecialTokens
 from tokenmill.pipeline.tool_calls.call_grammar import CallGrammar
 
@@ -14,16 +14,16 @@ _GAP = r"/[ \n]{0,3}/"  # before a marker that must come, or before JSON
 
 
 def build_constraint(
-    layout: Layout | None,
+    structure: ReplyStructure | None,
     structured: StructuredOutputsParams | None,
     specials: SpecialTokens,
     end_ids: frozenset[int],
 ) -> Constraint | None:
-    has_calls = bool(layout and _can_reach_calls(layout))
-    limits_thinking = layout and (layout.forbids_thinking or layout.thinking_budget_tokens)
+    has_calls = bool(structure and _can_reach_calls(structure))
+    limits_thinking = structure and (structure.forbids_thinking or structure.thinking_budget_tokens)
     if not (structured or has_calls or limits_thinking):
         return None
-    must_call = bool(layout and layout.must_call)
+    must_call = bool(structure and structure.must_call)
     field = FIELD if structured and not must_call else "tools" if has_calls else "messages"
     if not end_ids:
         raise InvalidRequestError(
@@ -33,13 +33,17 @@ def build_constraint(
     is_optional = not (structured or must_call)
     try:
         answer = answer_grammar(structured, lark) if structured else ""
-        grammar = lark.finish(_Spans(layout, lark, answer, is_optional).start if layout else answer)
+        grammar = lark.finish(
+            _Spans(structure, lark, answer, is_optional).start if structure else answer
+        )
         grammar.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(
             f"{field} holds half of a surrogate pair. Send whole characters.", field
         ) from error
-    is_only_an_answer = not layout or not (layout.tools or layout.start.kind == "reasoning")
+    is_only_an_answer = not structure or not (
+        structure.tools or structure.start.kind == "reasoning"
+    )
     return Constraint(
         grammar=grammar,
         end_ids=end_ids,
@@ -49,21 +53,25 @@ def build_constraint(
     )
 
 
-def _can_reach_calls(layout: Layout) -> bool:
-    return bool(layout.tools) or not layout.markers.isdisjoint(layout.tool_format.triggers)
+def _can_reach_calls(structure: ReplyStructure) -> bool:
+    return bool(structure.tools) or not structure.markers.isdisjoint(structure.tool_format.triggers)
 
 
 class _Spans:
     """Each span is a rule for all of the reply from there on."""
 
-    def __init__(self, layout: Layout, lark: Lark, answer: str, is_optional: bool) -> None:
-        self._layout = layout
+    def __init__(
+        self, structure: ReplyStructure, lark: Lark, answer: str, is_optional: bool
+    ) -> None:
+        self._structure = structure
         self._lark = lark
         self._answer = answer
         self._is_optional = is_optional
-        self._calls = CallGrammar(layout.tool_format, layout.tools, layout.is_parallel, lark)
+        self._calls = CallGrammar(
+            structure.tool_format, structure.tools, structure.is_parallel, lark
+        )
         self._rules: dict[Span, str] = {}
-        self.start = self._rule_of(layout.start)
+        self.start = self._rule_of(structure.start)
 
     def _rule_of(self, span: Span) -> str:
         if span not in self._rules:
@@ -77,7 +85,7 @@ class _Spans:
         if span.kind == "structured":
             gap = "" if span.keeps_leading_blanks else lark.terminal(_GAP)
             ways.append(f"{gap} {self._answer}")
-        elif span.kind == "reasoning" and (budget := self._layout.thinking_budget_tokens):
+        elif span.kind == "reasoning" and (budget := self._structure.thinking_budget_tokens):
             # The bare text outlasts the others. Once it is cut off, only a marker may come.
             text = without(span.exits)
             ways += self._ways_out(text, span.exits, budget - 1)
@@ -102,7 +110,7 @@ class _Spans:
             if span.kind == "calls":
                 rest = self._calls.after(marker)
             else:
-                is_shut = span.kind == "reasoning" and self._layout.forbids_thinking
+                is_shut = span.kind == "reasoning" and self._structure.forbids_thinking
                 rest = None if is_shut else self._rule_of(span)
             if rest:
                 ways.append(f"{self._lark.up_to(before, marker, max_tokens)} {rest}")

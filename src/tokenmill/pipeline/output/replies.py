@@ -21,7 +21,7 @@ class ReplyDecoder:
         self._tokenizer = tokenizer
         self._params = prepared.request.params
         self._open = {
-            choice: ReplyText(self._params, prepared.layout, tokenizer)
+            choice: ReplyText(self._params, prepared.structure, tokenizer)
             for choice in range(len(self._job.generated_ids))
         }
 

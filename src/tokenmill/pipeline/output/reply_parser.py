@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.core.events import CallPiece
 from tokenmill.pipeline.reader import BLANK, CutOffError, MismatchError, Reader, Reading
-from tokenmill.pipeline.reply_structure import Layout, Span
+from tokenmill.pipeline.reply_structure import ReplyStructure, Span
 from tokenmill.pipeline.tool_calls.call_parser import CallParser
 
 
@@ -18,13 +18,15 @@ class Prose(NamedTuple):
 class ReplyParser:
     """Gives the same pieces, once joined, however the text is split. Blanks beside a marker go."""
 
-    def __init__(self, layout: Layout, emit: Callable[[Prose | CallPiece], None]) -> None:
+    def __init__(
+        self, structure: ReplyStructure, emit: Callable[[Prose | CallPiece], None]
+    ) -> None:
         self._emit = emit
         self._reader = Reader()
         self.calls = CallParser(
-            layout.tool_format, layout.tools, layout.is_parallel, self._reader, emit
+            structure.tool_format, structure.tools, structure.is_parallel, self._reader, emit
         )
-        self._span = layout.start
+        self._span = structure.start
         self._blanks: list[str] = []  # held back until it is known that no marker follows
         self._reading = self._read_reply()
         self.is_over = False

@@ -7,7 +7,7 @@ from tokenmill.core.request import SamplingParams
 from tokenmill.pipeline.output.detokenizer import Detokenizer
 from tokenmill.pipeline.output.reply_parser import Prose, ReplyParser
 from tokenmill.pipeline.output.stop_strings import StopScanner
-from tokenmill.pipeline.reply_structure import Layout
+from tokenmill.pipeline.reply_structure import ReplyStructure
 from tokenmill.pipeline.special_tokens import specials_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
@@ -16,11 +16,11 @@ class ReplyText:
     """Stop strings end only the free text of an answer."""
 
     def __init__(
-        self, params: SamplingParams, layout: Layout | None, tokenizer: Tokenizer | None
+        self, params: SamplingParams, structure: ReplyStructure | None, tokenizer: Tokenizer | None
     ) -> None:
         self._params = params
         self._specials = specials = specials_of(tokenizer)
-        markers = {*specials.spelling.findall(" ".join(layout.markers))} if layout else set()
+        markers = {*specials.spelling.findall(" ".join(structure.markers))} if structure else set()
         self.detokenizer = Detokenizer(
             tokenizer,
             skips_special=params.skip_special_tokens,
@@ -32,7 +32,7 @@ class ReplyText:
         self._scanner = StopScanner(
             params.stop_strings if is_free else (), params.include_stop_str_in_output
         )
-        self._parser = ReplyParser(layout, self._receive) if layout else None
+        self._parser = ReplyParser(structure, self._receive) if structure else None
         self._reasoning = self._text = ""
         self._calls: list[CallPiece] = []
         self.num_tokens = 0

@@ -4,11 +4,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class ModelInfo:
     """What can be said of a model without loading it."""
 
     name: str
@@ -32,9 +32,9 @@ class Catalog(Protocol):
     def is_alive(self) -> bool:
         """No engine is dead or stuck."""
 
-    async def cards(self) -> list[Card]: ...
+    async def cards(self) -> list[ModelInfo]: ...
 
-    async def card(self, name: str | None) -> Card: ...
+    async def card(self, name: str | None) -> ModelInfo: ...
 
-    def lease(self, name: str | None) -> AbstractAsyncContextManager[Model]:
+    def lease(self, name: str | None) -> AbstractAsyncContextManager[Pipeline]:
         """Loads the model if need be, and keeps it loaded until the block ends."""

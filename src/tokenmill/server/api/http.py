@@ -17,7 +17,7 @@ from tokenmill.core.errors import EngineStoppedError, TokenmillError
 from tokenmill.core.events import Event
 from tokenmill.core.request import MAX_CHOICES, Request
 from tokenmill.pipeline.output.generation import Generation, Watch
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.catalog import Catalog
 from tokenmill.server.api.failures import Failure, describe
 from tokenmill.server.api.wire import Json, to_json
@@ -43,7 +43,7 @@ def server_config(http: HttpRequest) -> ServerConfig:
     return config
 
 
-async def find_model(http: HttpRequest, name: str | None) -> Model:
+async def find_model(http: HttpRequest, name: str | None) -> Pipeline:
     """Without a name, the first one. It stays loaded until the response has ended."""
     cleanup: contextlib.AsyncExitStack = http.scope[CLEANUP_KEY]
     return await cleanup.enter_async_context(catalog_of(http).lease(name))
@@ -57,7 +57,7 @@ async def liveness(http: HttpRequest) -> Response:
     return Response(status_code=200 if catalog_of(http).is_alive else 503)
 
 
-async def prepare(model: Model, make_requests: Callable[[], Iterable[Request]]) -> Generation:
+async def prepare(model: Pipeline, make_requests: Callable[[], Iterable[Request]]) -> Generation:
     """Checks and tokenizes off the event loop. After this, only a fault of ours can fail."""
     if not model.source.is_healthy:
         raise EngineStoppedError("The engine has stopped. See the server's log, and restart it.")

@@ -6,14 +6,14 @@ import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import INFINITY, divide_up, launch, power_of_two_from
 from tokenmill.backends.cuda.kernels.matmul import Assignment
-from tokenmill.models.spec import Routing
+from tokenmill.models.spec import RouterConfig
 
 _BLOCK = 1024  # values per program
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 def route(
-    logits: torch.Tensor, routing: Routing, selection_bias: torch.Tensor | None
+    logits: torch.Tensor, routing: RouterConfig, selection_bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids and the weights of the chosen experts, each [token, choice], best first."""
     num_tokens, padded = len(logits), power_of_two_from(routing.num_experts)

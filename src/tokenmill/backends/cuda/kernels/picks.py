@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from tokenmill.backends.base import PICK, StepOutput
+from tokenmill.backends.base import SAMPLE_ROW, StepOutput
 
 
 def _word_of(name: str) -> tl.constexpr:
-    assert PICK.fields
-    return tl.constexpr(PICK.fields[name][1] // 4)
+    assert SAMPLE_ROW.fields
+    return tl.constexpr(SAMPLE_ROW.fields[name][1] // 4)
 
 
-PICK_WORDS = tl.constexpr(PICK.itemsize // 4)
+PICK_WORDS = tl.constexpr(SAMPLE_ROW.itemsize // 4)
 SEED, CHOICE, POSITION = map(_word_of, ("seed", "choice", "position"))
 IS_GIVEN, GIVEN_ID, IS_MASKED = map(_word_of, ("is_given", "given_id", "is_masked"))
 WANTS_LOGPROBS, NUM_TOP = map(_word_of, ("wants_logprobs", "num_top"))

@@ -9,7 +9,7 @@ import pydantic_core
 
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.events import Delta, Event, Finished, Started, Usage
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.anthropic.bodies import MessageBody
 from tokenmill.server.api.anthropic.signatures import sign
 from tokenmill.server.api.http import typed_sse_frame
@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 
 
 class MessageRenderer:
-    def __init__(self, body: MessageBody, model: Model) -> None:
+    def __init__(self, body: MessageBody, model: Pipeline) -> None:
         self._body = body
         self._model = model
         self._usage = Usage()

@@ -13,7 +13,7 @@ from tokenmill.server.api.anthropic.bodies import (
     MessageBody,
 )
 from tokenmill.server.api.anthropic.rendering import MessageRenderer
-from tokenmill.server.api.catalog import Card
+from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import Failure, renaming
 from tokenmill.server.api.http import (
@@ -68,7 +68,7 @@ async def retrieve_model(http: HttpRequest) -> Json:
     return _card(await catalog_of(http).card(http.path_params["name"]))
 
 
-def _card(card: Card) -> Json:
+def _card(card: ModelInfo) -> Json:
     most_tokens = card.max_model_len and card.max_model_len - 1
     return {
         "id": card.name,

@@ -10,7 +10,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Started, Token
 from tokenmill.core.request import Request, SamplingParams
 from tokenmill.pipeline.output.generation import Generation
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.failures import renaming
 from tokenmill.server.api.http import prepare, server_config
 from tokenmill.server.api.openai.logprobs import LogprobWriter, by_id
@@ -24,7 +24,9 @@ class GenerationBody(SamplingFields):
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
 
-    async def prepare(self, model: Model, to_requests: Callable[[], list[Request]]) -> Generation:
+    async def prepare(
+        self, model: Pipeline, to_requests: Callable[[], list[Request]]
+    ) -> Generation:
         with renaming(self.sent_as):
             if self.stream:
                 self.refuse_streamed_search()

@@ -2,7 +2,7 @@
 
 from starlette.requests import Request as HttpRequest
 
-from tokenmill.server.api.catalog import Card
+from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.api.http import catalog_of
 from tokenmill.server.api.wire import Json
 
@@ -15,7 +15,7 @@ async def retrieve_model(http: HttpRequest) -> Json:
     return _card(await catalog_of(http).card(http.path_params["name"]))
 
 
-def _card(card: Card) -> Json:
+def _card(card: ModelInfo) -> Json:
     return {
         "id": card.name,
         "object": "model",

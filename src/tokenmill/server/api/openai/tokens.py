@@ -6,7 +6,7 @@ from starlette.responses import Response
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, Text
 from tokenmill.pipeline.input.message_dicts import to_messages
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.failures import renaming
 from tokenmill.server.api.http import find_model, off_loop
 from tokenmill.server.api.openai.messages import LegacyChatOptions
@@ -41,7 +41,7 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
     return await off_loop(lambda: _tokenize(body, model))
 
 
-def _tokenize(body: TokenizeBody, model: Model) -> Json:
+def _tokenize(body: TokenizeBody, model: Pipeline) -> Json:
     with renaming(body.tools_sent_as):
         token_ids = model.prompts.encode(body.to_prompt())
     spellings = model.prompts.tokenizer.spellings(token_ids) if body.return_token_strs else None
@@ -58,7 +58,7 @@ async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
     return await off_loop(lambda: _detokenize(body, model))
 
 
-def _detokenize(body: DetokenizeBody, model: Model) -> Json:
+def _detokenize(body: DetokenizeBody, model: Pipeline) -> Json:
     model.prompts.check_ids(body.tokens, "tokens")
     return {"prompt": model.prompts.tokenizer.decode(body.tokens)}
 

@@ -10,7 +10,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import MAX_CHOICES, MAX_STOP_STRINGS, Text
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.output.generation import Generation
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import Failure, renaming
 from tokenmill.server.api.http import (
@@ -106,7 +106,7 @@ async def _start(body: TgiBody, http: HttpRequest, streams: bool) -> tuple[Gener
     return generation, TgiRenderer(given, prefix, special_ids)
 
 
-async def _prepare(model: Model, body: TgiBody, shows_logprobs: bool) -> Generation:
+async def _prepare(model: Pipeline, body: TgiBody, shows_logprobs: bool) -> Generation:
     try:
         return await prepare(model, lambda: [body.to_request(shows_logprobs)])
     except InvalidRequestError as error:

@@ -11,7 +11,7 @@ from pydantic import Field
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Request, Text
 from tokenmill.pipeline.output.generation import Generation
-from tokenmill.pipeline.pipeline import Model
+from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.failures import renaming
 from tokenmill.server.api.http import prepare
 from tokenmill.server.api.openai.sampling import SamplingFields
@@ -88,7 +88,7 @@ class Query:
     is_streamed: bool
     repeats_prompt: bool
 
-    async def prepare(self, model: Model) -> Generation:
+    async def prepare(self, model: Pipeline) -> Generation:
         def make_requests() -> list[Request]:
             logprobs = self.sampling.logprobs
             if _SCORED_OUTPUTS.intersection(self.outputs):

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Event
-from tokenmill.server.api.catalog import Card
+from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import Failure
 from tokenmill.server.api.http import (
@@ -118,7 +118,7 @@ def _name_of(http: HttpRequest) -> str:
     return name
 
 
-async def _card_of(http: HttpRequest) -> Card:
+async def _card_of(http: HttpRequest) -> ModelInfo:
     return await catalog_of(http).card(_name_of(http))
 
 

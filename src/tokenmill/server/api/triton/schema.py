@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from tokenmill.core.errors import UnknownModelError
-from tokenmill.pipeline.pipeline import Model
-from tokenmill.server.api.catalog import Card
+from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.api.wire import Json
 from tokenmill.upstreams.kserve.tensors import config_type
 
@@ -70,7 +70,7 @@ def check_version(model_version: str) -> None:
         )
 
 
-def envelope(model: Model, request_id: str) -> Json:
+def envelope(model: Pipeline, request_id: str) -> Json:
     """What every reply says, beside its outputs."""
     fields = {"model_name": model.name, "model_version": MODEL_VERSION}
     return fields | {"id": request_id} if request_id else fields
@@ -81,12 +81,12 @@ def server_metadata() -> Json:
     return {"name": _PLATFORM, "version": version("tokenmill"), "extensions": extensions}
 
 
-def index_entry(model: Card) -> Json:
+def index_entry(model: ModelInfo) -> Json:
     state = "READY" if model.is_ready else "UNAVAILABLE"
     return {"name": model.name, "version": MODEL_VERSION, "state": state}
 
 
-def model_metadata(model: Card) -> Json:
+def model_metadata(model: ModelInfo) -> Json:
     return {
         "name": model.name,
         "versions": [MODEL_VERSION],
@@ -102,7 +102,7 @@ def model_metadata(model: Card) -> Json:
     }
 
 
-def model_config(model: Card) -> Json:
+def model_config(model: ModelInfo) -> Json:
     def declare(tensor: Json) -> Json:
         data_type = config_type(tensor["datatype"])
         return {"name": tensor["name"], "data_type": data_type, "dims": tensor["shape"]}

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from tokenmill.core.errors import InvalidRequestError, TokenmillError, UnknownModelError
-from tokenmill.server.api.catalog import Card, Catalog
+from tokenmill.server.api.catalog import Catalog, ModelInfo
 from tokenmill.server.api.failures import Failure, describe, drop_tracebacks
 from tokenmill.server.api.http import run_parser
 from tokenmill.server.api.triton import schema
@@ -116,7 +116,7 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                         group, request, self._replies(request, context, can_stream=True)
                     )
 
-    async def _card(self, request: Any) -> Card:
+    async def _card(self, request: Any) -> ModelInfo:
         schema.check_version(request.version)
         return await self._models.card(request.name)
 
