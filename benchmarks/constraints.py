@@ -9,15 +9,8 @@ from dataclasses import replace
 from benchmarks.common import MODEL, describe_machine, table, write_section
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.events import Delta
-from tokenmill.core.request import (
-    Chat,
-    Message,
-    Request,
-    SamplingParams,
-    StructuredOutputsParams,
-    TokenIds,
-    Tool,
-)
+from tokenmill.core.request import Chat, Message, Request, TokenIds, Tool
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.loader.load import load
 from tokenmill.pipeline.pipeline import Pipeline
 

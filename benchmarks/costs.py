@@ -31,8 +31,9 @@ from benchmarks.common import (
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.core.config import ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.jobs import Job, Sampling
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.sequence import SequenceGroup

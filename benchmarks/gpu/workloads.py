@@ -23,7 +23,8 @@ from tokenmill.backends.cuda.device import open_card
 from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.core.config import ModelConfig, Quantization
 from tokenmill.core.events import Delta
-from tokenmill.core.request import Request, SamplingParams, TokenIds
+from tokenmill.core.request import Request, TokenIds
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.loader.load import LoadedEngine, load_engine
 
 Lengths = tuple[int, int]  # of a prompt and of its reply

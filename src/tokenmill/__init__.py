@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.errors import GenerationError, InvalidRequestError, LoadError, TokenmillError
-from tokenmill.core.request import SamplingParams, StructuredOutputsParams, ToolCall
+from tokenmill.core.request import ToolCall
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.llm.classes import LLM, AsyncLLM
 from tokenmill.llm.inputs import BeamSearchParams, TextPrompt, TokensPrompt
 from tokenmill.llm.outputs import (

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.llm.calls import Call
 from tokenmill.llm.executor import Runner
 from tokenmill.llm.outputs import CompletionOutput, RequestOutput

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.reciter import reciting
-from tokenmill.core.config import ServerConfig
+from tokenmill.core.server_config import ServerConfig
 
 
 @pytest.fixture(scope="module")

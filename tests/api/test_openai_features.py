@@ -10,7 +10,8 @@ import pydantic
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.servers import serve_in_thread
-from tokenmill.core.config import ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.loader.load import load
 
 QUESTION = [{"role": "user", "content": "How warm is Oslo?"}]

@@ -6,17 +6,8 @@ import pytest
 from tests.support.scripted_events import CALLS, CUT_OFF, say
 from tokenmill.core.errors import UpstreamError, UpstreamTimeoutError
 from tokenmill.core.events import Delta, Finished
-from tokenmill.core.request import (
-    Chat,
-    Infill,
-    Message,
-    NamedTool,
-    SamplingParams,
-    StructuredOutputsParams,
-    Text,
-    Tool,
-    ToolCall,
-)
+from tokenmill.core.request import Chat, Infill, Message, NamedTool, Text, Tool, ToolCall
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,8 +8,8 @@ import requests
 from llama_index.llms.vllm import VllmServer
 
 from tests.support.reciter import reciting
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import UpstreamError
+from tokenmill.core.server_config import ServerConfig
 
 atexit.unregister(VllmServer.close)  # it would import torch as the tests end
 

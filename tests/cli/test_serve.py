@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.checkpoints import GPT2
 from tests.support.servers import run_command, serve
-from tokenmill.core.config import flag
+from tokenmill.core.settings import flag
 from tokenmill.server.settings import GROUPS
 
 

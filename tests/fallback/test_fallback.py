@@ -13,7 +13,8 @@ from tokenmill import LLM, LoadError, SamplingParams
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.events import fold
 from tokenmill.core.jobs import Generated, Job, Sampling
-from tokenmill.core.request import Chat, Message, Request, StructuredOutputsParams, TokenIds
+from tokenmill.core.request import Chat, Message, Request, TokenIds
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.loader.load import load_objects
 
 PROMPT = random_ids(30)

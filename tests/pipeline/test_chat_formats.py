@@ -9,7 +9,8 @@ from tests.support.vocabularies import ranks_file, train_ranks, train_sentencepi
 from tokenmill import InvalidRequestError, LoadError
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.config import ModelConfig
-from tokenmill.core.request import Chat, Message, Request, SamplingParams
+from tokenmill.core.request import Chat, Message, Request
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.loader.load import load
 from tokenmill.pipeline.input.chat_formats import CHAT_FORMATS
 from tokenmill.pipeline.input.jinja import compile_template

@@ -10,7 +10,8 @@ from tests.support.scripted_text import (
     real_model,
     splits_of,
 )
-from tokenmill.core.request import Chat, Message, StructuredOutputsParams, Tool
+from tokenmill.core.request import Chat, Message, Tool
+from tokenmill.core.sampling_params import StructuredOutputsParams
 
 CHAT = Chat([Message("user", "Hi")])
 JSON = StructuredOutputsParams(json_object=True)

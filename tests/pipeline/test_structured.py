@@ -8,7 +8,8 @@ import pytest
 from tests.support.schemas import random_schema
 from tests.support.scripted_text import ScriptedModel
 from tokenmill import InvalidRequestError, SamplingParams
-from tokenmill.core.request import Chat, Message, StructuredOutputsParams, Text, Tool
+from tokenmill.core.request import Chat, Message, Text, Tool
+from tokenmill.core.sampling_params import StructuredOutputsParams
 
 MODEL = ScriptedModel()
 QUESTION = [{"role": "user", "content": "Describe a city."}]

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.scripted_text import CHATML, ScriptedModel, each_vocabulary, splits_of
 from tokenmill import InvalidRequestError, LoadError
-from tokenmill.core.request import Chat, Message, NamedTool, StructuredOutputsParams, Tool, ToolCall
+from tokenmill.core.request import Chat, Message, NamedTool, Tool, ToolCall
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.input.chat_formats import CHAT_FORMATS
 from tokenmill.pipeline.tool_calls.registry import find_tool_format
 

@@ -16,8 +16,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tests.support.reciter import Reciter
 from tests.support.scripted_events import ScriptedEvents, say
 from tests.support.servers import DEADLINE_S, serve_in_thread
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.server.app import App
 from tokenmill.server.keys import Keys
 from tokenmill.server.origins import Origins

@@ -19,10 +19,10 @@ from starlette.responses import Response
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.servers import DEADLINE_S, wait_until
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Job
 from tokenmill.core.request import Request
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.pipeline.output.generation import Generation
 from tokenmill.server.api import json_size, wire
 from tokenmill.server.api.wire import MAX_BODY_BYTES

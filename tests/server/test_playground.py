@@ -8,8 +8,8 @@ from tests.support import scripted_events
 from tests.support.browser import Playground, open_browser
 from tests.support.reciter import reciting
 from tests.support.servers import serve_in_thread
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.jobs import Stats
+from tokenmill.core.server_config import ServerConfig
 
 
 @pytest.fixture(scope="module")

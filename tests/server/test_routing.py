@@ -9,13 +9,13 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 
 from tests.support.reciter import reciting
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import (
     EngineStoppedError,
     GenerationError,
     UpstreamError,
     UpstreamTimeoutError,
 )
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.server.api.registry import DIALECTS
 
 HI = [{"role": "user", "content": "Hi"}]

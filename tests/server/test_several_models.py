@@ -12,7 +12,8 @@ import pytest
 from tests.support.checkpoints import copy_with
 from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
 from tokenmill import LLM, LoadError, SamplingParams
-from tokenmill.core.config import HostingConfig, ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.server_config import HostingConfig, ServerConfig
 from tokenmill.loader.load import load
 from tokenmill.server.registry import ModelRegistry
 

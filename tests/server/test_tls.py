@@ -8,7 +8,7 @@ import trustme
 
 from tests.support.servers import serve
 from tokenmill import LoadError
-from tokenmill.core.config import ListenerConfig
+from tokenmill.core.server_config import ListenerConfig
 from tokenmill.server.listener import check_certificate
 
 

@@ -18,7 +18,7 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenmill.core.config import ListenerConfig, ServerConfig
+from tokenmill.core.server_config import ListenerConfig, ServerConfig
 from tokenmill.server.app import App
 from tokenmill.server.http_server import Server
 from tokenmill.server.listener import listen, url_of

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.settings import model_command
-from tokenmill.core.config import HostingConfig, ListenerConfig, ServerConfig
+from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
 from tokenmill.server.launch import Ready, launch
 from tokenmill.server.settings import read_settings
 

@@ -12,8 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import flag
 from tokenmill.server.settings import with_environment
 
 _Command = Callable[..., None]

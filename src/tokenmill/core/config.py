@@ -1,14 +1,13 @@
-"""The settings of a model and of a server. Each is a flag of the CLI and a keyword in Python."""
+"""The settings of a model. Each is a flag of the CLI and a keyword in Python."""
 
-import difflib
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self, get_args, get_origin
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes, suggest
 
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["none", "int8", "int4"]
@@ -21,100 +20,96 @@ SAMPLING_DEFAULTS = (
 )  # fmt: skip
 
 
-def _setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
-    return field(default=default, repr=not is_secret, metadata={"help": description})
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     model: str
-    revision: str | None = _setting(None, "Hub branch, tag or commit to download and load.")
-    require_revision: bool = _setting(
+    revision: str | None = setting(None, "Hub branch, tag or commit to download and load.")
+    require_revision: bool = setting(
         False, "Refuse a hub model unless --revision is a whole commit hash."
     )
-    download_dir: str | None = _setting(None, "Hub cache folder. Default: Hugging Face's own.")
-    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+    download_dir: str | None = setting(None, "Hub cache folder. Default: Hugging Face's own.")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto", "'dummy' makes random weights from config.json alone, for benchmarks."
     )
-    served_model_name: str | None = _setting(None, "Name in the API. Default: MODEL as typed.")
-    chat_template: str | None = _setting(
+    served_model_name: str | None = setting(None, "Name in the API. Default: MODEL as typed.")
+    chat_template: str | None = setting(
         None, "Jinja chat template, as a file or as text. Default: the checkpoint's."
     )
-    allow_control_tokens: bool = _setting(
+    allow_control_tokens: bool = setting(
         False, "Let a control token that is spelled inside a message act as that token."
     )
-    override_generation_config: Mapping[str, Any] | None = _setting(
+    override_generation_config: Mapping[str, Any] | None = setting(
         None,
         "Sampling defaults, as JSON: temperature, top_p, top_k, min_p, repetition_penalty and "
         "max_new_tokens. Default: the checkpoint's.",
     )
-    truncate: bool = _setting(
+    truncate: bool = setting(
         False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
     )
-    tool_call_parser: str | None = _setting(
+    tool_call_parser: str | None = setting(
         None, "Format of tool calls. Default: recognised from the chat template."
     )
-    enable_auto_tool_choice: bool = _setting(False, "Accepted as in vLLM; tools are always on.")
-    tokenizer: str | None = _setting(
+    enable_auto_tool_choice: bool = setting(False, "Accepted as in vLLM; tools are always on.")
+    tokenizer: str | None = setting(
         None, "Hub id or folder of the tokenizer and chat template. Default: the model's."
     )
-    trust_remote_code: bool = _setting(
+    trust_remote_code: bool = setting(
         False, "Let transformers run a checkpoint's own code, for a family that we lack."
     )
-    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where the model runs.")
-    tensor_parallel_size: int = _setting(1, "GPUs that the model is split over.")
-    gpu_memory_utilization: float = _setting(
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs.")
+    tensor_parallel_size: int = setting(1, "GPUs that the model is split over.")
+    gpu_memory_utilization: float = setting(
         0.9, "Most of a GPU's memory that the weights and the KV cache take, from 0 to 1."
     )
-    min_gpus: int = _setting(0, "GPUs that the machine must have. Checked at start.")
-    min_gpu_memory: str | int | None = _setting(
+    min_gpus: int = setting(0, "GPUs that the machine must have. Checked at start.")
+    min_gpu_memory: str | int | None = setting(
         None, "Memory that each of those GPUs must have, such as 24GB."
     )
-    min_memory: str | int | None = _setting(
+    min_memory: str | int | None = setting(
         None, "Memory that the machine must have, such as 16GiB. Checked at start."
     )
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = _setting(
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
         "auto", "Precision of the weights. 'auto' keeps the checkpoint's."
     )
-    quantization: Quantization = _setting("none", "Quantize the weights while loading them.")
-    kernels: str | None = _setting(None, "CPU kernel set. Default: the fastest that can run here.")
-    threads: int | None = _setting(None, "Compute threads. Default: the usable physical cores.")
-    max_model_len: int | None = _setting(
+    quantization: Quantization = setting("none", "Quantize the weights while loading them.")
+    kernels: str | None = setting(None, "CPU kernel set. Default: the fastest that can run here.")
+    threads: int | None = setting(None, "Compute threads. Default: the usable physical cores.")
+    max_model_len: int | None = setting(
         None, "Most tokens in a prompt and its reply. Default: the model's context."
     )
-    max_num_seqs: int = _setting(256, "Most sequences that run at once; the rest wait.")
-    max_num_batched_tokens: int | None = _setting(
+    max_num_seqs: int = setting(256, "Most sequences that run at once; the rest wait.")
+    max_num_batched_tokens: int | None = setting(
         None, "Most tokens computed in one step. Default: 256, or 2048 on a GPU."
     )
-    kv_cache_memory: str | int | None = _setting(
+    kv_cache_memory: str | int | None = setting(
         None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."
     )
-    speculation: Literal["off", "lookup"] = _setting(
+    speculation: Literal["off", "lookup"] = setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
-    step_timeout: float = _setting(
+    step_timeout: float = setting(
         60.0, "Seconds after which a step counts as stuck; more, if the last one was slow."
     )
-    replicas: int | None = _setting(None, "Run this many engines, on Ray Serve.")
-    max_replicas: int | None = _setting(None, "Add replicas under load, up to this many.")
-    requests_per_replica: int = _setting(16, "The load that adding and removing replicas aims at.")
-    scale_down_delay: float = _setting(300.0, "Seconds of low load before a replica is drained.")
-    ray_address: str | None = _setting(
+    replicas: int | None = setting(None, "Run this many engines, on Ray Serve.")
+    max_replicas: int | None = setting(None, "Add replicas under load, up to this many.")
+    requests_per_replica: int = setting(16, "The load that adding and removing replicas aims at.")
+    scale_down_delay: float = setting(300.0, "Seconds of low load before a replica is drained.")
+    ray_address: str | None = setting(
         None, "Ray cluster to join: its head's HOST:PORT, or auto. Default: start a private one."
     )
-    cluster_timeout: float = _setting(
+    cluster_timeout: float = setting(
         30.0, "Seconds for that cluster to answer, and again to have room for the replicas."
     )
-    upstream_model: str | None = _setting(
+    upstream_model: str | None = setting(
         None, "Model to ask a fronted OpenAI-compatible server for. Default: its only one."
     )
-    upstream_api_key: str | None = _setting(
+    upstream_api_key: str | None = setting(
         None,
         "Bearer token for a fronted server. Default: $TOKENMILL_UPSTREAM_API_KEY.",
         is_secret=True,
     )
-    upstream_timeout: float = _setting(300.0, "Seconds that a fronted server may stay silent.")
-    upstream_tensors: str | None = _setting(
+    upstream_timeout: float = setting(300.0, "Seconds that a fronted server may stay silent.")
+    upstream_tensors: str | None = setting(
         None, "A fronted Triton model's own tensor names: text_input=PROMPT,text_output=TEXT."
     )
     upstream_layout: Callable[..., Any] | None = None  # Python only: a `Layout` class
@@ -122,7 +117,7 @@ class ModelConfig:
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], settings: dict[str, Any]) -> Self:
         """Takes None as "not given", paths as strings, and names the nearest key to a typo."""
-        names = [setting.name for setting in fields(cls)]
+        names = [each.name for each in fields(cls)]
         for name in settings.keys() - names:
             raise LoadError(f"There is no setting {name!r}. {suggest(name, names)}")
         given = {
@@ -133,7 +128,7 @@ class ModelConfig:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        _check_choices(self)
+        check_choices(self)
         for name in (
             "threads",
             "tensor_parallel_size",
@@ -159,7 +154,7 @@ class ModelConfig:
         if self.replica_range[0] > self.replica_range[1]:
             raise LoadError("--max-replicas cannot be below --replicas, which is the fewest.")
         for name in ("step_timeout", "upstream_timeout", "scale_down_delay", "cluster_timeout"):
-            _check_seconds(self, name)
+            check_seconds(self, name)
         _check_sampling_defaults(self.override_generation_config or {})
         _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes
 
@@ -182,122 +177,15 @@ class ModelConfig:
 
     @property
     def kv_cache_bytes(self) -> int | None:
-        return _size_bytes(self, "kv_cache_memory")
+        return size_bytes(self, "kv_cache_memory")
 
     @property
     def min_memory_bytes(self) -> int | None:
-        return _size_bytes(self, "min_memory")
+        return size_bytes(self, "min_memory")
 
     @property
     def min_gpu_memory_bytes(self) -> int | None:
-        return _size_bytes(self, "min_gpu_memory")
-
-
-@dataclass(frozen=True, kw_only=True)
-class HostingConfig:
-    """How a server keeps one of its models."""
-
-    alias: tuple[str, ...] = _setting((), "Another name that requests may use. Can be repeated.")
-    keep_loaded: bool = _setting(False, "Load the model at start, and never unload it.")
-    idle_timeout: float | None = _setting(
-        None,
-        "Seconds without a request after which the model is unloaded. "
-        "Default: 900, but never for the first model.",
-    )
-
-    def __post_init__(self) -> None:
-        if self.idle_timeout is not None:
-            _check_seconds(self, "idle_timeout")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ListenerConfig:
-    """The ports and the process of `tokenmill serve`."""
-
-    host: str = _setting("127.0.0.1", "Address to listen on.")
-    port: int = _setting(8000, "Port for HTTP. 0 picks a free one.")
-    grpc_port: int | None = _setting(None, "Also serve Triton's gRPC, on this port.")
-    ssl_certfile: str | None = _setting(None, "Serve TLS with this PEM certificate chain.")
-    ssl_keyfile: str | None = _setting(
-        None, "Its private key, unencrypted. Default: in the certificate's file."
-    )
-    drain_timeout: float = _setting(
-        20.0, "Seconds that running replies get to finish after SIGTERM or Ctrl-C."
-    )
-    client_timeout: float = _setting(
-        60.0, "Seconds after which a client that stalls, sending or reading, is dropped."
-    )
-    log_format: Literal["text", "json"] = _setting("text", "The form of the log's lines.")
-
-    def __post_init__(self) -> None:
-        for name in ("port", "grpc_port"):
-            if not 0 <= (port := getattr(self, name) or 0) <= 65535:
-                raise LoadError(f"{flag(name)} is from 0 to 65535, not {port}.")
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise LoadError("--ssl-keyfile needs --ssl-certfile.")
-        _check_choices(self)
-        for name in ("drain_timeout", "client_timeout"):
-            _check_seconds(self, name)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig:
-    """Each is a flag of `tokenmill serve` and a keyword of `create_app`."""
-
-    api_key: tuple[str, ...] = _setting(
-        (), "A key that clients must send. Can be repeated.", is_secret=True
-    )
-    api_key_file: str | None = _setting(None, "A file of such keys, one on each line.")
-    allowed_origins: tuple[str, ...] = _setting(
-        (), "An origin whose web pages may call the server, or *. Can be repeated."
-    )
-    max_concurrent_requests: int | None = _setting(
-        None, "Answer requests beyond this many with 429. Default: they all queue."
-    )
-    disable_log_requests: bool = _setting(False, "Log no line for each request.")
-    disable_log_stats: bool = _setting(False, "Log no throughput line.")
-    memory_budget: str | int | None = _setting(
-        None,
-        "Most memory for the weights and KV caches of all loaded models, such as 12GiB. "
-        "Default: with several models, 85% of what is free at start.",
-    )
-    swap_timeout: float = _setting(
-        300.0, "Seconds that a model waits for a busy one to give up its memory."
-    )
-    return_tokens_as_token_ids: bool = _setting(
-        False, "Write the tokens in logprobs as token_id:123, unless a request says otherwise."
-    )
-    generate_dialect: Literal["tgi", "ipex"] = _setting(
-        "tgi", "Whose reply a /generate body gets if it could be TGI's or IPEX-LLM's."
-    )
-    vllm_stream_separator: Literal["nul", "newline"] = _setting(
-        "nul", "What ends each piece of a stream from vLLM's old /generate."
-    )
-
-    @property
-    def memory_budget_bytes(self) -> int | None:
-        return _size_bytes(self, "memory_budget")
-
-    def __post_init__(self) -> None:
-        _check_choices(self)
-        _check_seconds(self, "swap_timeout")
-        if (most := self.max_concurrent_requests) is not None and most < 1:
-            raise LoadError(f"--max-concurrent-requests must be at least 1, not {most}.")
-        _ = self.memory_budget_bytes
-
-
-def _check_choices(config: ModelConfig | ListenerConfig | ServerConfig) -> None:
-    for setting in fields(config):
-        value = getattr(config, setting.name)
-        if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-            choices = ", ".join(get_args(setting.type))
-            raise LoadError(f"{flag(setting.name)} must be one of {choices}, not {value!r}.")
-
-
-def _check_seconds(config: object, name: str) -> None:
-    value = getattr(config, name)
-    if not (isinstance(value, int | float) and 0 < value < 1e9):
-        raise LoadError(f"{flag(name)} takes seconds, above 0, not {value!r}.")
+        return size_bytes(self, "min_gpu_memory")
 
 
 def _check_sampling_defaults(values: Mapping[str, Any]) -> None:
@@ -308,25 +196,3 @@ def _check_sampling_defaults(values: Mapping[str, Any]) -> None:
         SamplingParams(**{name.replace("_new", ""): value for name, value in values.items()})
     except InvalidRequestError as error:
         raise LoadError(f"In {origin}, {error}") from None
-
-
-def _size_bytes(config: object, name: str) -> int | None:
-    if (value := getattr(config, name)) is None:
-        return None
-    size = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
-    if not size:
-        raise LoadError(f"{flag(name)} takes a size like 24MiB or 4GB, not {value!r}.")
-    number, prefix, is_binary = size.groups()
-    power = "kmgt".index(prefix) + 1 if prefix else 0
-    return int(float(number) * (1024 if is_binary else 1000) ** power)
-
-
-def suggest(wrong: str, names: Iterable[str]) -> str:
-    """The cure for a name that is not one of `names`."""
-    known = list(names)
-    nearest = difflib.get_close_matches(wrong, known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
-
-
-def flag(setting_name: str) -> str:
-    return "--" + setting_name.replace("_", "-")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tokenmill.core.errors import GenerationError
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Reply
-from tokenmill.core.request import Prompt, Request, SamplingParams, Text, TokenIds
+from tokenmill.core.request import Prompt, Request, Text, TokenIds
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.llm import inputs, outputs
 from tokenmill.llm.inputs import BeamSearchParams, ChatOptions, Params, Prompts
 from tokenmill.llm.outputs import BeamSearchOutput, RequestOutput, ScoreOutput

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any, Self, Unpack
 
 from tokenmill.core.errors import LoadError
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.llm.executor import Runner
 from tokenmill.llm.inputs import (
     BeamSearchParams,

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, Prompt, Request, SamplingParams, Text, TokenIds
+from tokenmill.core.request import Chat, Prompt, Request, Text, TokenIds
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.input.message_dicts import to_messages, to_tool_choice, to_tools
 
 

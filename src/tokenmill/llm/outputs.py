@@ -14,7 +14,8 @@ from tokenmill.core.events import (
     Token,
     fold,
 )
-from tokenmill.core.request import Request, SamplingParams, Text, ToolCall
+from tokenmill.core.request import Request, Text, ToolCall
+from tokenmill.core.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Job, TokenSource
-from tokenmill.core.request import Chat, Infill, Prompt, Request, SamplingParams, Text
+from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.input.constraints import build_constraint
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder

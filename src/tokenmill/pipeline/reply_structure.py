@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, NamedTool, StructuredOutputsParams
+from tokenmill.core.request import Chat, NamedTool
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.reasoning import ReasoningFormat, declines_thinking
 from tokenmill.pipeline.schemas import Schema
 from tokenmill.pipeline.tool_calls.format import ToolFormat

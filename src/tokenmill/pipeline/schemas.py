@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from tokenmill.core.request import MAX_REGEX_CHARACTERS
+from tokenmill.core.sampling_params import MAX_REGEX_CHARACTERS
 
 Schema = dict[str, Any]
 

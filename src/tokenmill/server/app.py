@@ -12,8 +12,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.core.config import ListenerConfig, ServerConfig
 from tokenmill.core.errors import LoadError, TokenmillError
+from tokenmill.core.server_config import ListenerConfig, ServerConfig
 from tokenmill.loader.load import load
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.server.admission import AdmissionMiddleware

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.config import ListenerConfig
 from tokenmill.core.io_loop import io_loop, wait_for
+from tokenmill.core.server_config import ListenerConfig
 from tokenmill.server.api.triton.service import InferenceService
 from tokenmill.server.api.wire import MAX_BODY_BYTES
 from tokenmill.server.app import App

@@ -13,7 +13,7 @@ from typing import Any
 
 import uvicorn
 
-from tokenmill.core.config import ListenerConfig
+from tokenmill.core.server_config import ListenerConfig
 from tokenmill.server.app import App
 from tokenmill.server.connection import Connection
 

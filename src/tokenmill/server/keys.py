@@ -10,8 +10,8 @@ from pathlib import Path
 
 from starlette.exceptions import HTTPException
 
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.server_config import ServerConfig
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import resource
 import socket
 import ssl
 
-from tokenmill.core.config import ListenerConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.server_config import ListenerConfig
 
 _MACOS_OPEN_MAX = 10240  # its hard limit reads as infinite
 _CURES = {

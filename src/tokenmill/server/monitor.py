@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from tokenmill.core.config import ServerConfig
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.pipeline.output.generation import Watch
 from tokenmill.server.api.failures import describe
 from tokenmill.server.api.http import start_watching

@@ -14,8 +14,9 @@ from tokenmill.cluster.launch import wait_for_replicas
 from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.remote import attach
 from tokenmill.cluster.replica import Recipe
-from tokenmill.core.config import ListenerConfig, ModelConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError, LoadError
+from tokenmill.core.server_config import ListenerConfig
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader import load as loader
 from tokenmill.loader.preflight import check_before_loading

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tokenmill.core.config import HostingConfig, ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import (
     LoadError,
     ModelUnavailableError,
@@ -20,6 +20,7 @@ from tokenmill.core.errors import (
     UnknownModelError,
 )
 from tokenmill.core.resources import available_memory_bytes, return_freed_memory
+from tokenmill.core.server_config import HostingConfig, ServerConfig
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.load import Loaded, load
 from tokenmill.pipeline.pipeline import Pipeline

@@ -14,16 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from tokenmill.core.config import (
-    SAMPLING_DEFAULTS,
-    HostingConfig,
-    ListenerConfig,
-    ModelConfig,
-    ServerConfig,
-    flag,
-    suggest,
-)
+from tokenmill.core.config import SAMPLING_DEFAULTS, ModelConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
+from tokenmill.core.settings import flag, suggest
 
 logger = logging.getLogger(__name__)
 

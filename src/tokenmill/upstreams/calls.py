@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Constraint, Job
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.tokenizer import Tokenizer
 from tokenmill.upstreams.layout import Call, Layout
 

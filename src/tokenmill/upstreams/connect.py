@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate_tokenizer
-from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.io_loop import wait_for
+from tokenmill.core.settings import flag
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.upstreams.address import Address

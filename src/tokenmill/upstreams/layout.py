@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.core.jobs import Score
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 
 Message = dict[str, Any]
 

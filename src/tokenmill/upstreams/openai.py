@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenmill.core.errors import LoadError, UpstreamError
 from tokenmill.core.jobs import Score
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.upstreams.address import Address
 from tokenmill.upstreams.http import HttpTransport, NoAnswerError
 from tokenmill.upstreams.layout import (

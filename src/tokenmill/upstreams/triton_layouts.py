@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.upstreams.layout import (
     VLLM_PARAMETERS,
     VLLM_SPELL_ALL,

@@ -8,8 +8,9 @@ from typing import Any
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.folder import missing_extra
-from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.settings import flag
 
 _ENGINE_SETTINGS = (
     *("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens"),

@@ -14,8 +14,9 @@ from tokenmill.cli.batch.output import Output, open_output
 from tokenmill.cli.batch.progress import show_progress
 from tokenmill.cli.batch.rows import Row, answer
 from tokenmill.cli.batch.window import answer_in_order
-from tokenmill.core.config import ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.loader.load import load
 from tokenmill.server.app import App
 from tokenmill.server.registry import ModelRegistry

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.settings import model_command
-from tokenmill.core.config import ModelConfig, flag
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import flag
 
 _PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from tokenmill.core.config import HostingConfig, ListenerConfig, ModelConfig, ServerConfig
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
+from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
 from tokenmill.loader.load import LoadedEngine, load_engine
 from tokenmill.server.launch import launch
 from tokenmill.server.settings import Settings

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import httpx2
 
 from tokenmill.core.errors import GenerationError, LoadError
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.llm.classes import LLM
 
 _TIMEOUT = httpx2.Timeout(900, connect=10)

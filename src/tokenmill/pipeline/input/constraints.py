@@ -2,7 +2,7 @@
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Constraint
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.input.structured import FIELD, answer_grammar
 from tokenmill.pipeline.lark import ANY_TEXT, Lark, either, quote, regex, without
 from tokenmill.pipeline.reader import BLANK

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.jobs import Sampling
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

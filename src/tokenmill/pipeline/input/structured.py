@@ -3,7 +3,7 @@
 import re
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.lark import (
     Lark,
     checked_json_of,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenmill.core.events import Delta, Event, Finished, Started, Token
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 
 
 class SampleSelector:

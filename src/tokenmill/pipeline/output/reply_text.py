@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from tokenmill.core.events import CallPiece
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.output.detokenizer import Detokenizer
 from tokenmill.pipeline.output.reply_parser import Prose, ReplyParser
 from tokenmill.pipeline.output.stop_strings import StopScanner

@@ -12,10 +12,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.core.config import ServerConfig
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
 from tokenmill.core.events import Event
-from tokenmill.core.request import MAX_CHOICES, Request
+from tokenmill.core.request import Request
+from tokenmill.core.sampling_params import MAX_CHOICES
+from tokenmill.core.server_config import ServerConfig
 from tokenmill.pipeline.output.generation import Generation, Watch
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.catalog import Catalog

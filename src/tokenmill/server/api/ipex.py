@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Delta, Event, Finished, FinishReason, fold
-from tokenmill.core.request import Request, SamplingParams, Text
+from tokenmill.core.request import Request, Text
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import Failure, renaming
 from tokenmill.server.api.http import (

@@ -10,7 +10,7 @@ from starlette.requests import Request as HttpRequest
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Candidate
-from tokenmill.core.request import MAX_CHOICES
+from tokenmill.core.sampling_params import MAX_CHOICES
 from tokenmill.server.api.json_size import check_json_size
 
 MAX_BODY_BYTES = 32 * 2**20

@@ -5,15 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import (
-    Chat,
-    NamedTool,
-    Request,
-    SamplingParams,
-    StructuredOutputsParams,
-    Tool,
-    ToolChoice,
-)
+from tokenmill.core.request import Chat, NamedTool, Request, Tool, ToolChoice
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.server.api.anthropic.messages import TextBlock, Turn, to_messages
 from tokenmill.server.api.wire import Unsupported, WireList, WireModel
 

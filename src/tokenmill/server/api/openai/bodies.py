@@ -8,7 +8,8 @@ from starlette.requests import Request as HttpRequest
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Started, Token
-from tokenmill.core.request import Request, SamplingParams
+from tokenmill.core.request import Request
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.output.generation import Generation
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.failures import renaming

@@ -8,7 +8,8 @@ from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Delta, Event, Finished, Reply, Started, Token
-from tokenmill.core.request import MAX_LISTED_IDS, Infill, Prompt, Request, Text, TokenIds
+from tokenmill.core.request import Infill, Prompt, Request, Text, TokenIds
+from tokenmill.core.sampling_params import MAX_LISTED_IDS
 from tokenmill.server.api.http import find_model
 from tokenmill.server.api.openai.bodies import ChoicesBody
 from tokenmill.server.api.openai.logprobs import LogprobWriter

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import StructuredOutputsParams
+from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.server.api.wire import WireList, WireModel
 
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.server.api.openai.constraints import ConstraintFields
 from tokenmill.server.api.openai.unsupported import refuse_unsupported
 from tokenmill.server.api.wire import WireDict, WireList

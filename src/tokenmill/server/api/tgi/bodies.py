@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Request, SamplingParams, StructuredOutputsParams, Text
+from tokenmill.core.request import Request, Text
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.server.api.wire import Json, Unsupported, WireList, WireModel, check_repeats
 
 SENT_AS = {

@@ -7,7 +7,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import MAX_CHOICES, MAX_STOP_STRINGS, Text
+from tokenmill.core.request import Text
+from tokenmill.core.sampling_params import MAX_CHOICES, MAX_STOP_STRINGS
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.output.generation import Generation
 from tokenmill.pipeline.pipeline import Pipeline

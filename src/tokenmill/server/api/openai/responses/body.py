@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Message, Request, SamplingParams
+from tokenmill.core.request import Message, Request
+from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.server.api.openai.bodies import GenerationBody
 from tokenmill.server.api.openai.constraints import ResponseFormat
 from tokenmill.server.api.openai.messages import ChatOptions, ReasoningEffort

@@ -1,0 +1,100 @@
+"""The settings of a server, and of how it keeps each model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.core.errors import LoadError
+from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostingConfig:
+    """How a server keeps one of its models."""
+
+    alias: tuple[str, ...] = setting((), "Another name that requests may use. Can be repeated.")
+    keep_loaded: bool = setting(False, "Load the model at start, and never unload it.")
+    idle_timeout: float | None = setting(
+        None,
+        "Seconds without a request after which the model is unloaded. "
+        "Default: 900, but never for the first model.",
+    )
+
+    def __post_init__(self) -> None:
+        if self.idle_timeout is not None:
+            check_seconds(self, "idle_timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenerConfig:
+    """The ports and the process of `tokenmill serve`."""
+
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8000, "Port for HTTP. 0 picks a free one.")
+    grpc_port: int | None = setting(None, "Also serve Triton's gRPC, on this port.")
+    ssl_certfile: str | None = setting(None, "Serve TLS with this PEM certificate chain.")
+    ssl_keyfile: str | None = setting(
+        None, "Its private key, unencrypted. Default: in the certificate's file."
+    )
+    drain_timeout: float = setting(
+        20.0, "Seconds that running replies get to finish after SIGTERM or Ctrl-C."
+    )
+    client_timeout: float = setting(
+        60.0, "Seconds after which a client that stalls, sending or reading, is dropped."
+    )
+    log_format: Literal["text", "json"] = setting("text", "The form of the log's lines.")
+
+    def __post_init__(self) -> None:
+        for name in ("port", "grpc_port"):
+            if not 0 <= (port := getattr(self, name) or 0) <= 65535:
+                raise LoadError(f"{flag(name)} is from 0 to 65535, not {port}.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise LoadError("--ssl-keyfile needs --ssl-certfile.")
+        check_choices(self)
+        for name in ("drain_timeout", "client_timeout"):
+            check_seconds(self, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    """Each is a flag of `tokenmill serve` and a keyword of `create_app`."""
+
+    api_key: tuple[str, ...] = setting(
+        (), "A key that clients must send. Can be repeated.", is_secret=True
+    )
+    api_key_file: str | None = setting(None, "A file of such keys, one on each line.")
+    allowed_origins: tuple[str, ...] = setting(
+        (), "An origin whose web pages may call the server, or *. Can be repeated."
+    )
+    max_concurrent_requests: int | None = setting(
+        None, "Answer requests beyond this many with 429. Default: they all queue."
+    )
+    disable_log_requests: bool = setting(False, "Log no line for each request.")
+    disable_log_stats: bool = setting(False, "Log no throughput line.")
+    memory_budget: str | int | None = setting(
+        None,
+        "Most memory for the weights and KV caches of all loaded models, such as 12GiB. "
+        "Default: with several models, 85% of what is free at start.",
+    )
+    swap_timeout: float = setting(
+        300.0, "Seconds that a model waits for a busy one to give up its memory."
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "Write the tokens in logprobs as token_id:123, unless a request says otherwise."
+    )
+    generate_dialect: Literal["tgi", "ipex"] = setting(
+        "tgi", "Whose reply a /generate body gets if it could be TGI's or IPEX-LLM's."
+    )
+    vllm_stream_separator: Literal["nul", "newline"] = setting(
+        "nul", "What ends each piece of a stream from vLLM's old /generate."
+    )
+
+    @property
+    def memory_budget_bytes(self) -> int | None:
+        return size_bytes(self, "memory_budget")
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_seconds(self, "swap_timeout")
+        if (most := self.max_concurrent_requests) is not None and most < 1:
+            raise LoadError(f"--max-concurrent-requests must be at least 1, not {most}.")
+        _ = self.memory_budget_bytes
