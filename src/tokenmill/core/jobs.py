@@ -75,6 +75,11 @@ class Job:
     constraint: Constraint | None = None
     beams: BeamSearch | None = None
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
+    # The engine serves a lower priority sooner. Within one priority, it shares its work evenly
+    # among clients, and a client's share among its requests.
+    priority: int = 0
+    client_id: str = ""  # stands for the API key, and is never the key itself
+    request_id: str = ""  # equal for the jobs of one request; empty means a request of its own
 
 
 class Score(NamedTuple):
