@@ -1,27 +1,35 @@
-"""The contract between the engine and a backend."""
+"""The contract between the engine and a backend.
 
-from collections.abc import Callable, Mapping
+Each running sequence has a slot, numbered from 0 to below `max_num_seqs`. A backend keeps a slot's
+page tables, logit bias and penalty counts from step to step, and a step sends only their changes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, get_type_hints, runtime_checkable
+from typing import NamedTuple, Protocol, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
-# [pick, ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 allows token i.
+# [sample, ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 allows token i.
 Masks = NDArray[np.uint32]
 
 
 class SampleRow(NamedTuple):
-    """One token to choose or to score, from the logits of one row."""
+    """One token to choose or to score, from the logits of one row.
+
+    The mask applies first, then the slot's bias, then the bans, then the penalties.
+    """
 
     # The noise is a function of these three.
     seed: int = 0
     choice: int = 0
-    position: int = 0  # of the token being picked
+    position: int = 0  # of the token being sampled
 
     row: int = 0
+    slot: int = 0  # whose bias and counts apply, unless the token is given
     is_given: bool = False  # score `given_id` instead of sampling
     given_id: int = 0
     wants_logprobs: bool = False
@@ -34,13 +42,13 @@ class SampleRow(NamedTuple):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    # Into `Step.history_ids`: the prompt, then the output so far. Empty without penalties.
-    history_start: int = 0
-    output_start: int = 0
-    history_end: int = 0
-    # Into `Step.bias_ids` and `Step.bias_values`.
-    bias_start: int = 0
-    bias_end: int = 0
+    # Into `SamplingBatch.listed_ids`: drafts, which this row's penalties count as generated.
+    # Empty without penalties.
+    drafts_start: int = 0
+    drafts_end: int = 0
+    # Into the same: ids whose logits get minus infinity added. An id may be listed twice.
+    banned_start: int = 0
+    banned_end: int = 0
     is_masked: bool = False
 
 
@@ -54,75 +62,79 @@ SAMPLE_ROW = np.dtype(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ForwardBatch:
     """Consecutive tokens of several sequences, one row each."""
 
-    token_ids: Ints  # [row]
+    token_ids: Ints  # [row]; if `can_overlap`, ~i stands for the token of the latest sample i
     row_starts: Ints  # [sequence + 1]
     first_positions: Ints  # [sequence]
-    page_starts: Ints  # [sequence + 1], into `page_ids`
-    page_ids: Ints
-    page_copies: Ints  # pairs of source and target, copied in order before anything else
+    slots: Ints  # [sequence]
+    # [write, 4]: slot, cache group, index, page. They go into the page tables, which are
+    # [slot, group, ceil(context / page_tokens)] and start as zeros. No entry is written twice in
+    # one batch. An entry before the window or past the last row names some page, with any content.
+    page_writes: Ints
+    page_copies: Ints  # [copy, 2]: source and target page, copied in order before the pass
+    slot_copies: Ints  # [copy, 2]: the same for state that is kept by slot, and not in pages
 
 
-@dataclass(frozen=True)
+class SlotReset(NamedTuple):
+    """A new sequence samples in this slot. Its bias and its counts are replaced."""
+
+    slot: int
+    bias_ids: Ints  # distinct
+    bias_values: Floats  # may be minus infinity
+    prompt_ids: Ints  # seen, but generated 0 times; with repeats; empty without penalties
+
+
+@dataclass(slots=True)
 class SamplingBatch:
-    picks: NDArray[np.void]  # of SAMPLE_ROW
-    history_ids: Ints
-    bias_ids: Ints
-    bias_values: Floats
+    resets: Sequence[SlotReset]  # applied first; at most one for a slot
+    generated: Ints  # [token, 2]: slot and id, each counted once more; a pair may repeat
+    rows: NDArray[np.void]  # [sample] of SAMPLE_ROW, ordered by `row`; may be empty
+    listed_ids: Ints
 
 
-@dataclass(frozen=True)
-class Step(SamplingBatch, ForwardBatch):
-    """A forward pass, and the picks to make from it."""
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepOutput:
-    """One row per pick. Logprobs come from the raw logits, before bias, penalties and masks."""
+    """One row per sample. Logprobs come from the raw logits, before bias, penalties and masks."""
 
     token_ids: Ints
     logprobs: Floats  # NaN if the logits were not numbers or no token was allowed
     ranks: Ints
-    top_ids: Ints  # [pick, the largest num_top]
+    top_ids: Ints  # [sample, the largest num_top]
     top_logprobs: Floats
-    # By sequence: why the backend could not compute it. Its picks' rows mean nothing.
+    # By sequence: why the backend could not compute it. Its samples mean nothing.
     failures: Mapping[int, str] = field(default_factory=dict)
 
 
-class LaunchedStep(Protocol):
-    def result(self, masks: Masks | None = None) -> StepOutput:
-        """Samples, under `masks` for the picks that are masked, and waits for the output."""
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """What is known once the weights are loaded. With several GPUs, a page is one GPU's part."""
+
+    page_tokens: int
+    page_bytes: int
+    free_bytes: int  # that the KV cache could take
+    allowed_bytes: int | None = None  # of those, under --gpu-memory-utilization
+    can_overlap: bool = False  # it works through a queue by itself, ahead of the engine
 
 
 class Backend(Protocol):
-    @property
-    def page_tokens(self) -> int: ...
+    """A step is `forward`, `sample`, `read`. If `can_overlap`, the next `forward` may come early.
+
+    A backend may put off all the work until `read`.
+    """
 
     @property
-    def num_pages(self) -> int: ...
+    def info(self) -> BackendInfo: ...
 
-    def launch(self, step: Step) -> LaunchedStep:
-        """Starts the forward pass, where that frees the caller to do other work."""
+    def allocate_cache(self, num_pages: int) -> None:
+        """Called once, before any step. Any page can serve any cache group."""
 
+    def forward(self, batch: ForwardBatch) -> None: ...
 
-@runtime_checkable
-class QueuedBackend(Protocol):
-    """A device that works through a queue by itself, and so can run ahead of the engine."""
-
-    @property
-    def page_tokens(self) -> int: ...
-
-    @property
-    def num_pages(self) -> int: ...
-
-    def forward(self, rows: ForwardBatch) -> None:
-        """Queues a pass. A token id of ~i stands for the token of the latest `sample`'s pick i."""
-
-    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
-        """Queues picks from the latest pass."""
+    def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
+        """From the latest pass. Only the masks of rows that are `is_masked` mean anything."""
 
     def read(self) -> StepOutput:
         """Waits for the latest `sample`, and not for a pass that was queued after it."""
@@ -130,4 +142,5 @@ class QueuedBackend(Protocol):
     def on_failure(self, report: Callable[[str], None]) -> None:
         """`report` is told, on any thread, if the device is lost between calls."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads, whoever still refers to the backend."""
