@@ -15,6 +15,7 @@ Quantization = Literal["none", "int8", "int4"]
 # vLLM's other spellings.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_THREADS = 1024
+DEFAULT_MAX_SEQUENCES = 256
 SAMPLING_DEFAULTS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens",
 )  # fmt: skip
@@ -166,6 +167,10 @@ class ModelConfig:
     def replica_range(self) -> tuple[int, int]:
         """The fewest and the most."""
         return self.replicas or 1, self.max_replicas or self.replicas or 1
+
+    @property
+    def max_sequences(self) -> int:
+        return self.max_num_seqs or DEFAULT_MAX_SEQUENCES
 
     @property
     def max_step_tokens(self) -> int:

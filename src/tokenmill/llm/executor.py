@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.core.config import ModelConfig
+from tokenmill.core.config import DEFAULT_MAX_SEQUENCES, ModelConfig
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.events import Event, fold
 from tokenmill.core.request import Request
@@ -38,7 +38,7 @@ class Runner:
         else:
             self.model = load_objects(model, settings.pop("tokenizer", None), settings).model
         # Enough to keep the engine full. The rest of a long batch waits here, where it is small.
-        self._max_running = 2 * settings.get("max_num_seqs", ModelConfig.max_num_seqs)
+        self._max_running = 2 * (settings.get("max_num_seqs") or DEFAULT_MAX_SEQUENCES)
         self.calls = Calls(self.model.prompts)
         self.close = weakref.finalize(self, self.model.close)
 

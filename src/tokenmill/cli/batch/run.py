@@ -56,7 +56,7 @@ def _answer_all(
             return row
 
         # Twice the engine's seats, so that a tokenized request waits for each one that comes free.
-        rows = answer_in_order(lines, answer_and_count, 2 * config.max_num_seqs)
+        rows = answer_in_order(lines, answer_and_count, 2 * config.max_sequences)
         async with app, contextlib.aclosing(rows):
             async for row in rows:
                 output.write(row)
