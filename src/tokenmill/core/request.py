@@ -4,14 +4,16 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 
-MAX_TOOLS = 256
+MAX_TOOLS = 1024
+MAX_TOOL_NAME_CHARACTERS = 256
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME_CHARACTER = r"[-\w.:/]"
+CUSTOM_TOOL_PARAMETER = "input"
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,45 @@ class Infill:
 
 
 @dataclass(frozen=True)
+class ToolGrammar:
+    """What the input of a custom tool must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema; None takes no arguments
+    # Whether a keyword that cannot be enforced refuses the request. If not, the rest is enforced.
+    strict: bool = False
+    grammar: ToolGrammar | None = None  # of a custom tool
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,128}}", self.name):
+        if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,{MAX_TOOL_NAME_CHARACTERS}}}", self.name):
             raise InvalidRequestError(
-                f"A tool cannot be named {reprlib.repr(self.name)}. Use 1 to 128 letters, digits "
-                "and any of _-.:/",
+                f"A tool cannot be named {reprlib.repr(self.name)}. Use 1 to "
+                f"{MAX_TOOL_NAME_CHARACTERS} letters, digits and any of _-.:/",
                 "tools",
             )
+
+    @classmethod
+    def custom(
+        cls, name: str, description: str | None = None, grammar: ToolGrammar | None = None
+    ) -> Self:
+        """A tool that takes free text. The model sees a function with one string parameter."""
+        text = {"type": "string"}
+        if grammar:
+            text["description"] = f"Must match this {grammar.syntax} grammar:\n{grammar.definition}"
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_TOOL_PARAMETER: text},
+            "required": [CUSTOM_TOOL_PARAMETER],
+            "additionalProperties": False,
+        }
+        return cls(name, description, parameters, grammar=grammar)
 
 
 @dataclass(frozen=True)
@@ -94,11 +123,13 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
+    # The names that may be called; None allows all. The prompt lists every tool all the same.
+    allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: bool = True
     # None leaves these to the template.
     thinking: bool | None = None
     reasoning_effort: str | None = None
-    thinking_budget_tokens: int | None = None  # 2 or more; after that many, thinking is closed
+    thinking_budget_tokens: int | None = None  # 0 or more; after that many, thinking is closed
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}
@@ -106,12 +137,23 @@ class Chat:
             raise InvalidRequestError(
                 f"tools takes up to {MAX_TOOLS} tools, each with a name of its own.", "tools"
             )
+        if self.allowed_tools is not None:
+            if unknown := set(self.allowed_tools) - names:
+                raise InvalidRequestError(
+                    f"allowed_tools names {reprlib.repr(min(unknown))}, which is not in tools.",
+                    "tool_choice",
+                )
+            names = set(self.allowed_tools)
         if self.tool_choice == "required" and not names:
             raise InvalidRequestError("tool_choice needs at least one of tools.", "tool_choice")
         if isinstance(self.tool_choice, NamedTool) and self.tool_choice.name not in names:
             raise InvalidRequestError(
                 f"tool_choice names {reprlib.repr(self.tool_choice.name)}, which is not in tools.",
                 "tool_choice",
+            )
+        if (self.thinking_budget_tokens or 0) < 0:
+            raise InvalidRequestError(
+                "thinking_token_budget must be 0 or more.", "thinking_token_budget"
             )
 
     @property
@@ -127,6 +169,7 @@ class Request:
     prompt: Prompt
     params: SamplingParams
     echo: bool = False  # report the prompt's text and tokens before the reply
+    priority: int = 0  # as in vLLM, a lower value is scheduled earlier
 
     def __post_init__(self) -> None:
         if self.echo and isinstance(self.prompt, Infill):
