@@ -41,7 +41,7 @@ class Engine:
         # Orders each submission before or after the stop, so that none is left unanswered.
         self._stop_lock = threading.RLock()
         self._stop_message: str | None = None
-        limits = config.max_num_seqs, config.max_step_tokens, config.step_timeout
+        limits = config.max_sequences, config.max_step_tokens, config.step_timeout
         self._core: EngineCore | OverlappedCore
         if isinstance(backend, QueuedBackend):
             self._core = OverlappedCore(backend, *limits)

@@ -76,8 +76,7 @@ def _serve(config: ModelConfig, checkpoint: Checkpoint, model: Any) -> Pipeline:
     context = choose_context(config, model)
     vocab_size = model.config.get_text_config().vocab_size
     text = PipelineBuilder.load(config, checkpoint, vocab_size)
-    is_default = config.max_num_seqs == ModelConfig.max_num_seqs
-    max_sequences = _DEFAULT_MAX_SEQUENCES if is_default else config.max_num_seqs
+    max_sequences = config.max_num_seqs or _DEFAULT_MAX_SEQUENCES
     if config.threads:
         torch.set_num_threads(config.threads)
     backend = TransformersBackend(model.eval(), context, max_sequences)
