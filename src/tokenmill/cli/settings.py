@@ -28,22 +28,24 @@ _FLAG_TYPES: dict[object, object] = {
 
 
 def model_command(
-    *other_groups: Any, only_given: bool = False, **defaults: Any
+    *other_groups: Any, only_given: bool = False, **own_defaults: Any
 ) -> Callable[[_Command], _Command]:
     """The command takes the flags as `**settings`: those of `ModelConfig` and `other_groups`.
 
     Those that were not given come from the environment, then `defaults`, then the fields' own;
     or with `only_given`, are left out.
     """
-    fields = {
-        field: group
-        for group in (*other_groups, ModelConfig)
-        for field in dataclasses.fields(group)
-        if field.metadata
-    }
-    defaults = {field.name: field.default for field in fields} | defaults
 
     def decorate(command: _Command) -> _Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        fields = {
+            field: group
+            for group in (*other_groups, ModelConfig)
+            for field in dataclasses.fields(group)
+            if field.metadata and field.name not in (parameter.name for parameter in own)
+        }
+        defaults = {field.name: field.default for field in fields} | own_defaults
+
         @functools.wraps(command)
         def run(context: typer.Context, **arguments: Any) -> None:
             values = {name: arguments.pop(name) for name in defaults}
@@ -54,7 +56,6 @@ def model_command(
                     settings = {name: found[name] for name in defaults}
                 command(**arguments, **settings)
 
-        *own, _ = inspect.signature(command).parameters.values()
         added = [_to_parameter(f, defaults[f.name], group) for f, group in fields.items()]
         context = inspect.Parameter("context", _KEYWORD, annotation=typer.Context)
         parameters = [*own, context, *added]

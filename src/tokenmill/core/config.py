@@ -28,21 +28,37 @@ class ModelConfig:
     require_revision: bool = setting(
         False, "Refuse a hub model unless --revision is a whole commit hash."
     )
+    hf_token: str | None = setting(None, "Token for the hub. Default: $HF_TOKEN.", is_secret=True)
     download_dir: str | None = setting(None, "Hub cache folder. Default: Hugging Face's own.")
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto", "'dummy' makes random weights from config.json alone, for benchmarks."
+    )
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, "Keys that replace those of config.json, as JSON."
     )
     served_model_name: str | None = setting(None, "Name in the API. Default: MODEL as typed.")
     chat_template: str | None = setting(
         None, "Jinja chat template, as a file or as text. Default: the checkpoint's."
     )
+    default_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, "Variables for the chat template, as JSON. A request's own take precedence."
+    )
+    chat_template_content_format: Literal["auto", "string", "openai"] = setting(
+        "auto", "Whether the template gets a message as one string or as a list of parts."
+    )
     allow_control_tokens: bool = setting(
         False, "Let a control token that is spelled inside a message act as that token."
+    )
+    generation_config: str = setting(
+        "auto", "Sampling defaults: the checkpoint's, 'vllm' for neutral ones, or a folder's."
     )
     override_generation_config: Mapping[str, Any] | None = setting(
         None,
         "Sampling defaults, as JSON: temperature, top_p, top_k, min_p, repetition_penalty and "
         "max_new_tokens. Default: the checkpoint's.",
+    )
+    seed: int | None = setting(
+        None, "Seeds the requests that bring no seed, in order of arrival. Default: random."
     )
     truncate: bool = setting(
         False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
@@ -54,6 +70,7 @@ class ModelConfig:
     tokenizer: str | None = setting(
         None, "Hub id or folder of the tokenizer and chat template. Default: the model's."
     )
+    tokenizer_revision: str | None = setting(None, "Hub branch, tag or commit of the tokenizer.")
     trust_remote_code: bool = setting(
         False, "Let transformers run a checkpoint's own code, for a family that we lack."
     )
@@ -84,6 +101,9 @@ class ModelConfig:
     )
     kv_cache_memory: str | int | None = setting(
         None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."
+    )
+    enable_prefix_caching: bool = setting(
+        True, "Reuse the KV cache of earlier requests. The output is the same."
     )
     speculation: Literal["off", "lookup"] = setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
@@ -143,6 +163,11 @@ class ModelConfig:
             value = getattr(self, name)
             if value is not None and not (type(value) is int and value > 0):
                 raise LoadError(f"{flag(name)} must be a positive whole number, not {value!r}.")
+        if self.seed is not None and type(self.seed) is not int:
+            raise LoadError(f"--seed must be a whole number, not {self.seed!r}.")
+        for name in ("hf_overrides", "default_chat_template_kwargs", "override_generation_config"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise LoadError(f"{flag(name)} takes a JSON object, or a dict in Python.")
         if (self.threads or 0) > _MAX_THREADS:
             raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
         share = self.gpu_memory_utilization
