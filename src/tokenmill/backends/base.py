@@ -11,6 +11,12 @@ from typing import NamedTuple, Protocol, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.cache_layout import CacheLayout
+from tokenmill.backends.formats import FormatPlan
+from tokenmill.checkpoints.tensors import Tensors
+from tokenmill.core.config import ModelConfig
+from tokenmill.models.graph import Model
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # [sample, ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 allows token i.
@@ -106,6 +112,18 @@ class StepOutput:
     top_logprobs: Floats
     # By sequence: why the backend could not compute it. Its samples mean nothing.
     failures: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendConfig:
+    """What a backend is constructed from. It can be sent to a worker."""
+
+    model: Model
+    formats: FormatPlan
+    cache: CacheLayout
+    open_tensors: Callable[[], Tensors]
+    settings: ModelConfig
+    context: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,34 +1,37 @@
-"""Divides a model's cached layers into groups, so that one pool of equal pages serves them all."""
+"""Divides a model's caches into groups, so that one pool of equal pages serves them all."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Self
 
-_MAX_PADDING = 1 / 8  # of a group's page that may stay empty, on average
+from tokenmill.models.cache import CacheSpec, KvCache
+
+_MAX_PADDING = 1 / 8  # of the layers of one spec, to fill its last group
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A page holds a few tokens' keys and values for the layers of one group.
+    """A page holds a few tokens' keys and values for the layers of one group, which are alike.
 
     A sequence has a page table for each group, and frees the pages that leave a group's window.
     """
 
-    windows: tuple[int | None, ...] = ()  # by group; None if its layers see every token
-    places: tuple[tuple[int, int], ...] = ()  # by layer: its group, and its index within a page
+    windows: tuple[int | None, ...]  # by group; None if its layers see the whole context
+    places: Mapping[KvCache, tuple[int, int]]  # its group, and its index within a page
 
     @property
     def layers_per_page(self) -> int:
-        return 1 + max(index for _, index in self.places)
+        return 1 + max(index for _, index in self.places.values())
 
     @classmethod
-    def plan(cls, layer_windows: Sequence[int | None], context: int) -> Self:
+    def plan(cls, caches: Iterable[KvCache], context: int) -> Self:
         """Makes as few groups as it can: each is more work for the engine."""
-        layers_by_window: dict[int | None, list[int]] = {}
-        for layer, window in enumerate(layer_windows):
-            is_sliding = window and window < context
-            layers_by_window.setdefault(window if is_sliding else None, []).append(layer)
-        counts = [len(layers) for layers in layers_by_window.values()]
+        alike: dict[CacheSpec, list[KvCache]] = {}
+        for cache in caches:
+            is_sliding = (cache.spec.window or context) < context
+            spec = cache.spec if is_sliding else replace(cache.spec, window=None)
+            alike.setdefault(spec, []).append(cache)
+        counts = [len(own) for own in alike.values()]
         size = next(
             size
             for size in range(min(counts), 0, -1)
@@ -36,8 +39,9 @@ class CacheLayout:
         )
         windows: list[int | None] = []
         places = {}
-        for window, layers in layers_by_window.items():
-            for rank, layer in enumerate(layers):
-                places[layer] = len(windows) + rank // size, rank % size
-            windows += [window] * -(-len(layers) // size)
-        return cls(tuple(windows), tuple(places[layer] for layer in sorted(places)))
+        for spec, own in alike.items():
+            for first in range(0, len(own), size):
+                group = own[first : first + size]
+                places |= {cache: (len(windows), index) for index, cache in enumerate(group)}
+                windows.append(spec.window)
+        return cls(tuple(windows), places)
