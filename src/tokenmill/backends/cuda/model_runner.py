@@ -82,10 +82,10 @@ class ModelRunner:
         self._page_shape = 2, attention.num_kv_heads, PAGE_TOKENS, attention.head_size
         tile_tokens = TILE_QUERIES // (attention.num_heads // attention.num_kv_heads)
         buckets = buckets_up_to(
-            min(config.max_step_tokens, config.max_num_seqs * blueprint.context)
+            min(config.max_step_tokens, config.max_sequences * blueprint.context)
         )
         self._layouts = {
-            size: InputBuffers(size, config.max_num_seqs, blueprint.context, tile_tokens)
+            size: InputBuffers(size, config.max_sequences, blueprint.context, tile_tokens)
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
         }
         self._graphs: dict[int, Callable[[], None]] = {}
