@@ -20,11 +20,11 @@ from tokenmill.core.resources import usable_cores
 Tensor = NDArray[Any]
 Shape = tuple[int, ...]
 
-# numpy has no bfloat16, so such a tensor is an array of its bits.
+# numpy has no bfloat16, so such a tensor holds its bits, in a field that names the type.
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(np.uint16),
+    "bfloat16": np.dtype([("bfloat16", np.uint16)]),
 }
 _ROWS_PER_TASK = 256
 
@@ -35,17 +35,13 @@ def block_dtype(name: str, num_bytes: int) -> np.dtype[Any]:
 
 
 def dtype_name_of(tensor: Tensor) -> str:
-    if tensor.dtype.names:
-        return str(tensor.dtype.names[0])
-    return "bfloat16" if tensor.dtype == np.uint16 else str(tensor.dtype.name)
+    return str(tensor.dtype.names[0] if tensor.dtype.names else tensor.dtype.name)
 
 
 def to_float32(tensor: Tensor) -> Tensor:
-    if tensor.dtype.names:
-        return _dequantize(tensor)
-    if tensor.dtype == np.uint16:
-        return (tensor.astype(np.uint32) << 16).view(np.float32)
-    return tensor.astype(np.float32)
+    if dtype_name_of(tensor) == "bfloat16":
+        return (tensor["bfloat16"].astype(np.uint32) << 16).view(np.float32)
+    return _dequantize(tensor) if tensor.dtype.names else tensor.astype(np.float32)
 
 
 def _dequantize(blocks: Tensor) -> Tensor:
@@ -95,7 +91,9 @@ class Entry:
 class StoredTensors:
     def __init__(self, origin: Path, entries: Mapping[str, Entry], optional_prefix: str) -> None:
         self._origin = origin
-        self._entries = {name.removeprefix(optional_prefix): e for name, e in entries.items()}
+        for part in optional_prefix.split(".")[:-1]:
+            entries = {name.removeprefix(f"{part}."): entry for name, entry in entries.items()}
+        self._entries = entries
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries

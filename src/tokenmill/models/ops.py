@@ -1,61 +1,180 @@
-"""The operations that a backend provides for the decoder."""
+"""The operations that layers are made of. Each op stands for the value that it computes.
 
-from typing import Protocol, TypeVar
+A value is [rows, width], with one row for each token of a step. No op may let a row's result depend
+on how many rows there are, or on their order. backends/reference/ops.py computes each in numpy.
+"""
 
-from tokenmill.models.spec import Activation, Attention, Rope
-from tokenmill.models.weights import Experts, Matrix, Norm
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, dataclass_transform
 
-# A backend's handle on a [rows, width] activation, with one row per token of the step.
-Rows = TypeVar("Rows")
+from tokenmill.models.cache import CacheSpec, KvCache
+from tokenmill.models.rope import Rope
+from tokenmill.models.weights import Matrix, Norm, Vector
+
+Activation = Literal["none", "silu", "gelu_tanh", "relu"]
+
+# By their names in config.json.
+ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
 
 
-class Ops(Protocol[Rows]):
-    """No op may let one row's result depend on how many rows there are, or on their order."""
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """A score is scaled, then capped, then sloped."""
 
-    def embed_tokens(self, table: Matrix) -> Rows: ...
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # a query sees this many keys, ending with its own
+    soft_cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    alibi_slopes: tuple[float, ...] = ()  # per head: taken off a score for each token back
+    # The nth token's queries are multiplied by log(n) / log(start), where that is above 1.
+    log_scaling_start: int | None = None
 
-    def add_positions(self, rows: Rows, table: Matrix, offset: int) -> Rows:
-        """Adds the table's row at each token's position plus `offset`."""
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(self.num_kv_heads, self.head_size, self.window)
 
-    def rope_angles(self, rope: Rope) -> Rows:
-        """The cosines, then the sines, of each token's position times the frequencies."""
 
-    def scale(self, rows: Rows, factor: float, residual: Rows | None = None) -> Rows:
-        """rows * factor + residual."""
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    """How a token chooses experts by the router's logits. Ties go to the lower id."""
 
-    def norm(self, rows: Rows, norm: Norm) -> Rows: ...
+    num_experts: int
+    num_chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    is_normalized: bool  # the chosen experts' scores are brought to a sum of 1
+    scale: float = 1  # and then multiplied by this
+    # Only experts of the best groups can be chosen. A group's best two speak for it.
+    num_groups: int = 1
+    num_chosen_groups: int = 1
 
-    def matmul(
-        self,
-        rows: Rows,
-        matrix: Matrix,
-        activation: Activation = "none",
-        residual: Rows | None = None,
-    ) -> Rows:
-        """activation(rows @ matrix.T + bias) + residual. A gated matrix activates its gates."""
 
-    def attention(
-        self,
-        qkv: Rows,
-        angles: Rows | None,
-        attention: Attention,
-        head_norms: tuple[Norm, Norm] | None,
-    ) -> Rows:
-        """Normalizes and rotates queries and keys, caches keys and values, and attends causally.
+@dataclass(frozen=True)
+class Experts:
+    routing: RouterConfig
+    selection_bias: Vector | None  # added to the scores, only for choosing
+    inputs: tuple[Matrix, ...]  # each expert's first matrix
+    outputs: tuple[Matrix, ...]
+    activation: Activation
 
-        Consumes `qkv`. Each call in a pass has its own layer of the cache.
-        """
 
-    def mix_experts(
-        self, rows: Rows, logits: Rows, experts: Experts, activation: Activation, residual: Rows
-    ) -> Rows:
-        """Adds to `residual` each row's chosen experts, weighted, in the order of their choice.
+@dataclass_transform(eq_default=False, frozen_default=True)
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """A backend computes `MixExperts` in its method `mix_experts`, which takes the op's fields."""
 
-        `logits` are the router's.
-        """
+    name: ClassVar[str]
+    order: int = field(default_factory=itertools.count().__next__, init=False)  # of creation
 
-    def picked_rows(self, rows: Rows) -> Rows:
-        """One row for each of the step's picks."""
+    def __init_subclass__(cls) -> None:
+        cls.name = re.sub("(?<=.)([A-Z])", r"_\1", cls.__name__).lower()
+        dataclass(frozen=True, eq=False, repr=False)(cls)
 
-    def sample(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
-        """Computes the picked rows' logits and makes the picks. Ends the pass."""
+    @property
+    def arguments(self) -> list[Any]:
+        return [getattr(self, own.name) for own in fields(self) if own.init]
+
+    @property
+    def inputs(self) -> list["Op"]:
+        return [value for value in vars(self).values() if isinstance(value, Op)]
+
+    def with_inputs(self, change: Callable[["Op"], "Op"]) -> "Op":
+        return type(self)(*(change(a) if isinstance(a, Op) else a for a in self.arguments))
+
+
+class Input(Op):
+    """One whole number for each row, which the step supplies."""
+
+    key: Literal["token_ids", "positions"]
+
+
+class Embed(Op):
+    """table[ids + offset] + residual."""
+
+    ids: Input
+    table: Matrix
+    offset: int = 0
+    residual: Op | None = None
+
+
+class Scale(Op):
+    """rows * factor + residual."""
+
+    rows: Op
+    factor: float
+    residual: Op | None = None
+
+
+class Normalize(Op):
+    """Normalizes each `norm.width` columns: a whole row, or each of its heads."""
+
+    rows: Op
+    norm: Norm
+
+
+class Matmul(Op):
+    """activation(rows @ matrix.T + bias) + residual. A gated matrix activates its gates."""
+
+    rows: Op
+    matrix: Matrix
+    activation: Activation = "none"
+    residual: Op | None = None
+
+
+class Slice(Op):
+    """rows[:, start:stop]."""
+
+    rows: Op
+    start: int
+    stop: int
+
+
+class Rotate(Op):
+    """Turns each head by its row's position."""
+
+    rows: Op
+    rope: Rope
+    head_size: int
+
+
+class CacheWrite(Op):
+    """Stores each row's keys and values at its position. Its value is the updated cache."""
+
+    keys: Op
+    values: Op
+    cache: KvCache
+
+
+class Attend(Op):
+    """Each query attends to the cached keys of its sequence, up to its own position."""
+
+    queries: Op
+    cache: CacheWrite
+    config: AttentionConfig
+
+
+class MixExperts(Op):
+    """Adds to `residual` each row's chosen experts, weighted, in the order of their choice."""
+
+    rows: Op
+    logits: Op  # the router's
+    experts: Experts
+    residual: Op | None = None
+
+
+class Logits(Op):
+    """soft_cap * tanh(rows @ head.T / soft_cap), for the rows that the step samples or scores."""
+
+    rows: Op
+    head: Matrix
+    soft_cap: float | None = None

@@ -2,16 +2,23 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.models.options import Options
-from tokenmill.models.spec import Rope
 
 _Frequencies = NDArray[np.float32]
 _Stretched = tuple[_Frequencies, float]  # with the magnitude
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, for each pair; the rest of a head stays
+    magnitude: float = 1  # multiplies the cosines and sines
+    has_adjacent_pairs: bool = False  # or else dimension i pairs with i + len(frequencies)
 
 
 def rope_options(options: Options) -> Options:

@@ -1,4 +1,4 @@
-"""A decoder's weights, as names and shapes. Nothing is read until a backend asks."""
+"""Weights, as names and shapes. Nothing is read until a backend asks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from tokenmill.checkpoints.tensors import Shape, Tensor, Tensors, to_float32
-from tokenmill.models.spec import RouterConfig
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,19 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Split:
+    """How several GPUs share a matrix. Each takes its share of every part along the axis.
+
+    Split by columns, their products are summed. A vocabulary's rows are split into equal shares,
+    so that the logits can be gathered.
+    """
+
+    axis: Literal["rows", "columns", "vocabulary"]
+    parts: tuple[int, ...]  # their sizes, such as those of the queries, keys and values
+    head_size: int | None = None  # heads stay whole; GPUs share one if there are too few
+
+
+@dataclass(frozen=True)
 class Matrix:
     """The rows of one or more modules, stacked: [outputs, inputs]."""
 
@@ -37,6 +49,7 @@ class Matrix:
     num_rows: tuple[int, ...]
     num_columns: int
     role: Literal["layer", "router", "vocabulary", "positions"] = "layer"
+    split: Split | None = None  # or else every GPU has all of it
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second
     is_transposed: bool = False
@@ -44,10 +57,6 @@ class Matrix:
     # For the head, its weights tell how large each input column runs, which guides quantization.
     # Inside the layers they are a poor guide.
     input_norm: Norm | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(self.num_rows) * self.num_columns
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         for module, num_rows in zip(self.modules, self.num_rows, strict=True):
@@ -78,65 +87,6 @@ class Vector:
 
 
 Weight = Matrix | Norm | Vector
-
-
-@dataclass(frozen=True)
-class Mlp:
-    input: Matrix
-    output: Matrix
-
-
-@dataclass(frozen=True)
-class Experts:
-    routing: RouterConfig
-    router: Matrix
-    selection_bias: Vector | None
-    mlps: tuple[Mlp, ...]
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    attention_norm: Norm
-    qkv: Matrix
-    head_norms: tuple[Norm, Norm] | None
-    attention_output: Matrix
-    attention_output_norm: Norm | None
-    mlp_norm: Norm
-    mlp: Mlp | None  # beside experts, it is the shared one
-    mlp_output_norm: Norm | None
-    experts: Experts | None
-
-
-@dataclass(frozen=True)
-class DecoderWeights:
-    embeddings: Matrix
-    embeddings_input: Matrix | None
-    position_embeddings: Matrix | None
-    layers: tuple[LayerWeights, ...]
-    final_norm: Norm | None
-    embeddings_output: Matrix | None
-    head: Matrix  # the embeddings themselves, if tied
-
-    def all(self) -> list[Weight]:
-        return list(dict.fromkeys(_weights_in(self)))
-
-    def shares_read_per_token(self) -> dict[Matrix, float]:
-        """How much of each matrix a token reads. Of a table, it reads only a row."""
-        matrices = (weight for weight in self.all() if isinstance(weight, Matrix))
-        shares = {m: float(m.role in ("layer", "router") or m is self.head) for m in matrices}
-        for experts in filter(None, (layer.experts for layer in self.layers)):
-            for mlp in experts.mlps:
-                share = experts.routing.num_chosen / experts.routing.num_experts
-                shares[mlp.input] = shares[mlp.output] = share
-        return shares
-
-
-def _weights_in(part: object) -> Iterator[Weight]:
-    if isinstance(part, Weight):
-        yield part
-    elif isinstance(part, tuple | Mlp | Experts | LayerWeights | DecoderWeights):
-        for inner in part if isinstance(part, tuple) else vars(part).values():
-            yield from _weights_in(inner)
 
 
 def _to_unit_rows(part: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One file per line of models, each turning a config.json into a `DecoderSpec`."""
+"""One file per line of models, each turning a config.json into a `ModelSpec`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,11 +19,11 @@ from tokenmill.models.families import (
     qwen_v1,
     smollm3,
 )
+from tokenmill.models.graph import ModelSpec
 from tokenmill.models.options import Options
-from tokenmill.models.spec import DecoderSpec
 
 # By `model_type`.
-FAMILIES: Mapping[str, Callable[[Options], DecoderSpec]] = {
+FAMILIES: Mapping[str, Callable[[Options], ModelSpec]] = {
     "baichuan": baichuan.describe,
     "chatglm": chatglm.describe,
     "gemma2": gemma.describe_gemma2,
@@ -48,7 +48,7 @@ FAMILIES: Mapping[str, Callable[[Options], DecoderSpec]] = {
 }
 
 
-def describe(config: Mapping[str, Any], context: int | None = None) -> DecoderSpec:
+def describe(config: Mapping[str, Any], context: int | None = None) -> ModelSpec:
     """`context` is the one to be served, if the user chose it. Some kinds of rope depend on it."""
     options = Options(config, context)
     describe_family = options.choice("model_type", FAMILIES)

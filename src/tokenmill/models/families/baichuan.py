@@ -2,22 +2,24 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families import llama
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import Options
-from tokenmill.models.spec import DecoderSpec
 
 _LAYERS_OF_13B = 40
 _VOCAB_SIZE_OF_VERSION_2 = 125_696  # version 1 has 64,000; fine-tunes add a few tokens
 
 
-def describe(options: Options) -> DecoderSpec:
+def describe(options: Options) -> Decoder:
     context = options.count("model_max_length", 4096)
-    spec = llama.describe(options.with_defaults(max_position_embeddings=context))
-    spec = replace(spec, is_head_normalized=spec.vocab_size >= _VOCAB_SIZE_OF_VERSION_2)
-    if spec.num_layers == _LAYERS_OF_13B or "max_position_embeddings" not in options:
-        slopes = _alibi_slopes(spec.attention[0].num_heads)
-        spec = spec.with_attention(rope=None, alibi_slopes=slopes)
-    return spec.with_names(qkv=("self_attn.W_pack",))
+    llama = Llama(options.with_defaults(max_position_embeddings=context))
+    attention = replace(llama.attention, qkv=("self_attn.W_pack",))
+    if len(llama.layers) == _LAYERS_OF_13B or "max_position_embeddings" not in options:
+        attention = replace(attention, rope=None, alibi_slopes=_alibi_slopes(attention.num_heads))
+    return llama.decoder(
+        (llama.block(attention, llama.mlp) for _ in llama.layers),
+        is_head_normalized=llama.options.count("vocab_size") >= _VOCAB_SIZE_OF_VERSION_2,
+    )
 
 
 def _alibi_slopes(num_heads: int) -> tuple[float, ...]:

@@ -3,28 +3,15 @@
 from dataclasses import replace
 
 from tokenmill.models.families import glm
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import MAX_HEAD_SIZE, MAX_LAYERS, Options
-from tokenmill.models.spec import DecoderSpec, MlpNames, WeightNames
 
-_NAMES = WeightNames(
-    optional_prefix="transformer.",
-    embeddings="embedding.word_embeddings",
-    final_norm="encoder.final_layernorm",
-    head="output_layer",
-    ignored=("rotary_pos_emb.inv_freq",),
-    layer="encoder.layers.{}.",
-    attention_norm="input_layernorm",
-    qkv=("self_attention.query_key_value",),
-    attention_output="self_attention.dense",
-    mlp_norm="post_attention_layernorm",
-    mlp=MlpNames(("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h"),
-)
 # Its `rope_ratio` divides the positions, where every later model's multiplies the base. Only its
 # name, or else this ratio and vocabulary, tell it from them.
 _CHATGLM2_32K = (16, 65_024)
 
 
-def describe(options: Options) -> DecoderSpec:
+def describe(options: Options) -> Decoder:
     # Without multi-query attention, the default, each head's three parts would lie together.
     options.with_defaults(multi_query_attention=False).refuse_unless(
         position_encoding_2d=None,  # the first ChatGLM
@@ -55,5 +42,20 @@ def describe(options: Options) -> DecoderSpec:
         "attention_bias": has_bias or options.flag("add_qkv_bias", False),
         "mlp_bias": has_bias,
     }
-    spec = glm.describe_glm(Options(as_glm))
-    return replace(spec, names=_NAMES, has_attention_output_bias=has_bias)
+    llama = glm.read_glm(Options(as_glm))
+    attention = replace(
+        llama.attention,
+        qkv=("self_attention.query_key_value",),
+        output="self_attention.dense",
+        has_output_bias=has_bias,
+    )
+    mlp = replace(llama.mlp, up=("mlp.dense_h_to_4h",), down="mlp.dense_4h_to_h")
+    return llama.decoder(
+        (llama.block(attention, mlp) for _ in llama.layers),
+        optional_prefix="transformer.",
+        ignored=("rotary_pos_emb.inv_freq",),
+        embeddings="embedding.word_embeddings",
+        block_prefix="encoder.layers.{}.",
+        final_norm=llama.norm("encoder.final_layernorm"),
+        head="output_layer",
+    )

@@ -2,35 +2,30 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families import llama
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.base import Residual
+from tokenmill.models.layers.decoder import Decoder
+from tokenmill.models.layers.moe import Moe, read_routing
+from tokenmill.models.ops import RouterConfig
 from tokenmill.models.options import MAX_LAYERS, Options
-from tokenmill.models.routing import read_routing
-from tokenmill.models.spec import DecoderSpec, MlpNames, MoeConfig, RouterConfig
-
-_SHARED = "mlp.shared_experts."
 
 
-def describe_glm(options: Options) -> DecoderSpec:
-    options = options.with_defaults(
-        intermediate_size=13_696,
-        num_hidden_layers=40,
-        num_key_value_heads=2,
-        head_dim=128,
-        rms_norm_eps=1.5625e-7,
-        attention_bias=True,
+def describe_glm(options: Options) -> Decoder:
+    llama = read_glm(options)
+    return llama.decoder(llama.block(llama.attention, llama.mlp) for _ in llama.layers)
+
+
+def describe_glm4(options: Options) -> Decoder:
+    llama = read_glm(options)
+    norm = llama.norm
+    block = (
+        Residual(llama.attention, norm("input_layernorm"), norm("post_self_attn_layernorm")),
+        Residual(llama.mlp, norm("post_attention_layernorm"), norm("post_mlp_layernorm")),
     )
-    spec = _describe(options).with_names(mlp=llama.FUSED_MLP)
-    rope = spec.attention[0].rope
-    return spec.with_attention(rope=rope and replace(rope, has_adjacent_pairs=True))
+    return llama.decoder(block for _ in llama.layers)
 
 
-def describe_glm4(options: Options) -> DecoderSpec:
-    return describe_glm(options).with_names(
-        attention_output_norm="post_self_attn_layernorm", mlp_output_norm="post_mlp_layernorm"
-    )
-
-
-def describe_glm4_moe(options: Options) -> DecoderSpec:
+def describe_glm4_moe(options: Options) -> Decoder:
     options = options.with_defaults(
         intermediate_size=10_944,
         num_hidden_layers=46,
@@ -39,35 +34,55 @@ def describe_glm4_moe(options: Options) -> DecoderSpec:
         rms_norm_eps=1e-5,
         norm_topk_prob=True,
     )
-    spec = _describe(options)
+    llama = _read(options)
+    attention = llama.attention
+    if options.flag("use_qk_norm", False):
+        attention = llama.with_head_norms(attention)
     expert_size = options.count("moe_intermediate_size", 1408)
-    num_shared = options.count("n_shared_experts", 1)
-    num_dense = options.count("first_k_dense_replace", 1, least=0)
-    mixture = MoeConfig(
-        layers=frozenset(range(num_dense, spec.num_layers)),
+    moe = Moe(
         routing=_read_grouped_routing(options),
-        router_name="mlp.gate",
-        selection_bias_name="mlp.gate.e_score_correction_bias",
-        expert_names=llama.EXPERTS,
-        expert_size=expert_size,
-        shared_names=MlpNames((_SHARED + "gate_proj", _SHARED + "up_proj"), _SHARED + "down_proj"),
-        shared_size=num_shared * expert_size,
+        selection_bias="gate.e_score_correction_bias",
+        expert=llama.expert(expert_size),
+        shared=replace(
+            llama.mlp,
+            size=options.count("n_shared_experts", 1) * expert_size,
+            up=("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
+            down="mlp.shared_experts.down_proj",
+        ),
+    )
+    num_dense = options.count("first_k_dense_replace", 1, least=0)
+    decoder = llama.decoder(
+        llama.block(attention, llama.mlp if layer < num_dense else moe) for layer in llama.layers
     )
     # Past the last layer come those that draft further tokens.
     num_drafting = options.count("num_nextn_predict_layers", 1, least=0, most=MAX_LAYERS)
-    drafting = (f"layers.{spec.num_layers + i}.*" for i in range(num_drafting))
-    return replace(spec, mixture=mixture).with_names(
-        head_norms=llama.HEAD_NORMS if options.flag("use_qk_norm", False) else None,
-        ignored=(*spec.names.ignored, *drafting),
+    drafting = (f"layers.{len(llama.layers) + i}.*" for i in range(num_drafting))
+    return replace(decoder, ignored=(*decoder.ignored, *drafting))
+
+
+def read_glm(options: Options) -> Llama:
+    options = options.with_defaults(
+        intermediate_size=13_696,
+        num_hidden_layers=40,
+        num_key_value_heads=2,
+        head_dim=128,
+        rms_norm_eps=1.5625e-7,
+        attention_bias=True,
     )
+    llama = _read(options)
+    rope = llama.attention.rope
+    llama.attention = replace(llama.attention, rope=rope and replace(rope, has_adjacent_pairs=True))
+    llama.mlp = replace(llama.mlp, up=("mlp.gate_up_proj",))
+    return llama
 
 
-def _describe(options: Options) -> DecoderSpec:
+def _read(options: Options) -> Llama:
     options = options.with_defaults(
         vocab_size=151_552, max_position_embeddings=131_072, partial_rotary_factor=0.5
     )
-    spec = llama.describe(options, allows_partial_rope=True)
-    return replace(spec, has_attention_output_bias=False)
+    llama = Llama(options, allows_partial_rope=True)
+    llama.attention = replace(llama.attention, has_output_bias=False)
+    return llama
 
 
 def _read_grouped_routing(options: Options) -> RouterConfig:

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families import llama
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import Options
-from tokenmill.models.spec import DecoderSpec
 
 
-def describe(options: Options) -> DecoderSpec:
-    return replace(
-        llama.describe(options).with_attention(scale=options.number("attention_multiplier", 1)),
+def describe(options: Options) -> Decoder:
+    llama = Llama(options)
+    attention = replace(llama.attention, scale=options.number("attention_multiplier", 1))
+    residual_scale = options.number("residual_multiplier", 1)
+    return llama.decoder(
+        (llama.block(attention, llama.mlp, residual_scale) for _ in llama.layers),
         embedding_scale=options.number("embedding_multiplier", 1),
-        residual_scale=options.number("residual_multiplier", 1),
         logit_scale=1 / options.number("logits_scaling", 1),
     )

@@ -1,12 +1,14 @@
 """Phi-3, Phi-3.5 and Phi-4."""
 
-from tokenmill.models.families import llama
+from dataclasses import replace
+
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import Options
 from tokenmill.models.rope import rope_options
-from tokenmill.models.spec import DecoderSpec
 
 
-def describe(options: Options) -> DecoderSpec:
+def describe(options: Options) -> Decoder:
     options = options.with_defaults(
         vocab_size=32_064,
         hidden_size=3072,
@@ -18,6 +20,8 @@ def describe(options: Options) -> DecoderSpec:
     rope = rope_options(options)
     if rope.values["rope_type"] in ("su", "yarn"):  # its early names for LongRoPE
         options = options.with_values(rope_scaling={**rope.values, "rope_type": "longrope"})
-    spec = llama.describe(options, allows_partial_rope=True)
-    spec = spec.with_names(qkv=("self_attn.qkv_proj",), mlp=llama.FUSED_MLP)
-    return llama.with_window(options, spec, layers=None)
+    llama = Llama(options, allows_partial_rope=True)
+    window = options.optional("sliding_window", options.count)
+    attention = replace(llama.attention, qkv=("self_attn.qkv_proj",), window=window)
+    mlp = replace(llama.mlp, up=("mlp.gate_up_proj",))
+    return llama.decoder(llama.block(attention, mlp) for _ in llama.layers)

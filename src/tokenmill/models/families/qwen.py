@@ -2,43 +2,44 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families import llama
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.attention import Attention
+from tokenmill.models.layers.base import Branch
+from tokenmill.models.layers.decoder import Decoder
+from tokenmill.models.layers.moe import Moe, read_routing
 from tokenmill.models.options import Options
-from tokenmill.models.routing import read_routing
-from tokenmill.models.spec import DecoderSpec, MoeConfig
 
 
-def describe_qwen2(options: Options) -> DecoderSpec:
-    return replace(_describe(options), has_qkv_bias=True, has_attention_output_bias=False)
+def describe_qwen2(options: Options) -> Decoder:
+    llama = _read(options)
+    attention = replace(llama.attention, has_qkv_bias=True, has_output_bias=False)
+    return _decoder(llama, attention, [llama.mlp for _ in llama.layers])
 
 
-def describe_qwen3(options: Options) -> DecoderSpec:
-    return _describe(options.with_defaults(head_dim=128)).with_names(head_norms=llama.HEAD_NORMS)
+def describe_qwen3(options: Options) -> Decoder:
+    llama = _read(options.with_defaults(head_dim=128))
+    attention = llama.with_head_norms(llama.attention)
+    return _decoder(llama, attention, [llama.mlp for _ in llama.layers])
 
 
-def describe_qwen3_moe(options: Options) -> DecoderSpec:
+def describe_qwen3_moe(options: Options) -> Decoder:
     options = options.with_defaults(
-        hidden_size=2048,
-        intermediate_size=6144,
-        num_hidden_layers=24,
-        num_key_value_heads=4,
-        head_dim=None,
+        hidden_size=2048, intermediate_size=6144, num_hidden_layers=24, num_key_value_heads=4
     )
     # Its window, if it has one, is on every layer.
-    spec = describe_qwen3(options.with_values(max_window_layers=0, layer_types=None))
-    step = options.count("decoder_sparse_step", 1)
-    layers = frozenset(range(step - 1, spec.num_layers, step))
-    mixture = MoeConfig(
-        layers=layers.difference(options.integers("mlp_only_layers")),
+    llama = _read(options.with_values(max_window_layers=0, layer_types=None))
+    moe = Moe(
         routing=read_routing(options, "num_experts", 128),
-        router_name="mlp.gate",
-        expert_names=llama.EXPERTS,
-        expert_size=options.count("moe_intermediate_size", 768),
+        expert=llama.expert(options.count("moe_intermediate_size", 768)),
     )
-    return replace(spec, mixture=mixture)
+    period, dense = options.count("decoder_sparse_step", 1), options.integers("mlp_only_layers")
+    mlps: list[Branch] = [
+        llama.mlp if (i + 1) % period or i in dense else moe for i in llama.layers
+    ]
+    return _decoder(llama, llama.with_head_norms(llama.attention), mlps)
 
 
-def _describe(options: Options) -> DecoderSpec:
+def _read(options: Options) -> Llama:
     options = options.with_defaults(
         vocab_size=151_936,
         intermediate_size=22_016,
@@ -46,12 +47,21 @@ def _describe(options: Options) -> DecoderSpec:
         max_position_embeddings=32_768,
         sliding_window=4096,
     )
-    spec = llama.describe(options)
-    if "dual_chunk_attention_config" in options:  # within one chunk, it is plain attention
-        chunk_size = options.section("dual_chunk_attention_config").count("chunk_size")
-        spec = replace(spec, max_positions=min(spec.max_positions, chunk_size))
-    if not options.flag("use_sliding_window", False):
-        return spec
-    first = options.count("max_window_layers", 28, least=0)
-    layers = llama.sliding_layers(options, spec, lambda layer: layer >= first)
-    return llama.with_window(options, spec, layers)
+    return Llama(options)
+
+
+def _decoder(llama: Llama, attention: Attention, mlps: list[Branch]) -> Decoder:
+    options = llama.options
+    windows: list[int | None] = [None for _ in llama.layers]
+    if options.flag("use_sliding_window", False):
+        first = options.count("max_window_layers", 28, least=0)
+        windows = llama.windows(lambda layer: layer >= first)
+    decoder = llama.decoder(
+        llama.block(replace(attention, window=window), mlp)
+        for window, mlp in zip(windows, mlps, strict=True)
+    )
+    if "dual_chunk_attention_config" not in options:
+        return decoder
+    # Within one chunk, it is plain attention.
+    chunk_size = options.section("dual_chunk_attention_config").count("chunk_size")
+    return replace(decoder, max_positions=min(decoder.max_positions, chunk_size))

@@ -3,25 +3,13 @@
 import math
 from dataclasses import replace
 
-from tokenmill.models.families import llama
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.base import Residual
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import MAX_HEAD_SIZE, Options
-from tokenmill.models.spec import DecoderSpec, MlpNames, WeightNames
-
-_NAMES = WeightNames(
-    optional_prefix="transformer.",
-    embeddings="wte",
-    final_norm="ln_f",
-    ignored=("*rotary_emb.inv_freq",),
-    layer="h.{}.",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_output="attn.c_proj",
-    mlp_norm="ln_2",
-    mlp=MlpNames(("mlp.w2", "mlp.w1"), "mlp.c_proj"),
-)
 
 
-def describe(options: Options) -> DecoderSpec:
+def describe(options: Options) -> Decoder:
     options.refuse_unless(
         no_bias=True, scale_attn_weights=True, use_cache_quantization=False, visual=None, audio=None
     )
@@ -42,10 +30,23 @@ def describe(options: Options) -> DecoderSpec:
         partial_rotary_factor=rotated_share,
         rms_norm_eps=options.number("layer_norm_epsilon", 1e-6),
     )
-    spec = llama.describe(as_llama, allows_partial_rope=True)
-    if options.flag("use_logn_attn", True):
-        spec = spec.with_attention(log_scaling_start=trained)
-    return replace(spec, names=_NAMES, has_qkv_bias=True)
+    llama = Llama(as_llama, allows_partial_rope=True)
+    attention = replace(
+        llama.attention,
+        qkv=("attn.c_attn",),
+        output="attn.c_proj",
+        has_qkv_bias=True,
+        log_scaling_start=trained if options.flag("use_logn_attn", True) else None,
+    )
+    mlp = replace(llama.mlp, up=("mlp.w2", "mlp.w1"), down="mlp.c_proj")
+    block = Residual(attention, llama.norm("ln_1")), Residual(mlp, llama.norm("ln_2"))
+    return llama.decoder(
+        (block for _ in llama.layers),
+        optional_prefix="transformer.",
+        embeddings="wte",
+        block_prefix="h.{}.",
+        final_norm=llama.norm("ln_f"),
+    )
 
 
 def _ntk_factor(stretch: float, rotated_size: int) -> float:

@@ -1,11 +1,13 @@
 """SmolLM3: Llama, with some layers that have no rope."""
 
-from tokenmill.models.families import llama
+from dataclasses import replace
+
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.options import Options
-from tokenmill.models.spec import DecoderSpec
 
 
-def describe(options: Options) -> DecoderSpec:
+def describe(options: Options) -> Decoder:
     options = options.with_defaults(
         vocab_size=128_256,
         hidden_size=2048,
@@ -16,12 +18,15 @@ def describe(options: Options) -> DecoderSpec:
         rope_theta=2e6,
         tie_word_embeddings=True,
     )
-    spec = llama.describe(options)
-    step = options.count("no_rope_layer_interval", 4)
-    ropeless = list(range(step - 1, spec.num_layers, step))
+    llama = Llama(options)
+    period = options.count("no_rope_layer_interval", 4)
+    has_rope = [(layer + 1) % period for layer in llama.layers]
     if "no_rope_layers" in options:  # where, despite its name, 1 means rope
-        has_rope = options.integers("no_rope_layers", spec.num_layers)
-        ropeless = [layer for layer in range(spec.num_layers) if not has_rope[layer]]
+        has_rope = options.integers("no_rope_layers", len(llama.layers))
     slides = options.flag("use_sliding_window", False)
-    layers = llama.sliding_layers(options, spec, lambda layer: slides and layer in ropeless)
-    return llama.with_window(options, spec.with_attention(ropeless, rope=None), layers)
+    windows = llama.windows(lambda layer: slides and not has_rope[layer])
+    ropes = [llama.attention.rope if own else None for own in has_rope]
+    return llama.decoder(
+        llama.block(replace(llama.attention, rope=rope, window=window), llama.mlp)
+        for rope, window in zip(ropes, windows, strict=True)
+    )

@@ -1,0 +1,88 @@
+"""Prepares a model's graphs for a backend: fuses ops, and refuses those that it lacks."""
+
+import functools
+
+from tokenmill.core.errors import LoadError
+from tokenmill.models.cache import KvCache
+from tokenmill.models.graph import Graph, Model
+from tokenmill.models.ops import Attend, AttentionConfig, Input, Normalize, Op, Rotate, Slice
+from tokenmill.models.rope import Rope
+from tokenmill.models.weights import Norm
+
+
+class RopeAngles(Op):
+    """The cosines, then the sines, of each row's position times the frequencies."""
+
+    rope: Rope
+
+
+class PagedAttention(Op):
+    """Normalizes and rotates queries and keys, writes the cache and attends. Overwrites `qkv`."""
+
+    qkv: Op
+    angles: RopeAngles | None
+    config: AttentionConfig
+    rope: Rope | None
+    head_norms: tuple[Norm, Norm] | None  # of the queries and of the keys
+    cache: KvCache
+
+
+class SampledRows(Op):
+    """The rows whose logits the step samples or scores."""
+
+    rows: Op
+
+
+def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Graph]:
+    """`backend_ops` has a method for each op that the device can compute."""
+    graphs = {name: _fuse(_drop_unsampled_rows(graph)) for name, graph in model.graphs.items()}
+    names = {op.name for graph in graphs.values() for op in graph.ops if not isinstance(op, Input)}
+    if lacking := sorted(name for name in names if not hasattr(backend_ops, name)):
+        raise LoadError(
+            f"This model needs ops that --device {device} lacks: {', '.join(lacking)}. "
+            "Use another device or another model."
+        )
+    return graphs
+
+
+def _drop_unsampled_rows(graph: Graph) -> Graph:
+    """Once the last layer has attended, the other rows have nothing left to contribute."""
+    attends = {str(op.order): op for op in graph.ops if isinstance(op, Attend)}
+    for_all_rows, sampled = set(Graph.trace(**attends).ops), functools.cache(SampledRows)
+    rewritten: dict[Op, Op] = {}
+    for op in graph.ops:
+        if op not in for_all_rows:
+            rewritten[op] = op.with_inputs(lambda read: rewritten.get(read) or sampled(read))
+    return Graph.trace(**{name: rewritten[op] for name, op in graph.outputs.items()})
+
+
+def _fuse(graph: Graph) -> Graph:
+    """Replaces each chain from a qkv product to `Attend` by one op. Layers share their angles."""
+    angles_of = functools.cache(RopeAngles)
+
+    def fuse(op: Op) -> Op:
+        if not isinstance(op, Attend):
+            return op
+        queries, keys, values = op.queries, op.cache.keys, op.cache.values
+        rope, norms = None, None
+        if isinstance(queries, Rotate) and isinstance(keys, Rotate) and queries.rope == keys.rope:
+            rope, queries, keys = queries.rope, queries.rows, keys.rows
+        if isinstance(queries, Normalize) and isinstance(keys, Normalize):
+            norms, queries, keys = (queries.norm, keys.norm), queries.rows, keys.rows
+        if not (
+            isinstance(queries, Slice)
+            and isinstance(keys, Slice)
+            and isinstance(values, Slice)
+            and queries.rows is keys.rows is values.rows
+            and (queries.start, keys.start, values.start) == (0, queries.stop, keys.stop)
+            and _are_head_norms(norms or (), op.config.head_size)
+        ):
+            return op
+        angles = angles_of(rope) if rope else None
+        return PagedAttention(queries.rows, angles, op.config, rope, norms, op.cache.cache)
+
+    return graph.rewrite(fuse)
+
+
+def _are_head_norms(norms: tuple[Norm, ...], head_size: int) -> bool:
+    return all((n.kind, n.width, n.epsilon) == ("rms", head_size, norms[0].epsilon) for n in norms)

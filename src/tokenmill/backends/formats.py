@@ -1,0 +1,146 @@
+"""Which format each matrix takes on a device, and so how much memory. Needs no backend."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenmill.checkpoints.tensors import DTYPES, Tensors
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.resources import format_bytes
+from tokenmill.models.graph import Model
+from tokenmill.models.weights import Matrix
+
+_FLOAT_BITS = {name: 8.0 * dtype.itemsize for name, dtype in DTYPES.items()}
+_BLOCK_ROWS = 64  # stacked modules can change their format after each so many
+
+
+class _DeviceFormats(NamedTuple):
+    bits_per_weight: Mapping[str, float]  # of the formats that it has kernels for, scales included
+    widens_to: str | None  # what the other quantized types become; by default, the model's dtype
+
+
+# On a CPU, some kernel sets need a quarter of a bit less for int8. The last three are GGUF's.
+_CPU = _DeviceFormats(
+    {**_FLOAT_BITS, "int8": 8.5, "int4": 4.5, "q8_0": 8.5, "q4_0": 4.5, "q4_k": 5.0}, "int8"
+)
+_CUDA = _DeviceFormats({**_FLOAT_BITS, "int8": 8.0, "int4": 4.5}, None)
+
+
+class ModuleFormat(NamedTuple):
+    stored: str  # in the checkpoint
+    loaded: str  # in memory
+    num_weights: int
+    num_bytes: float  # in memory
+
+
+@dataclass(frozen=True)
+class FormatPlan:
+    dtype_name: str  # of the matrices that are not quantized, and of a GPU's activations
+    cache_dtype_name: str
+    weight_format: str  # the one that was asked for, or else the commonest
+    modules: Mapping[Matrix, tuple[ModuleFormat, ...]]
+    widening: str | None  # a warning, if quantized weights grow and the user did not ask for it
+
+    @property
+    def weight_bytes(self) -> int:
+        return int(sum(own.num_bytes for modules in self.modules.values() for own in modules))
+
+    def format_of(self, matrix: Matrix) -> str:
+        """The format of its modules. On a CPU, some may keep GGUF's types instead."""
+        loaded = [own.loaded for own in self.modules[matrix]]
+        return next((name for name in loaded if name in (*DTYPES, "int8", "int4")), loaded[0])
+
+    def describe_conversions(self) -> list[str]:
+        """One line for each stored type and each other format that some of it becomes."""
+        stored_bytes, loaded_bytes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+        for own in (own for modules in self.modules.values() for own in modules):
+            if own.stored != own.loaded:
+                stored_bytes[own.stored, own.loaded] += round(_stored_bytes(own))
+                loaded_bytes[own.stored, own.loaded] += round(own.num_bytes)
+        return [
+            f"{format_bytes(size)} of {stored} becomes "
+            f"{format_bytes(loaded_bytes[stored, loaded])} of {loaded}"
+            for (stored, loaded), size in stored_bytes.most_common()
+        ]
+
+
+def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatPlan:
+    """For `config.device`. Reads no weights."""
+    device, quantization = _CUDA if config.device == "cuda" else _CPU, config.quantization
+    converts_all = quantization != "none" or config.forced_dtype is not None
+    dtype_name = config.forced_dtype or tensors.dtype_name
+    if device is _CUDA and dtype_name == "float32" and quantization != "none":
+        dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
+
+    def converted_format(matrix: Matrix, converted_types: list[str]) -> str:
+        if matrix.role == "router":  # a small error there changes which experts run
+            return "float32"
+        if matrix.role == "positions":
+            return dtype_name
+        if quantization != "none":  # errors in the head go straight into the logprobs
+            return "int8" if matrix.role == "vocabulary" else quantization
+        is_widened = not converts_all and any(name not in DTYPES for name in converted_types)
+        return (is_widened and device.widens_to) or dtype_name
+
+    def plan_matrix(matrix: Matrix) -> tuple[ModuleFormat, ...]:
+        stored = [tensors.dtype_name_of(f"{module}.weight") for module in matrix.modules]
+        may_keep = not converts_all and _can_keep_types(matrix, stored)
+        kept = set(device.bits_per_weight) - set(DTYPES) if may_keep else set()
+        converted = converted_format(matrix, [name for name in stored if name not in kept])
+        loaded = [name if name in kept else converted for name in stored]
+        sizes = [num_rows * matrix.num_columns for num_rows in matrix.num_rows]
+        return tuple(
+            ModuleFormat(old, new, size, size * device.bits_per_weight[new] / 8)
+            for old, new, size in zip(stored, loaded, sizes, strict=True)
+        )
+
+    modules = {matrix: plan_matrix(matrix) for matrix in model.matrices}
+    counts = Counter[str]()
+    for own in (own for planned in modules.values() for own in planned):
+        counts[own.loaded] += own.num_weights
+    return FormatPlan(
+        dtype_name=dtype_name,
+        cache_dtype_name="float16" if device is _CPU and dtype_name != "float32" else dtype_name,
+        weight_format=counts.most_common(1)[0][0] if quantization == "none" else quantization,
+        modules=modules,
+        widening=None if converts_all else _describe_widening(modules, device, dtype_name),
+    )
+
+
+def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:
+    if matrix.has_unit_rows or matrix.role == "router":
+        return False
+    splits_well = not matrix.is_gated and not any(n % _BLOCK_ROWS for n in matrix.num_rows[:-1])
+    return len(set(stored)) == 1 or splits_well
+
+
+def _describe_widening(
+    modules: Mapping[Matrix, tuple[ModuleFormat, ...]], device: _DeviceFormats, dtype_name: str
+) -> str | None:
+    everything = [own for planned in modules.values() for own in planned]
+    target = device.widens_to or dtype_name
+    widened = [own for own in everything if own.stored not in DTYPES and own.loaded == target]
+    if not widened:
+        return None
+    share = sum(own.num_weights for own in widened) / sum(own.num_weights for own in everything)
+    cure = "Q8_0, Q4_0 and Q4_K keep about their size."
+    if device is _CUDA:
+        cure = "A GPU has no kernels for GGUF's types. --quantization int8 or int4 takes less."
+    return (
+        f"{share:.0%} of the weights are {' or '.join(sorted({m.stored.upper() for m in widened}))}"
+        f", which is widened to {target}. They take "
+        f"{format_bytes(sum(own.num_bytes for own in widened))} in place of "
+        f"{format_bytes(sum(map(_stored_bytes, widened)))}, and decoding reads that much more. "
+        + cure
+    )
+
+
+def _stored_bytes(module: ModuleFormat) -> float:
+    if module.stored in DTYPES:
+        return module.num_weights * DTYPES[module.stored].itemsize
+    import gguf  # only its files have other types
+
+    kind = gguf.GGMLQuantizationType[module.stored.upper()]
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return module.num_weights / block_weights * block_bytes
