@@ -3,7 +3,7 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks.common import table
-from tokenmill.backends.cuda.availability import check_cards
+from tokenmill.backends.cuda.availability import check_gpus
 from tokenmill.core.errors import LoadError
 
 _WORKLOADS = ("solo", "prefill", "crowd", "start")
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--tiny", action="store_true", help="Only show that everything runs.")
     options = parser.parse_args(arguments)
     try:
-        check_cards(1)
+        check_gpus(1)
     except LoadError as error:
         parser.exit(1, f"{error}\n")
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(*row, sep=": ", file=sys.stderr)
             rows.append(row)
     print(table(["Workload", "Measured", "Result", "Target"], rows))
-    print(f"\n{workloads.card_name}; a copy moves {workloads.bytes_per_s / 1e9:,.0f} GB/s.")
+    print(f"\n{workloads.gpu_name}; a copy moves {workloads.bytes_per_s / 1e9:,.0f} GB/s.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.gpu import reference
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3, Shape, shrink
-from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.core.config import ModelConfig, Quantization
 from tokenmill.core.events import Delta
@@ -55,9 +55,9 @@ class Workloads:
         self._sizes = sizes
         self._shows_profiles = shows_profiles
         self._random = random.Random(0)
-        card = open_card(0)
-        self.card_name, self._device = card.name, card.device
-        self.bytes_per_s = card.measure_copy_bandwidth(2**16 if sizes.is_tiny else 2**30)
+        gpu = open_device(0)
+        self.gpu_name, self._device = gpu.name, gpu.device
+        self.bytes_per_s = gpu.measure_copy_bandwidth(2**16 if sizes.is_tiny else 2**30)
 
     def solo(self) -> Iterator[Row]:
         rates = []
@@ -102,7 +102,7 @@ class Workloads:
             name, rate, f"{least_bytes / self.bytes_per_s / elapsed_s:.0%} of the bound", "60%"
         )
         times = f"kernels for {busy_s:.2f} of {elapsed_s:.2f} s"
-        yield Row("The same, card busy", times, f"{busy_s / elapsed_s:.0%}", "90%")
+        yield Row("The same, GPU busy", times, f"{busy_s / elapsed_s:.0%}", "90%")
 
     def start(self) -> Iterator[Row]:
         with self._load(LLAMA_8B):
@@ -171,12 +171,12 @@ class Workloads:
         return times_s[0] - started_s, times_s[-1] - started_s
 
     def _profile(self, loaded: LoadedEngine, lengths: Sequence[Lengths]) -> float:
-        """Seconds that the card works. A run of its own, since the profiler slows the host."""
+        """Seconds that the GPU works. A run of its own, since the profiler slows the host."""
         activity = getattr(torch.profiler.ProfilerActivity, self._device.type.upper())
         with torch.profiler.profile(activities=[activity]) as profile:
             self._run(loaded, lengths)
         totals = profile.key_averages()
         if self._shows_profiles:
             print(totals.table(sort_by="self_device_time_total", row_limit=15), file=sys.stderr)
-        on_card = (own for own in totals if own.device_type == torch.autograd.DeviceType.CUDA)
-        return float(sum(own.self_device_time_total for own in on_card) / 1e6)
+        on_gpu = (own for own in totals if own.device_type == torch.autograd.DeviceType.CUDA)
+        return float(sum(own.self_device_time_total for own in on_gpu) / 1e6)

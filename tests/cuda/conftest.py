@@ -6,15 +6,15 @@ import functools
 import pytest
 
 from tests.support.checkpoints import save_tiny
-from tokenmill.backends.cuda.availability import check_cards
+from tokenmill.backends.cuda.availability import check_gpus
 
 triton = pytest.importorskip("triton")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def card_or_interpreter():
+def gpu_or_interpreter():
     """The interpreter takes half as long without two things that have no effect."""
-    check_cards(1)
+    check_gpus(1)
     with pytest.MonkeyPatch.context() as patch:
         if triton.knobs.runtime.interpret:
             from triton.runtime import interpreter

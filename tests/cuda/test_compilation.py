@@ -1,4 +1,4 @@
-"""What the compiler makes of the kernels. It needs no card."""
+"""What the compiler makes of the kernels. It needs no GPU."""
 
 import itertools
 import multiprocessing

@@ -1,6 +1,6 @@
 """The contract: the same tokens and logprobs, bit for bit, under every condition.
 
-Under the interpreter this checks the scheme. Only a card can show that its arithmetic keeps to it.
+Under the interpreter this checks the scheme. Only a GPU can show that its arithmetic keeps to it.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ PARAMS = [GREEDY, SEEDED, PENALIZED]
 
 MODELS = {name: (name, {}) for name in FAMILIES} | {
     "narrow": ("llama", {"num_attention_heads": 1, "num_hidden_layers": 1}),
-    # Wide enough that a card uses other tiles for other numbers of rows.
+    # Wide enough that a GPU uses other tiles for other numbers of rows.
     "wide": (
         "llama",
         {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32_000}

@@ -15,7 +15,7 @@ from benchmarks.gpu.shapes import LLAMA_8B
 from tests.support.cuda import load
 from tokenmill import LoadError
 from tokenmill.backends.cuda import availability
-from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load_engine
@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def pretend_memory(monkeypatch, free_bytes, total_bytes):
-    monkeypatch.setattr(type(open_card(0)), "memory_bytes", lambda _: (free_bytes, total_bytes))
+    monkeypatch.setattr(type(open_device(0)), "memory_bytes", lambda _: (free_bytes, total_bytes))
 
 
 def test_auto_stays_on_the_cpu_and_says_why(tiny, monkeypatch, caplog):
@@ -45,7 +45,7 @@ def test_auto_stays_on_the_cpu_and_says_why(tiny, monkeypatch, caplog):
         ("13.0", [(9, 0), (7, 5)], "GPU 1, T4, is older than Ampere"),
     ],
 )
-def test_unusable_cards_are_explained(monkeypatch, cuda, capabilities, message):
+def test_unusable_gpus_are_explained(monkeypatch, cuda, capabilities, message):
     monkeypatch.setattr("tokenmill.backends.cuda.kernels.common.IS_INTERPRETED", False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))

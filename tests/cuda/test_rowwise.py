@@ -14,7 +14,7 @@ def test_look_up(format):
     table, residual = PackedMatrices.allocate(format, (1, 9, 700), DEVICE), noise(5, 700)
     table.write(0, slice(None), noise(9, 700))
     held = table.values[0].double() * (table.scales[0, :, None] if format == "int8" else 1)
-    # This card holds ids 10 to 18. The fourth id is that of pick 1.
+    # This GPU holds ids 10 to 18. The fourth id is that of pick 1.
     rows = rowwise.look_up(table, ints([18, 9, 10, ~1, 19]), -10, ints([11, 14]), residual)
     is_held = ints([1, 0, 1, 1, 0])[:, None]
     assert_close(rows, held[[8, 0, 0, 4, 0]] * is_held + residual)

@@ -11,14 +11,14 @@ from tests.support.cuda import DEVICE, RUNS_ALL_CASES
 from tests.support.sampling import draws, slow_probabilities
 from tokenmill.backends.base import SAMPLE_ROW, SampleRow, SamplingBatch
 from tokenmill.backends.cuda import sampler
-from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.sharding import Rank
 
 
 def sample(logits, picks, history=(), bias=None, allowed=None):
     """`allowed` has a list of ids for each pick."""
     row, bias = torch.tensor(np.float32(logits), device=DEVICE), bias or {}
-    tested = sampler.Sampler(open_card(0), Rank(), len(row), row.new_empty(len(picks), 1))
+    tested = sampler.Sampler(open_device(0), Rank(), len(row), row.new_empty(len(picks), 1))
     tested._compute_logits = lambda row_ids: row.repeat(len(row_ids), 1)
     shared = {"history_end": len(history), "bias_end": len(bias), "is_masked": allowed is not None}
     step = SamplingBatch(
@@ -32,7 +32,7 @@ def sample(logits, picks, history=(), bias=None, allowed=None):
         bits = [np.isin(np.arange(-(-len(row) // 32) * 32), own) for own in allowed]
         masks = np.packbits(bits, axis=1, bitorder="little").view(np.uint32)
     output = tested.run(step, masks)()
-    assert tested.picked_ids.tolist() == output.token_ids.tolist()
+    assert tested.sampled_ids.tolist() == output.token_ids.tolist()
     return output
 
 

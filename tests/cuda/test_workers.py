@@ -1,4 +1,4 @@
-"""A model split over two workers: gloo under the interpreter, and NCCL on cards."""
+"""A model split over two workers: gloo under the interpreter, and NCCL on GPUs."""
 
 import contextlib
 import subprocess
@@ -24,7 +24,7 @@ DEADLINE_S = 120
 needs_two = pytest.mark.skipif(
     not IS_INTERPRETED and torch.cuda.device_count() < 2, reason="needs two GPUs"
 )
-# The first has biases, and one KV head for both cards. No width divides evenly.
+# The first has biases, and one KV head for both GPUs. No width divides evenly.
 MODELS = {
     "llama-biased-tied": {"num_attention_heads": 4, "hidden_size": 76, "num_hidden_layers": 1},
     "glm4_moe": {},
@@ -93,16 +93,16 @@ def test_health_turns_503_when_an_idle_worker_dies(tiny):
         assert server.get("/health").status_code == 503
 
 
-@pytest.mark.parametrize("num_cards", [2, 8])
-def test_each_card_holds_only_its_share(num_cards):
+@pytest.mark.parametrize("num_gpus", [2, 8])
+def test_each_gpu_holds_only_its_share(num_gpus):
     spec = describe({"model_type": "mixtral", "num_hidden_layers": 1})
     weights = plan_weights(spec, RandomTensors("bfloat16"))
-    for index in range(num_cards):
-        for matrix, shard in plan_shards(spec, weights, Rank(index, num_cards)).items():
-            assert np.prod(shard.shape) * (matrix.role == "router" or num_cards) == matrix.size
+    for index in range(num_gpus):
+        for matrix, shard in plan_shards(spec, weights, Rank(index, num_gpus)).items():
+            assert np.prod(shard.shape) * (matrix.role == "router" or num_gpus) == matrix.size
 
 
 def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.loader.load.check_cards", lambda count: None)
+    monkeypatch.setattr("tokenmill.loader.load.check_gpus", lambda count: None)
     with pytest.raises(LoadError, match=r"--tensor-parallel-size can be 1, 2, 6\."):
         load(tiny("mistral"), tensor_parallel_size=3)

@@ -1,4 +1,4 @@
-"""Compiles kernels for a card that is not there. TRITON_INTERPRET must be unset.
+"""Compiles kernels for a GPU that is not there. TRITON_INTERPRET must be unset.
 
 Tensors are on torch's meta device, which has no values. So a pass that reads one on the host, or
 hands a kernel host memory, fails here as it would while a graph is recorded.
@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.support.cuda import load
 from tokenmill import SamplingParams
-from tokenmill.backends.cuda.device import HostCard
+from tokenmill.backends.cuda.device import HostDevice
 from tokenmill.backends.cuda.kernels import common
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
@@ -42,9 +42,9 @@ class Compiled:
     ptx: str
 
 
-class MetaDevice(HostCard):
+class MetaDevice(HostDevice):
     def __init__(self):
-        self.device, self.name = META, "no card"
+        self.device, self.name = META, "no GPU"
 
     def memory_bytes(self):
         return 2**36, 2**36
@@ -104,8 +104,8 @@ def compile_model(capability, config, settings):
     with (
         tempfile.TemporaryDirectory() as folder,
         compiling_for(capability) as variants,
-        mock.patch("tokenmill.loader.load.check_cards"),
-        mock.patch("tokenmill.backends.cuda.backend.open_card", lambda index: MetaDevice()),
+        mock.patch("tokenmill.loader.load.check_gpus"),
+        mock.patch("tokenmill.backends.cuda.backend.open_device", lambda index: MetaDevice()),
         mock.patch("tokenmill.backends.cuda.weights.DeviceWeights._fill"),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))

@@ -12,7 +12,7 @@ _DRIVER_DEVICE = Path("/dev/nvidiactl")
 _OLDEST_CAPABILITY = (8, 0)
 
 
-def mention_unused_card() -> None:
+def mention_unused_gpu() -> None:
     """For `--device auto`, which stays on the CPU until the backend has run on a GPU."""
     if _DRIVER_DEVICE.exists():
         logger.warning(
@@ -21,7 +21,7 @@ def mention_unused_card() -> None:
         )
 
 
-def check_cards(num_cards: int) -> None:
+def check_gpus(num_gpus: int) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
         raise LoadError('--device cuda needs torch and Triton: pip install ".[cuda]".')
     import torch
@@ -41,12 +41,12 @@ def check_cards(num_cards: int) -> None:
             f"torch finds no GPU. Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a driver "
             f"for CUDA {torch.version.cuda}, or use --device cpu."
         )
-    if (num_visible := torch.cuda.device_count()) < num_cards:
+    if (num_visible := torch.cuda.device_count()) < num_gpus:
         raise LoadError(
-            f"--tensor-parallel-size is {num_cards}, but the number of visible GPUs is "
+            f"--tensor-parallel-size is {num_gpus}, but the number of visible GPUs is "
             f"{num_visible}. Lower it, or check CUDA_VISIBLE_DEVICES."
         )
-    for index in range(num_cards):
+    for index in range(num_gpus):
         if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
             raise LoadError(
                 f"GPU {index}, {torch.cuda.get_device_name(index)}, is older than Ampere (compute "

@@ -1,10 +1,10 @@
-"""The backend for one card, in this process, or for several, in workers."""
+"""The backend for one GPU, in this process, or for several, in workers."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tokenmill.backends.base import ForwardBatch, Masks, SamplingBatch, StepOutput
-from tokenmill.backends.cuda.device import open_card
+from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.model_runner import MemoryProfile, ModelRunner, WorkerConfig
@@ -18,21 +18,21 @@ class CudaBackend:
     page_tokens = PAGE_TOKENS
 
     def __init__(self, blueprint: WorkerConfig) -> None:
-        num_cards = self.num_threads = blueprint.config.tensor_parallel_size  # one drives each
+        num_gpus = self.num_threads = blueprint.config.tensor_parallel_size  # one drives each
         self.num_pages = 0
         _check_attention(blueprint.spec)
-        check_divisible(blueprint.spec, num_cards)
-        self._runners = Workers(blueprint) if num_cards > 1 else _OwnRunner(blueprint)
+        check_divisible(blueprint.spec, num_gpus)
+        self._runners = Workers(blueprint) if num_gpus > 1 else _OwnRunner(blueprint)
         try:
             footprints: list[MemoryProfile] = self._ask_while_loading("footprint")
         except BaseException:
             self.close()
             raise
-        self.kernel_set = "Triton on " + " and ".join(own.card_name for own in footprints)
+        self.kernel_set = "Triton on " + " and ".join(own.gpu_name for own in footprints)
         self.weight_format = footprints[0].weight_format
         self.weight_bytes = sum(own.weight_bytes for own in footprints)
         self.bytes_read_per_token = sum(own.bytes_read_per_token for own in footprints)
-        # These three are per card.
+        # These three are per GPU.
         self.page_bytes = footprints[0].page_bytes
         self.free_bytes = min(own.free_bytes for own in footprints)
         self.allowed_bytes = min(own.allowed_bytes for own in footprints)
@@ -45,7 +45,7 @@ class CudaBackend:
         self._runners.tell("forward", rows)
 
     def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
-        """Every card makes the same picks, and so has the next step's tokens."""
+        """Every GPU makes the same picks, and so has the next step's tokens."""
         self._runners.tell("sample", picks, masks)
 
     def read(self) -> StepOutput:
@@ -59,7 +59,7 @@ class CudaBackend:
         self._runners.close()
 
     def measure_read_bandwidth(self) -> float:
-        """Bytes per second that the cards move in a copy, read plus written."""
+        """Bytes per second that the GPUs move in a copy, read plus written."""
         return float(sum(self._runners.ask("measure_copy_bandwidth")))
 
     def _ask_while_loading(self, method: str, *arguments: object) -> list[Any]:
@@ -70,11 +70,11 @@ class CudaBackend:
 
 
 class _OwnRunner:
-    """As `Workers`, for a single card."""
+    """As `Workers`, for a single GPU."""
 
     def __init__(self, blueprint: WorkerConfig) -> None:
-        self._card = open_card(0)
-        self._runner: ModelRunner | None = ModelRunner(self._card, Rank(), blueprint)
+        self._gpu = open_device(0)
+        self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), blueprint)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)
@@ -86,11 +86,11 @@ class _OwnRunner:
         """It can fail only in a call."""
 
     def close(self) -> None:
-        """Frees the card's memory now, whoever still holds the backend."""
+        """Frees the GPU's memory now, whoever still holds the backend."""
         if self._runner:
             self._runner.close()
         self._runner = None
-        self._card.give_back_memory()
+        self._gpu.release_memory()
 
 
 def _check_attention(spec: DecoderSpec) -> None:

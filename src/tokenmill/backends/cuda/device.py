@@ -15,8 +15,8 @@ Words = NDArray[np.int32]
 
 _BANDWIDTH_TEST_COPIES = 20
 # Models load on several threads. While one records a graph, no other may record one, wait for the
-# whole card or give memory back to it.
-_WHOLE_CARD = threading.Lock()
+# whole GPU or give memory back to it.
+_WHOLE_GPU = threading.Lock()
 
 
 class Device:
@@ -28,18 +28,18 @@ class Device:
         self.name: str = torch.cuda.get_device_name(index)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def give_back_memory(self) -> None:
-        with _WHOLE_CARD:
+    def release_memory(self) -> None:
+        with _WHOLE_GPU:
             torch.cuda.empty_cache()
 
     def memory_bytes(self) -> tuple[int, int]:
         """What is free, and the total."""
-        self.give_back_memory()
+        self.release_memory()
         free, total = torch.cuda.mem_get_info(self.device)
         return free, total
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
-        with _WHOLE_CARD:
+        with _WHOLE_GPU:
             torch.cuda.reset_peak_memory_stats()
             work()
             torch.cuda.synchronize()
@@ -60,13 +60,13 @@ class Device:
         """Returns a function that queues `work`. Graphs share memory, so it may keep no tensor."""
         graph = torch.cuda.CUDAGraph()
         # NCCL has a thread that queries events meanwhile.
-        with _WHOLE_CARD, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with _WHOLE_GPU, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             work()
         replay: Callable[[], None] = graph.replay
         return replay
 
     def upload(self, words: Words, into: torch.Tensor | None = None) -> torch.Tensor:
-        """Fills the start of `into`, or a new tensor, without waiting for the card."""
+        """Fills the start of `into`, or a new tensor, without waiting for the GPU."""
         staged = self.host_buffer(words.shape, torch.int32)
         staged.numpy()[...] = words
         target = (
@@ -98,7 +98,7 @@ class Device:
         return 2 * size * _BANDWIDTH_TEST_COPIES / (time.perf_counter() - started_s)
 
 
-class HostCard(Device):
+class HostDevice(Device):
     """Nothing is compiled under the interpreter, so there is nothing to warm_up or record."""
 
     def __init__(self) -> None:
@@ -121,5 +121,5 @@ class HostCard(Device):
         return work
 
 
-def open_card(index: int) -> Device:
-    return HostCard() if IS_INTERPRETED else Device(index)
+def open_device(index: int) -> Device:
+    return HostDevice() if IS_INTERPRETED else Device(index)

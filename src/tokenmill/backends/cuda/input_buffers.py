@@ -79,6 +79,6 @@ class InputBuffers:
         firsts = np.flatnonzero(offsets % self.tile_tokens == 0)
         sizes = np.diff(firsts, append=num_rows)
         listed = np.stack([firsts, sizes, positions[firsts], first_pages[firsts]], 1)
-        # The longest first, so that the card does not end on one of them alone.
+        # The longest first, so that the GPU does not end on one of them alone.
         tiles[: listed.size] = listed[np.argsort(-positions[firsts])].ravel()
         return words

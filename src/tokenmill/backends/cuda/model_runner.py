@@ -1,4 +1,4 @@
-"""Loads one card's share of a model, and runs its steps."""
+"""Loads one GPU's share of a model, and runs its steps."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ _NO_ROWS = ForwardBatch(
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What a card is to run. It can be sent to a worker."""
+    """What a GPU is to run. It can be sent to a worker."""
 
     spec: DecoderSpec
     weights: DecoderWeights
@@ -54,9 +54,9 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class MemoryProfile:
-    """Of one card."""
+    """Of one GPU."""
 
-    card_name: str
+    gpu_name: str
     weight_format: str
     weight_bytes: int
     bytes_read_per_token: int
@@ -66,15 +66,15 @@ class MemoryProfile:
 
 
 class ModelRunner:
-    def __init__(self, card: Device, rank: Rank, blueprint: WorkerConfig) -> None:
-        self._card, self._rank, self._blueprint = card, rank, blueprint
+    def __init__(self, gpu: Device, rank: Rank, blueprint: WorkerConfig) -> None:
+        self._gpu, self._rank, self._blueprint = gpu, rank, blueprint
         spec, weights, config = blueprint.spec, blueprint.weights, blueprint.config
         tensors = blueprint.open_tensors()
         self._dtype_name = config.forced_dtype or tensors.dtype_name
         if self._dtype_name == "float32" and config.quantization != "none":
             self._dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
         self._store = DeviceWeights(
-            card, rank, weights, plan_shards(spec, weights, rank), self._dtype_name
+            gpu, rank, weights, plan_shards(spec, weights, rank), self._dtype_name
         )
         self._check_weights_fit()
 
@@ -92,22 +92,22 @@ class ModelRunner:
         with _explaining_out_of_memory():
             self._store.load(tensors, config.quantization)
             max_words = self._layouts[buckets[-1]].max_words
-            self._inputs = torch.zeros(max_words, dtype=torch.int32, device=card.device)
+            self._inputs = torch.zeros(max_words, dtype=torch.int32, device=gpu.device)
             held_rows = self._empty(buckets[-1], weights.head.num_columns).zero_()
-            self._sampler = Sampler(card, rank, spec.vocab_size, held_rows)
+            self._sampler = Sampler(gpu, rank, spec.vocab_size, held_rows)
             self._cache = self._empty(spec.num_layers, 1, *self._page_shape)
-            self._step_bytes = card.peak_bytes(self.warm_up)
+            self._step_bytes = gpu.peak_bytes(self.warm_up)
 
     def footprint(self) -> MemoryProfile:
         config = self._blueprint.config
         weight_bytes = self._store.bytes_needed(config.quantization)
-        free, total = self._card.memory_bytes()
+        free, total = self._gpu.memory_bytes()
         # Twice, since the graphs and the sampler each keep a pool of their own.
         free = max(free - 2 * self._step_bytes - _DRIVER_BYTES, 0)
         page_bytes = self._cache[:, 0].nbytes
         free = min(free, _MAX_PAGES * page_bytes)
         return MemoryProfile(
-            card_name=self._card.name,
+            gpu_name=self._gpu.name,
             weight_format=self._format_name(config.quantization),
             weight_bytes=weight_bytes,
             bytes_read_per_token=self._store.bytes_read_per_token(),
@@ -120,13 +120,13 @@ class ModelRunner:
         with _explaining_out_of_memory():
             self._cache = self._empty(len(self._cache), num_pages, *self._page_shape)
             for size, layout in self._layouts.items():
-                self._graphs[size] = self._card.capture(functools.partial(self._pass, layout))
+                self._graphs[size] = self._gpu.capture(functools.partial(self._pass, layout))
 
     def forward(self, rows: ForwardBatch) -> None:
         if len(rows.page_copies):
-            copy_pages(self._cache, self._card.upload(rows.page_copies))
+            copy_pages(self._cache, self._gpu.upload(rows.page_copies))
         size = bucket_for(len(rows.token_ids))
-        self._card.upload(self._layouts[size].encode(rows), into=self._inputs)
+        self._gpu.upload(self._layouts[size].encode(rows), into=self._inputs)
         self._graphs[size]()
 
     def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
@@ -140,13 +140,13 @@ class ModelRunner:
         self._graphs.clear()
 
     def measure_copy_bandwidth(self) -> float:
-        return self._card.measure_copy_bandwidth()
+        return self._gpu.measure_copy_bandwidth()
 
     def warm_up(self) -> None:
         """Runs padding through every variant of every kernel, so that serving compiles nothing."""
-        copy_pages(self._cache, self._card.upload(np.zeros(2, np.int32)))
+        copy_pages(self._cache, self._gpu.upload(np.zeros(2, np.int32)))
         for size, layout in self._layouts.items():
-            self._card.upload(layout.encode(_NO_ROWS), into=self._inputs)
+            self._gpu.upload(layout.encode(_NO_ROWS), into=self._inputs)
             self._pass(layout)
             if size <= MAX_LOGIT_ROWS:
                 picks = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
@@ -160,14 +160,14 @@ class ModelRunner:
         forward(ops, self._blueprint.spec, self._blueprint.weights)
 
     def _empty(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=self._store.dtype, device=self._card.device)
+        return torch.empty(shape, dtype=self._store.dtype, device=self._gpu.device)
 
     def _format_name(self, quantization: Quantization) -> str:
         return self._dtype_name if quantization == "none" else quantization
 
     def _check_weights_fit(self) -> None:
         config = self._blueprint.config
-        free, total = self._card.memory_bytes()
+        free, total = self._gpu.memory_bytes()
         room = min(free, int(config.gpu_memory_utilization * total))
         if (needed := self._store.bytes_needed(config.quantization)) < room:
             return
@@ -183,7 +183,7 @@ class ModelRunner:
         )
         raise LoadError(
             f"The weights need {format_bytes(needed)} of each GPU in "
-            f"{self._format_name(config.quantization)}. {self._card.name} has {format_bytes(free)} "
+            f"{self._format_name(config.quantization)}. {self._gpu.name} has {format_bytes(free)} "
             f"free, of which they may take {format_bytes(room)}. They would fit with "
             f"{', or with '.join(cures)}."
         )

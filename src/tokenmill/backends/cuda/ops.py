@@ -39,9 +39,9 @@ class CudaOps:
 
     def embed_tokens(self, table: Matrix) -> Rows:
         first_id = self._store.shards[table].rows[0].start
-        packed, picked_ids = self._store.matrices[table,], self._sampler.picked_ids
-        rows = rowwise.look_up(packed, self._inputs.token_ids, -first_id, picked_ids)
-        return self._sum_over_cards(rows, None) if self._rank.count > 1 else rows
+        packed, sampled_ids = self._store.matrices[table,], self._sampler.sampled_ids
+        rows = rowwise.look_up(packed, self._inputs.token_ids, -first_id, sampled_ids)
+        return self._sum_over_gpus(rows, None) if self._rank.count > 1 else rows
 
     def add_positions(self, rows: Rows, table: Matrix, offset: int) -> Rows:
         positions = self._inputs.paging.positions
@@ -68,7 +68,7 @@ class CudaOps:
         if rows.dtype != self._store.dtype:
             rows = rowwise.add_up(rows[None], dtype=self._store.dtype)
         if self._store.shards[matrix].is_partial:
-            return self._sum_over_cards(matmul(rows, packed), residual)
+            return self._sum_over_gpus(matmul(rows, packed), residual)
         return matmul(rows, packed, activation, residual)
 
     def attention(
@@ -98,7 +98,7 @@ class CudaOps:
         expanded = matmul(rows, inputs, activation, assignment=assignment)
         results = matmul(expanded, outputs, assignment=assignment)
         if self._rank.count > 1:
-            return self._sum_over_cards(expert_kernels.combine(results, weights, None), residual)
+            return self._sum_over_gpus(expert_kernels.combine(results, weights, None), residual)
         return expert_kernels.combine(results, weights, residual)
 
     def picked_rows(self, rows: Rows) -> Rows:
@@ -108,5 +108,5 @@ class CudaOps:
     def sample(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
         self._sampler.hold(rows, self._store.matrices[head,], soft_cap)
 
-    def _sum_over_cards(self, term: Rows, residual: Rows | None) -> Rows:
+    def _sum_over_gpus(self, term: Rows, residual: Rows | None) -> Rows:
         return rowwise.add_up(self._rank.gather(term), residual=residual)

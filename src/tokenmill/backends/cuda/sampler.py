@@ -1,4 +1,4 @@
-"""The end of a step: logits for the picked rows, and the picks. Logits never leave the card."""
+"""The end of a step: logits for the picked rows, and the picks. Logits never leave the GPU."""
 
 import itertools
 from collections.abc import Callable
@@ -14,17 +14,17 @@ from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.penalties import adjust
-from tokenmill.backends.cuda.kernels.picks import TOKEN_ID, read_results, result_words
+from tokenmill.backends.cuda.kernels.sample_rows import TOKEN_ID, read_results, result_words
 from tokenmill.backends.cuda.sharding import Rank
 
 MAX_LOGIT_ROWS = 256  # that exist at a time
 
 
 class Sampler:
-    def __init__(self, card: Device, rank: Rank, vocab_size: int, held_rows: torch.Tensor) -> None:
+    def __init__(self, gpu: Device, rank: Rank, vocab_size: int, held_rows: torch.Tensor) -> None:
         """`held_rows` has room for the largest step's input to the head."""
-        self.picked_ids = held_rows.new_zeros(len(held_rows), dtype=torch.int32)  # the last step's
-        self._card = card
+        self.sampled_ids = held_rows.new_zeros(len(held_rows), dtype=torch.int32)  # the last step's
+        self._gpu = gpu
         self._rank = rank
         self._vocab_size = vocab_size
         self._held_rows = held_rows
@@ -38,16 +38,16 @@ class Sampler:
         """Returns at once, with a function that waits for the output."""
         picks = step.picks
         shape = len(picks), result_words(picks["num_top"].max(initial=0))
-        results = self.picked_ids.new_zeros(shape)
+        results = self.sampled_ids.new_zeros(shape)
         if len(picks):
             self._pick(step, masks, results)
-            self.picked_ids[: len(picks)] = results[:, TOKEN_ID.value]
-        read = self._card.download(results)
+            self.sampled_ids[: len(picks)] = results[:, TOKEN_ID.value]
+        read = self._gpu.download(results)
         return lambda: read_results(read(), picks)
 
     def _pick(self, step: SamplingBatch, masks: Masks | None, results: torch.Tensor) -> None:
         picks = step.picks
-        row_ids, pick_words, mask_words, *lists = self._upload(
+        row_ids, sample_words, mask_words, *lists = self._upload(
             np.pad(picks["row"], (0, MAX_LOGIT_ROWS)),
             picks.view(np.int32),
             np.empty(0, np.int32) if masks is None else masks.view(np.int32).ravel(),
@@ -55,7 +55,7 @@ class Sampler:
             step.bias_ids,
             step.bias_values.view(np.int32),
         )
-        pick_words = pick_words.view(len(picks), -1)
+        sample_words = sample_words.view(len(picks), -1)
         needs_adjusting = masks is not None or len(step.history_ids) or len(step.bias_ids)
         for first in range(0, len(picks), MAX_LOGIT_ROWS):
             own = slice(first, first + MAX_LOGIT_ROWS)
@@ -64,10 +64,10 @@ class Sampler:
             logits = adjusted = self._compute_logits(row_ids[first:][: bucket_for(count)])[:count]
             if needs_adjusting:
                 own_masks = mask_words if masks is None else mask_words[first * masks.shape[1] :]
-                adjusted = adjust(logits, pick_words[own], own_masks, *lists)
-            kernels.choose(adjusted, pick_words[own], results[own])
+                adjusted = adjust(logits, sample_words[own], own_masks, *lists)
+            kernels.choose(adjusted, sample_words[own], results[own])
             if picks[own]["wants_logprobs"].any():
-                kernels.score(logits, pick_words[own], results[own])
+                kernels.score(logits, sample_words[own], results[own])
 
     def _compute_logits(self, row_ids: torch.Tensor) -> torch.Tensor:
         rows = self._held_rows.index_select(0, row_ids)
@@ -85,5 +85,5 @@ class Sampler:
         words = np.empty(end, np.int32)
         for start, array in zip(starts, arrays, strict=True):
             words[start : start + len(array)] = array
-        uploaded = self._card.upload(words)
+        uploaded = self._gpu.upload(words)
         return [uploaded[at : at + len(array)] for at, array in zip(starts, arrays, strict=True)]

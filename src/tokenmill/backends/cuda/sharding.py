@@ -1,4 +1,4 @@
-"""Which part of a model each of several cards holds, and how their results meet."""
+"""Which part of a model each of several GPUs holds, and how their results meet."""
 
 from dataclasses import dataclass, replace
 
@@ -12,11 +12,11 @@ from tokenmill.models.weights import DecoderWeights, Matrix
 
 @dataclass(frozen=True)
 class Shard:
-    """A card's part of a matrix."""
+    """A GPU's part of a matrix."""
 
     rows: tuple[range, ...]  # a gated matrix has two: the gates, and what they multiply
     columns: range
-    is_partial: bool = False  # its products are terms of a sum over the cards
+    is_partial: bool = False  # its products are terms of a sum over the GPUs
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -25,7 +25,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Rank:
-    """A card's place among those that share a model."""
+    """A GPU's place among those that share a model."""
 
     index: int = 0
     count: int = 1
@@ -34,7 +34,7 @@ class Rank:
         return range(size * self.index // self.count, size * (self.index + 1) // self.count)
 
     def heads_of(self, attention: Attention) -> tuple[range, range]:
-        """Query heads and KV heads. Where the latter are fewer than the cards, cards share one."""
+        """Query heads and KV heads. Where the latter are fewer than the GPUs, GPUs share one."""
         queries = self.share_of(attention.num_heads)
         group = attention.num_heads // attention.num_kv_heads
         return queries, range(queries.start // group, divide_up(queries.stop, group))
@@ -47,7 +47,7 @@ class Rank:
         )
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
-        """[card, *own.shape]. Not an all-reduce, whose order of summing depends on the size."""
+        """[GPU, *own.shape]. Not an all-reduce, whose order of summing depends on the size."""
         distributed = torch.distributed
         everyones = own.new_empty(self.count, *own.shape)
         renamed = getattr(distributed, "all_gather_single", None)
@@ -55,7 +55,7 @@ class Rank:
         return everyones
 
 
-def check_divisible(spec: DecoderSpec, num_cards: int) -> None:
+def check_divisible(spec: DecoderSpec, num_gpus: int) -> None:
     def divides(count: int) -> bool:
         return all(
             layer.num_heads % count == 0
@@ -63,12 +63,12 @@ def check_divisible(spec: DecoderSpec, num_cards: int) -> None:
             for layer in spec.attention
         )
 
-    if not divides(num_cards):
+    if not divides(num_gpus):
         first = spec.attention[0]
         sizes = ", ".join(str(n) for n in range(1, first.num_heads + 1) if divides(n))
         raise LoadError(
             f"This model's {first.num_heads} attention heads and {first.num_kv_heads} KV heads "
-            f"cannot be split over {num_cards} GPUs. --tensor-parallel-size can be {sizes}."
+            f"cannot be split over {num_gpus} GPUs. --tensor-parallel-size can be {sizes}."
         )
 
 

@@ -1,4 +1,4 @@
-"""One card's weights. They stream from the checkpoint's mapping through one small buffer."""
+"""One GPU's weights. They stream from the checkpoint's mapping through one small buffer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,7 +20,7 @@ Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert
 class DeviceWeights:
     def __init__(
         self,
-        card: Device,
+        gpu: Device,
         rank: Rank,
         weights: DecoderWeights,
         shards: Mapping[Matrix, Shard],
@@ -33,7 +33,7 @@ class DeviceWeights:
         self.head_norms: dict[tuple[Norm, Norm], torch.Tensor] = {}
         self.vectors: dict[Vector, torch.Tensor] = {}
         self._constants: dict[tuple[float, ...], torch.Tensor] = {}
-        self._card = card
+        self._gpu = gpu
         self._rank = rank
         self._weights = weights
         self._dtype_name = dtype_name
@@ -54,7 +54,7 @@ class DeviceWeights:
 
     def load(self, tensors: Tensors, quantization: Quantization) -> None:
         for stack in self._list_stacks():
-            packed = self.matrices[stack] = self._allocate(stack, quantization, self._card.device)
+            packed = self.matrices[stack] = self._allocate(stack, quantization, self._gpu.device)
             for index, matrix in enumerate(stack):
                 self._fill(packed, index, matrix, tensors)
         for weight in self._weights.all():
@@ -105,12 +105,12 @@ class DeviceWeights:
         if dtype_name_of(chunk) not in DTYPES:
             chunk = to_float32(chunk)
         chunk = chunk[:, columns.start : columns.stop]
-        staged = self._card.host_buffer(chunk.shape, getattr(torch, dtype_name_of(chunk)))
+        staged = self._gpu.host_buffer(chunk.shape, getattr(torch, dtype_name_of(chunk)))
         staged.view(torch.uint8).numpy().view(chunk.dtype)[...] = chunk
-        return staged.to(self._card.device)
+        return staged.to(self._gpu.device)
 
     def _upload_floats(self, values: Tensor | Sequence[float]) -> torch.Tensor:
-        return torch.from_numpy(np.array(values, np.float32)).to(self._card.device)
+        return torch.from_numpy(np.array(values, np.float32)).to(self._gpu.device)
 
 
 def _chunks_of(parts: Sequence[Tensor], rows: range, max_rows: int) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The process that drives one of several cards. `Workers` starts it."""
+"""The process that drives one of several GPUs. `Workers` starts it."""
 
 import os
 import sys
@@ -31,22 +31,22 @@ def _serve(connection: Connection) -> None:
     # Only now, so that the server's end is noticed during these slow imports too.
     import torch
 
-    from tokenmill.backends.cuda.device import open_card
+    from tokenmill.backends.cuda.device import open_device
     from tokenmill.backends.cuda.model_runner import ModelRunner
     from tokenmill.core.errors import LoadError
 
     rank, store_path, blueprint = connection.recv()
-    card = open_card(rank.index)
-    for library in ("GLOO", "NCCL"):  # the cards are in one machine, so listen to no other
+    gpu = open_device(rank.index)
+    for library in ("GLOO", "NCCL"):  # the GPUs are in one machine, so listen to no other
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group(
-        "nccl" if card.device.type == "cuda" else "gloo",
+        "nccl" if gpu.device.type == "cuda" else "gloo",
         store=torch.distributed.FileStore(str(store_path), rank.count),
         rank=rank.index,
         world_size=rank.count,
     )
     try:
-        runner = ModelRunner(card, rank, blueprint)
+        runner = ModelRunner(gpu, rank, blueprint)
         while True:
             method, arguments, wants_answer = connection.recv()
             answer = getattr(runner, method)(*arguments)

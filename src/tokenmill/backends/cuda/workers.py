@@ -1,4 +1,4 @@
-"""One process per card. This one only sends them steps, so no collective can ever block it."""
+"""One process per GPU. This one only sends them steps, so no collective can ever block it."""
 
 import contextlib
 import os

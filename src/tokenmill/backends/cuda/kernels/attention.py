@@ -1,7 +1,7 @@
 """Paged attention: one kernel and one tile, for prefill and decode alike.
 
 Softmax starts afresh on each span of 256 keys, at absolute positions, and spans merge in order. In
-a large step, one program runs all of a query's spans. In a small one that would leave the card
+a large step, one program runs all of a query's spans. In a small one that would leave the GPU
 idle, so programs share them out and a second kernel merges them, by the same arithmetic.
 """
 

@@ -32,7 +32,7 @@ def power_of_two_from(number: int) -> int:
 
 
 def stages_that_fit(wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
-    """How far loads run ahead. It changes no bit, so it may depend on the card."""
+    """How far loads run ahead. It changes no bit, so it may depend on the GPU."""
     if IS_INTERPRETED:
         return wanted
     return max(1, min(wanted, (_shared_memory_bytes() - other_bytes) // stage_bytes))

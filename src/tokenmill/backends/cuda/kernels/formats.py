@@ -1,4 +1,4 @@
-"""How a matrix is stored on a card.
+"""How a matrix is stored on a GPU.
 
 int8 has one scale per row. int4 has a scale and an offset per group of 64 columns. A block of two
 groups is 32 words of 16 bits, whose nth nibbles hold its nth quarter, so unpacking moves nothing.

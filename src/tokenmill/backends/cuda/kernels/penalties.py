@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import INFINITY, LARGEST, launch
-from tokenmill.backends.cuda.kernels.picks import (
+from tokenmill.backends.cuda.kernels.sample_rows import (
     BIAS_END,
     BIAS_START,
     FREQUENCY_PENALTY,
@@ -13,9 +13,9 @@ from tokenmill.backends.cuda.kernels.picks import (
     HISTORY_START,
     IS_MASKED,
     OUTPUT_START,
-    PICK_WORDS,
     PRESENCE_PENALTY,
     REPETITION_PENALTY,
+    SAMPLE_WORDS,
     load_float,
 )
 
@@ -25,30 +25,30 @@ _LISTED = tl.constexpr(1024)  # ids at a time
 
 def adjust(
     logits: torch.Tensor,
-    picks: torch.Tensor,
+    samples: torch.Tensor,
     masks: torch.Tensor,
     history_ids: torch.Tensor,
     bias_ids: torch.Tensor,
     bias_values: torch.Tensor,
 ) -> torch.Tensor:
-    """All but `logits` are 32-bit words. `masks` has a row for each pick, if any is masked."""
+    """All but `logits` are 32-bit words. `masks` has a row for each sample, if any is masked."""
     adjusted = torch.empty_like(logits)
     counts = torch.empty_like(logits, dtype=torch.int32)
-    tensors = logits, picks, masks, history_ids, bias_ids, bias_values, counts, adjusted
+    tensors = logits, samples, masks, history_ids, bias_ids, bias_values, counts, adjusted
     launch(_adjust, (len(logits),), *tensors, logits.shape[1], num_warps=16)
     return adjusted
 
 
-@triton.jit(do_not_specialize_on_alignment=["picks", "masks"])
-def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjusted, size):
+@triton.jit(do_not_specialize_on_alignment=["samples", "masks"])
+def _adjust(logits, samples, masks, history, bias_ids, bias_values, counts, adjusted, size):
     index = tl.program_id(0).to(tl.int64)
-    pick = picks + index * PICK_WORDS
+    sample = samples + index * SAMPLE_WORDS
     logits += index * size
     counts += index * size
     adjusted += index * size
     masks += index * ((size + 31) // 32)
 
-    masked_size = tl.where(tl.load(pick + IS_MASKED) != 0, size, 0)
+    masked_size = tl.where(tl.load(sample + IS_MASKED) != 0, size, 0)
     for first in range(0, size, _BLOCK):
         ids = first + tl.arange(0, _BLOCK)
         words = tl.load(masks + ids // 32, ids < masked_size, -1)
@@ -58,31 +58,34 @@ def _adjust(logits, picks, masks, history, bias_ids, bias_values, counts, adjust
     tl.debug_barrier()
 
     # An id is listed twice only to rule it out, and minus infinity wins in any order.
-    bias_end = tl.load(pick + BIAS_END)
-    for first in range(tl.load(pick + BIAS_START), bias_end, _LISTED):
+    bias_end = tl.load(sample + BIAS_END)
+    for first in range(tl.load(sample + BIAS_START), bias_end, _LISTED):
         places = first + tl.arange(0, _LISTED)
         biased = tl.load(bias_ids + places, places < bias_end, 0)
         bias = tl.load(bias_values + places, places < bias_end, 0).to(tl.float32, bitcast=True)
         tl.atomic_add(adjusted + biased, bias, places < bias_end, sem="relaxed")
-    _penalize(adjusted, pick, history, counts)
+    _penalize(adjusted, sample, history, counts)
 
 
 @triton.jit
-def _penalize(logits, pick, history, counts):
+def _penalize(logits, sample, history, counts):
     """A token's count is 1 plus twice the times it was generated. One occurrence takes it."""
-    start, end = tl.load(pick + HISTORY_START), tl.load(pick + HISTORY_END)
+    start, end = tl.load(sample + HISTORY_START), tl.load(sample + HISTORY_END)
     for first in range(start, end, _LISTED):
         places = first + tl.arange(0, _LISTED)
         tl.store(counts + tl.load(history + places, places < end, 0), 1, places < end)
     tl.debug_barrier()
-    for first in range(tl.load(pick + OUTPUT_START), end, _LISTED):
+    for first in range(tl.load(sample + OUTPUT_START), end, _LISTED):
         places = first + tl.arange(0, _LISTED)
         ids = tl.load(history + places, places < end, 0)
         tl.atomic_add(counts + ids, 2, places < end, sem="relaxed")
     tl.debug_barrier()
 
-    repetition = load_float(pick + REPETITION_PENALTY)
-    frequency, presence = load_float(pick + FREQUENCY_PENALTY), load_float(pick + PRESENCE_PENALTY)
+    repetition = load_float(sample + REPETITION_PENALTY)
+    frequency, presence = (
+        load_float(sample + FREQUENCY_PENALTY),
+        load_float(sample + PRESENCE_PENALTY),
+    )
     for first in range(start, end, _LISTED):
         places = first + tl.arange(0, _LISTED)
         ids = tl.load(history + places, places < end, 0)

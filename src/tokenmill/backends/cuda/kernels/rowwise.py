@@ -22,13 +22,13 @@ def look_up(
     table: PackedMatrices,
     ids: torch.Tensor,
     offset: int = 0,
-    picked_ids: torch.Tensor | None = None,
+    sampled_ids: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Rows `ids + offset`, and zeros outside the table. An id of ~i stands for `picked_ids[i]`."""
+    """Rows `ids + offset`, and zeros outside the table. An id of ~i stands for `sampled_ids[i]`."""
     output = ids.new_empty(len(ids), table.depth, dtype=torch.float32)
     grid, options = _shape_for(*output.shape)
-    tensors = table.values, table.scales, ids, picked_ids, residual, output
+    tensors = table.values, table.scales, ids, sampled_ids, residual, output
     launch(_look_up, grid, *tensors, offset, table.num_outputs, *output.shape, **options)
     return output
 
@@ -38,7 +38,7 @@ def _look_up(
     table,
     scales,
     ids,
-    picked_ids,
+    sampled_ids,
     residual,
     output,
     offset,
@@ -52,8 +52,8 @@ def _look_up(
     columns = tl.arange(0, WIDTH)[None, :]
     is_inside = (rows < num_rows) & (columns < width)
     entries = tl.load(ids + rows, rows < num_rows, 0)
-    if picked_ids is not None:
-        entries = tl.where(entries < 0, tl.load(picked_ids + (-1 - entries), entries < 0), entries)
+    if sampled_ids is not None:
+        entries = tl.where(entries < 0, tl.load(sampled_ids + (-1 - entries), entries < 0), entries)
     entries = entries.to(tl.int64) + offset
     is_held = (entries >= 0) & (entries < table_size)
     values = tl.load(table + entries * width + columns, is_inside & is_held, 0.0).to(tl.float32)

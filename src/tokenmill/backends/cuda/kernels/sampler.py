@@ -1,11 +1,11 @@
-"""Picks tokens and scores them, by the rules and with the noise of csrc/runtime/sampler.cpp."""
+"""Chooses tokens and scores them, by the rules and with the noise of csrc/runtime/sampler.cpp."""
 
 import torch
 import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import INFINITY, LARGEST, launch, power_of_two_from
-from tokenmill.backends.cuda.kernels.picks import (
+from tokenmill.backends.cuda.kernels.sample_rows import (
     CHOICE,
     GIVEN_ID,
     IS_GIVEN,
@@ -14,9 +14,9 @@ from tokenmill.backends.cuda.kernels.picks import (
     MIN_P,
     NUM_TOP,
     PEAK,
-    PICK_WORDS,
     POSITION,
     RANK,
+    SAMPLE_WORDS,
     SEED,
     TEMPERATURE,
     TOKEN_ID,
@@ -45,55 +45,55 @@ _MAX_BLOCK = 4096
 _NAN_BITS = tl.constexpr(0x7FC00000)
 
 
-def choose(logits: torch.Tensor, picks: torch.Tensor, results: torch.Tensor) -> None:
+def choose(logits: torch.Tensor, samples: torch.Tensor, results: torch.Tensor) -> None:
     """Fills in the token ids, from logits that have been adjusted."""
-    _launch_per_pick(_choose, logits, picks, results)
+    _launch_per_sample(_choose, logits, samples, results)
 
 
-def score(logits: torch.Tensor, picks: torch.Tensor, results: torch.Tensor) -> None:
-    """Fills in the rest, for the picks that want it, from the raw logits."""
-    _launch_per_pick(_score, logits, picks, results)
+def score(logits: torch.Tensor, samples: torch.Tensor, results: torch.Tensor) -> None:
+    """Fills in the rest, for the samples that want it, from the raw logits."""
+    _launch_per_sample(_score, logits, samples, results)
 
 
-def _launch_per_pick(kernel, logits, picks, results):
-    num_picks, size = logits.shape
+def _launch_per_sample(kernel, logits, samples, results):
+    num_samples, size = logits.shape
     block = min(_MAX_BLOCK, max(256, power_of_two_from(size)))
-    arguments = logits, picks, results, results.shape[1], size
-    launch(kernel, (num_picks,), *arguments, BLOCK=block, num_warps=block // 256)
+    arguments = logits, samples, results, results.shape[1], size
+    launch(kernel, (num_samples,), *arguments, BLOCK=block, num_warps=block // 256)
 
 
-_per_pick = triton.jit(
-    do_not_specialize=["result_words"], do_not_specialize_on_alignment=["picks", "results"]
+_per_sample = triton.jit(
+    do_not_specialize=["result_words"], do_not_specialize_on_alignment=["samples", "results"]
 )
 
 
-@_per_pick
-def _choose(logits, picks, results, result_words, size, BLOCK: tl.constexpr):
+@_per_sample
+def _choose(logits, samples, results, result_words, size, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
-    pick, result = picks + index * PICK_WORDS, results + index * result_words
+    sample, result = samples + index * SAMPLE_WORDS, results + index * result_words
     row = (logits + index * size, size)
-    token_id = tl.load(pick + GIVEN_ID)
-    if tl.load(pick + IS_GIVEN) == 0:
+    token_id = tl.load(sample + GIVEN_ID)
+    if tl.load(sample + IS_GIVEN) == 0:
         peak, best_id = find_peak(row, BLOCK)
         if tl.abs(peak) == INFINITY:
             tl.store(result + LOGIT, _NAN_BITS)
-        elif load_float(pick + TEMPERATURE) > 0:
-            token_id = _draw(row, pick, peak, BLOCK)
+        elif load_float(sample + TEMPERATURE) > 0:
+            token_id = _draw(row, sample, peak, BLOCK)
         else:
             token_id = best_id
     tl.store(result + TOKEN_ID, token_id)
 
 
 @triton.jit
-def _draw(row, pick, peak, BLOCK: tl.constexpr):
+def _draw(row, sample, peak, BLOCK: tl.constexpr):
     """Temperature, min_p, top_k, top_p and typical_p, in that order.
 
     Alone, top_p needs no search. A drawn token is inside the nucleus just if the tokens likelier
     than it weigh less than top_p. If they do not, the nucleus is among them, as is the next draw.
     """
-    temperature, min_p = load_float(pick + TEMPERATURE), load_float(pick + MIN_P)
-    top_k, top_p = tl.load(pick + TOP_K), load_float(pick + TOP_P)
-    typical_p = load_float(pick + TYPICAL_P)
+    temperature, min_p = load_float(sample + TEMPERATURE), load_float(sample + MIN_P)
+    top_k, top_p = tl.load(sample + TOP_K), load_float(sample + TOP_P)
+    typical_p = load_float(sample + TYPICAL_P)
     sharpness = tl.minimum(1 / temperature, LARGEST)
     cut = tl.where(min_p > 0, tl.minimum(peak + temperature * tl.log(min_p), peak), -INFINITY)
     last_id = tl.full((), 1 << 30, tl.int32)
@@ -118,7 +118,7 @@ def _draw(row, pick, peak, BLOCK: tl.constexpr):
     nucleus = top_p * total
     token_id, attempt = 0, tl.full((), 0, tl.int32)
     while total > 0:
-        target = _uniform_noise(pick, attempt) * total.to(tl.float64)
+        target = _uniform_noise(sample, attempt) * total.to(tl.float64)
         token_id = locate(row, (peak, sharpness, cut, last_id, mean, farthest), target, BLOCK)
         total = tl.full((), 0, tl.float32)
         if (top_p < 1) & (typical_p >= 1):
@@ -130,10 +130,10 @@ def _draw(row, pick, peak, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _uniform_noise(pick, attempt):
+def _uniform_noise(sample, attempt):
     """In [0, 1). A function of the request alone."""
-    seed = _join(tl.load(pick + SEED + 1), tl.load(pick + SEED))
-    counter = _join(-1 - tl.load(pick + CHOICE), -1 - tl.load(pick + POSITION))
+    seed = _join(tl.load(sample + SEED + 1), tl.load(sample + SEED))
+    counter = _join(-1 - tl.load(sample + CHOICE), -1 - tl.load(sample + POSITION))
     bits = _mix(_mix(_mix(seed) ^ _mix(counter)) + attempt.to(tl.uint64))
     return (bits >> 11).to(tl.float64) * 2.0**-53
 
@@ -152,12 +152,12 @@ def _mix(bits):
     return bits ^ bits >> 31
 
 
-@_per_pick
-def _score(logits, picks, results, result_words, size, BLOCK: tl.constexpr):
+@_per_sample
+def _score(logits, samples, results, result_words, size, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
-    pick, result = picks + index * PICK_WORDS, results + index * result_words
+    sample, result = samples + index * SAMPLE_WORDS, results + index * result_words
     row = (logits + index * size, size)
-    if (tl.load(pick + WANTS_LOGPROBS) == 0) | (tl.load(result + LOGIT) == _NAN_BITS):
+    if (tl.load(sample + WANTS_LOGPROBS) == 0) | (tl.load(result + LOGIT) == _NAN_BITS):
         return
     peak = find_peak(row, BLOCK)[0]
     if tl.abs(peak) == INFINITY:
@@ -176,7 +176,7 @@ def _score(logits, picks, results, result_words, size, BLOCK: tl.constexpr):
     store_float(result + LOGIT, logit)
     store_float(result + PEAK, peak)
     store_float(result + LOG_TOTAL, tl.log(tl.sum(totals)))
-    num_top = tl.load(pick + NUM_TOP)
+    num_top = tl.load(sample + NUM_TOP)
     if num_top > 0:
         _list_likeliest(row, everything, num_top, result + TOP, BLOCK)
 

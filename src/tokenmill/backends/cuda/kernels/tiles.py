@@ -52,7 +52,7 @@ _ENOUGH_PROGRAMS = 1 if IS_INTERPRETED else 120
 
 
 def choose_tile(format: str, num_rows: int, num_outputs: int, num_matrices: int = 1) -> Tile:
-    """The largest that is more than half full and still gives the whole card work."""
+    """The largest that is more than half full and still gives the whole GPU work."""
     tiles = TILES[format]
     for tile in tiles:
         num_programs = divide_up(num_rows, tile.rows) * divide_up(num_outputs, tile.outputs)

@@ -13,7 +13,7 @@ def _word_of(name: str) -> tl.constexpr:
     return tl.constexpr(SAMPLE_ROW.fields[name][1] // 4)
 
 
-PICK_WORDS = tl.constexpr(SAMPLE_ROW.itemsize // 4)
+SAMPLE_WORDS = tl.constexpr(SAMPLE_ROW.itemsize // 4)
 SEED, CHOICE, POSITION = map(_word_of, ("seed", "choice", "position"))
 IS_GIVEN, GIVEN_ID, IS_MASKED = map(_word_of, ("is_given", "given_id", "is_masked"))
 WANTS_LOGPROBS, NUM_TOP = map(_word_of, ("wants_logprobs", "num_top"))
@@ -26,7 +26,7 @@ HISTORY_START, OUTPUT_START = map(_word_of, ("history_start", "output_start"))
 HISTORY_END, BIAS_START, BIAS_END = map(_word_of, ("history_end", "bias_start", "bias_end"))
 
 # A result starts as zeros. After these come an id and a logit for each of the likeliest tokens,
-# in order of id. LOGIT is NaN if there was nothing to pick.
+# in order of id. LOGIT is NaN if there was nothing to choose.
 TOKEN_ID, RANK, LOGIT, PEAK, LOG_TOTAL, TOP = map(tl.constexpr, range(6))
 
 
@@ -34,11 +34,11 @@ def result_words(max_top: int) -> int:
     return int(TOP.value) + 2 * max_top
 
 
-def read_results(results: NDArray[np.int32], picks: NDArray[np.void]) -> StepOutput:
+def read_results(results: NDArray[np.int32], samples: NDArray[np.void]) -> StepOutput:
     floats, top = results.view(np.float32), TOP.value
     peaks, log_totals = floats[:, PEAK.value, None], floats[:, LOG_TOTAL.value, None]
     top_ids, top_logits = results[:, top::2], floats[:, top + 1 :: 2]
-    is_spare = np.arange(top_ids.shape[1]) >= picks["num_top"][:, None]
+    is_spare = np.arange(top_ids.shape[1]) >= samples["num_top"][:, None]
     order = np.lexsort((-top_logits, is_spare))  # stable, so ties go to the lower id
     return StepOutput(
         token_ids=results[:, TOKEN_ID.value],
