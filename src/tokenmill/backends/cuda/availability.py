@@ -4,6 +4,7 @@ import importlib.util
 import logging
 from pathlib import Path
 
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,15 @@ def mention_unused_gpu() -> None:
             "This machine has an NVIDIA GPU, but the model runs on the CPU: the CUDA backend has "
             "never run on a GPU, so --device auto leaves it alone. Try it with --device cuda."
         )
+
+
+def free_gpu_bytes(config: ModelConfig) -> int:
+    """What a model may take of all its GPUs together, under --gpu-memory-utilization."""
+    check_gpus(config.tensor_parallel_size)
+    from tokenmill.backends.cuda.device import open_device
+
+    memories = (open_device(index).memory_bytes() for index in range(config.tensor_parallel_size))
+    return sum(min(free, int(config.gpu_memory_utilization * total)) for free, total in memories)
 
 
 def check_gpus(num_gpus: int) -> None:

@@ -3,50 +3,55 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.backends.base import ForwardBatch, Masks, SamplingBatch, StepOutput
+from tokenmill.backends.base import (
+    BackendConfig,
+    BackendInfo,
+    ForwardBatch,
+    Masks,
+    SamplingBatch,
+    StepOutput,
+)
 from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
-from tokenmill.backends.cuda.model_runner import MemoryProfile, ModelRunner, WorkerConfig
+from tokenmill.backends.cuda.model_runner import MemoryProfile, ModelRunner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.ops import Attend
 
 
 class CudaBackend:
-    page_tokens = PAGE_TOKENS
-
-    def __init__(self, blueprint: WorkerConfig) -> None:
-        num_gpus = self.num_threads = blueprint.config.tensor_parallel_size  # one drives each
-        self.num_pages = 0
-        _check_attention(blueprint.spec)
-        check_divisible(blueprint.spec, num_gpus)
-        self._runners = Workers(blueprint) if num_gpus > 1 else _OwnRunner(blueprint)
+    def __init__(self, config: BackendConfig) -> None:
+        num_gpus = self.num_threads = config.settings.tensor_parallel_size  # one drives each
+        _check_attention(config)
+        self._runners = Workers(config) if num_gpus > 1 else _OwnRunner(config)
         try:
-            footprints: list[MemoryProfile] = self._ask_while_loading("footprint")
+            profiles: list[MemoryProfile] = self._ask_while_loading("profile_memory")
         except BaseException:
             self.close()
             raise
-        self.kernel_set = "Triton on " + " and ".join(own.gpu_name for own in footprints)
-        self.weight_format = footprints[0].weight_format
-        self.weight_bytes = sum(own.weight_bytes for own in footprints)
-        self.bytes_read_per_token = sum(own.bytes_read_per_token for own in footprints)
-        # These three are per GPU.
-        self.page_bytes = footprints[0].page_bytes
-        self.free_bytes = min(own.free_bytes for own in footprints)
-        self.allowed_bytes = min(own.allowed_bytes for own in footprints)
+        self.kernel_set = "Triton on " + " and ".join(own.gpu_name for own in profiles)
+        self.weight_format = config.formats.weight_format
+        self.weight_bytes = sum(own.weight_bytes for own in profiles)
+        self.bytes_read_per_token = sum(own.bytes_read_per_token for own in profiles)
+        self.info = BackendInfo(
+            page_tokens=PAGE_TOKENS,
+            page_bytes=profiles[0].page_bytes,
+            free_bytes=min(own.free_bytes for own in profiles),
+            allowed_bytes=min(own.allowed_bytes for own in profiles),
+            can_overlap=True,
+        )
 
-    def allocate_pages(self, num_pages: int) -> None:
-        self._ask_while_loading("allocate_pages", num_pages)
-        self.num_pages = num_pages
+    def allocate_cache(self, num_pages: int) -> None:
+        self._ask_while_loading("allocate_cache", num_pages)
 
-    def forward(self, rows: ForwardBatch) -> None:
-        self._runners.tell("forward", rows)
+    def forward(self, batch: ForwardBatch) -> None:
+        self._runners.tell("forward", batch)
 
-    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
-        """Every GPU makes the same picks, and so has the next step's tokens."""
-        self._runners.tell("sample", picks, masks)
+    def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
+        """Every GPU samples the same tokens, and so has the next step's input."""
+        self._runners.tell("sample", batch, masks)
 
     def read(self) -> StepOutput:
         output: StepOutput = self._runners.ask("read")[0]
@@ -72,9 +77,9 @@ class CudaBackend:
 class _OwnRunner:
     """As `Workers`, for a single GPU."""
 
-    def __init__(self, blueprint: WorkerConfig) -> None:
+    def __init__(self, config: BackendConfig) -> None:
         self._gpu = open_device(0)
-        self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), blueprint)
+        self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), config)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)
@@ -93,11 +98,12 @@ class _OwnRunner:
         self._gpu.release_memory()
 
 
-def _check_attention(spec: DecoderSpec) -> None:
-    """The cache is one tensor, and a tile holds all the heads that share a KV head."""
-    shapes = {(own.num_heads, own.num_kv_heads, own.head_size) for own in spec.attention}
-    if len(shapes) > 1 or any(heads > TILE_QUERIES * kv_heads for heads, kv_heads, _ in shapes):
+def _check_attention(config: BackendConfig) -> None:
+    """A tile holds all the heads that share a KV head."""
+    layers = [op.config for op in config.model.ops if isinstance(op, Attend)]
+    check_divisible(layers, config.settings.tensor_parallel_size)
+    if any(layer.num_heads > TILE_QUERIES * layer.num_kv_heads for layer in layers):
         raise LoadError(
-            f"On a GPU, all layers must have the same heads, at most {TILE_QUERIES} to a KV head. "
+            f"On a GPU, at most {TILE_QUERIES} attention heads can share a KV head. "
             "Use --device cpu for this model."
         )

@@ -99,7 +99,7 @@ class Device:
 
 
 class HostDevice(Device):
-    """Nothing is compiled under the interpreter, so there is nothing to warm_up or record."""
+    """Nothing is compiled under the interpreter, so there is nothing to warm up or record."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")

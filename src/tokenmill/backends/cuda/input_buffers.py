@@ -1,5 +1,6 @@
 """A step's rows as one buffer of words, padded to one of a few sizes so that graphs can read it."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,6 @@ import torch
 
 from tokenmill.backends.base import ForwardBatch
 from tokenmill.backends.cuda.device import Words
-from tokenmill.backends.cuda.kernels.attention import Paging
-from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.kernels.common import divide_up, power_of_two_from
 
 ALIGNMENT_WORDS = 4  # Triton compiles another variant for a pointer that is not aligned so
@@ -30,55 +29,49 @@ def buckets_up_to(num_rows: int) -> list[int]:
 
 
 class Inputs(NamedTuple):
-    token_ids: torch.Tensor
-    slots: torch.Tensor
-    paging: Paging
+    token_ids: torch.Tensor  # [row]
+    positions: torch.Tensor  # [row]
+    table_starts: torch.Tensor  # [row]: of its slot, in a group's page tables; -1 for padding
+    tiles: torch.Tensor  # [tile, 4]: first row, number of tokens, first position, table start
 
 
 @dataclass(frozen=True)
 class InputBuffers:
-    """Token ids, positions and slots for each row; then attention's tiles; then the page ids."""
+    """The parts of `Inputs`, one after another."""
 
     num_rows: int
     max_sequences: int
-    max_length: int
+    table_size: int
     tile_tokens: int
 
-    @property
-    def max_words(self) -> int:
-        max_pages = divide_up(self.max_length, PAGE_TOKENS)
-        return self._starts[-1] + min(self.max_sequences, self.num_rows) * max_pages
-
-    @property
-    def _starts(self) -> tuple[int, int, int, int]:
-        """Of the parts after the first."""
+    @functools.cached_property
+    def _ends(self) -> tuple[int, int, int, int]:
         size = divide_up(self.num_rows, ALIGNMENT_WORDS) * ALIGNMENT_WORDS
         max_tiles = min(self.num_rows, self.max_sequences + self.num_rows // self.tile_tokens)
         return size, 2 * size, 3 * size, 3 * size + 4 * max_tiles
 
+    @property
+    def num_words(self) -> int:
+        return self._ends[-1]
+
     def view(self, buffer: torch.Tensor) -> Inputs:
-        *per_row, tiles, page_ids = buffer.tensor_split(self._starts)
-        token_ids, positions, slots = (part[: self.num_rows] for part in per_row)
-        paging = Paging(tiles.view(-1, 4), page_ids, positions, self.max_length)
-        return Inputs(token_ids, slots, paging)
+        *per_row, tiles, _ = buffer.tensor_split(self._ends)
+        token_ids, positions, table_starts = (part[: self.num_rows] for part in per_row)
+        return Inputs(token_ids, positions, table_starts, tiles.view(-1, 4))
 
-    def encode(self, rows: ForwardBatch) -> Words:
-        words = np.zeros(self._starts[-1] + len(rows.page_ids), np.int32)
-        token_ids, positions, slots, tiles, page_ids = np.split(words, self._starts)
-        num_rows = len(rows.token_ids)
-        token_ids[:num_rows], page_ids[:] = rows.token_ids, rows.page_ids
-
-        owners = np.repeat(np.arange(len(rows.first_positions)), np.diff(rows.row_starts))
-        offsets = np.arange(num_rows) - rows.row_starts[owners]
-        positions[:num_rows] = rows.first_positions[owners] + offsets
-        first_pages = rows.page_starts[owners]
-        pages, places = np.divmod(positions[:num_rows], PAGE_TOKENS)
-        slots[:num_rows] = page_ids[first_pages + pages] * PAGE_TOKENS + places
-        slots[num_rows:] = -1
+    def encode(self, batch: ForwardBatch) -> Words:
+        words, num_rows = np.zeros(self.num_words, np.int32), len(batch.token_ids)
+        token_ids, positions, table_starts = words[: self._ends[2]].reshape(3, -1)
+        owners = np.repeat(np.arange(len(batch.slots)), np.diff(batch.row_starts))
+        offsets = np.arange(num_rows) - batch.row_starts[owners]
+        token_ids[:num_rows] = batch.token_ids
+        positions[:num_rows] = batch.first_positions[owners] + offsets
+        table_starts[:num_rows] = batch.slots[owners] * self.table_size
+        table_starts[num_rows:] = -1
 
         firsts = np.flatnonzero(offsets % self.tile_tokens == 0)
         sizes = np.diff(firsts, append=num_rows)
-        listed = np.stack([firsts, sizes, positions[firsts], first_pages[firsts]], 1)
+        tiles = np.stack([firsts, sizes, positions[firsts], table_starts[firsts]], 1)
         # The longest first, so that the GPU does not end on one of them alone.
-        tiles[: listed.size] = listed[np.argsort(-positions[firsts])].ravel()
+        words[self._ends[2] :][: tiles.size] = tiles[np.argsort(-positions[firsts])].ravel()
         return words

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -11,45 +11,31 @@ import torch
 
 from tokenmill.backends.base import (
     SAMPLE_ROW,
+    BackendConfig,
     ForwardBatch,
     Masks,
     SampleRow,
     SamplingBatch,
+    SlotReset,
     StepOutput,
 )
+from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
-from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS, copy_pages
+from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.ops import CudaOps
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
-from tokenmill.backends.cuda.sharding import Rank, plan_shards
+from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights
+from tokenmill.backends.formats import plan_formats
 from tokenmill.checkpoints.tensors import Tensors
-from tokenmill.core.config import ModelConfig, Quantization
+from tokenmill.core.config import Quantization
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import format_bytes
-from tokenmill.models.decoder import forward
-from tokenmill.models.spec import DecoderSpec
-from tokenmill.models.weights import DecoderWeights
+from tokenmill.models.ops import Attend, Logits
 
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
-_MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
-_NO_IDS = np.empty(0, np.int32)
-_NO_ROWS = ForwardBatch(
-    _NO_IDS, np.zeros(1, np.int32), _NO_IDS, np.zeros(1, np.int32), _NO_IDS, _NO_IDS
-)
-
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    """What a GPU is to run. It can be sent to a worker."""
-
-    spec: DecoderSpec
-    weights: DecoderWeights
-    open_tensors: Callable[[], Tensors]
-    config: ModelConfig
-    context: int
 
 
 @dataclass(frozen=True)
@@ -57,7 +43,6 @@ class MemoryProfile:
     """Of one GPU."""
 
     gpu_name: str
-    weight_format: str
     weight_bytes: int
     bytes_read_per_token: int
     page_bytes: int
@@ -66,125 +51,112 @@ class MemoryProfile:
 
 
 class ModelRunner:
-    def __init__(self, gpu: Device, rank: Rank, blueprint: WorkerConfig) -> None:
-        self._gpu, self._rank, self._blueprint = gpu, rank, blueprint
-        spec, weights, config = blueprint.spec, blueprint.weights, blueprint.config
-        tensors = blueprint.open_tensors()
-        self._dtype_name = config.forced_dtype or tensors.dtype_name
-        if self._dtype_name == "float32" and config.quantization != "none":
-            self._dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
-        self._store = DeviceWeights(
-            gpu, rank, weights, plan_shards(spec, weights, rank), self._dtype_name
-        )
-        self._check_weights_fit()
+    def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
+        self._gpu, self._rank, self._config = gpu, rank, config
+        model, settings, tensors = config.model, config.settings, config.open_tensors()
+        self._graph = compile_graphs(model, CudaOps, "cuda")["decode"]
+        self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
+        self._weights = DeviceWeights(gpu, rank, model)
+        self._check_weights_fit(tensors)
 
-        attention = rank.narrow(spec.attention[0])
-        self._page_shape = 2, attention.num_kv_heads, PAGE_TOKENS, attention.head_size
-        tile_tokens = TILE_QUERIES // (attention.num_heads // attention.num_kv_heads)
-        buckets = buckets_up_to(
-            min(config.max_step_tokens, config.max_sequences * blueprint.context)
-        )
-        self._layouts = {
-            size: InputBuffers(size, config.max_sequences, blueprint.context, tile_tokens)
-            for size in reversed(buckets)  # later graphs then fit in the first one's memory
-        }
-        self._graphs: dict[int, Callable[[], None]] = {}
+        layers = [rank.narrow(op.config) for op in model.ops if isinstance(op, Attend)]
+        tile_tokens = TILE_QUERIES // max(own.num_heads // own.num_kv_heads for own in layers)
+        head = next(op.head for op in model.ops if isinstance(op, Logits))
+        num_slots = settings.max_sequences
+        buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))
+        self._replays: dict[int, Callable[[], None]] = {}
         with _explaining_out_of_memory():
-            self._store.load(tensors, config.quantization)
-            max_words = self._layouts[buckets[-1]].max_words
-            self._inputs = torch.zeros(max_words, dtype=torch.int32, device=gpu.device)
-            held_rows = self._empty(buckets[-1], weights.head.num_columns).zero_()
-            self._sampler = Sampler(gpu, rank, spec.vocab_size, held_rows)
-            self._cache = self._empty(spec.num_layers, 1, *self._page_shape)
+            self._weights.load(tensors, config.formats)
+            self._cache = PagedCache(gpu, rank, config)
+            self._buffers = {
+                size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
+                for size in reversed(buckets)  # later graphs then fit in the first one's memory
+            }
+            num_words = self._buffers[buckets[-1]].num_words
+            self._inputs = torch.zeros(num_words, dtype=torch.int32, device=gpu.device)
+            held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
+            self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
             self._step_bytes = gpu.peak_bytes(self.warm_up)
 
-    def footprint(self) -> MemoryProfile:
-        config = self._blueprint.config
-        weight_bytes = self._store.bytes_needed(config.quantization)
+    def profile_memory(self) -> MemoryProfile:
+        weight_bytes = self._weights.bytes_needed(self._config.formats)
         free, total = self._gpu.memory_bytes()
         # Twice, since the graphs and the sampler each keep a pool of their own.
         free = max(free - 2 * self._step_bytes - _DRIVER_BYTES, 0)
-        page_bytes = self._cache[:, 0].nbytes
-        free = min(free, _MAX_PAGES * page_bytes)
+        share = int(self._config.settings.gpu_memory_utilization * total)
         return MemoryProfile(
             gpu_name=self._gpu.name,
-            weight_format=self._format_name(config.quantization),
             weight_bytes=weight_bytes,
-            bytes_read_per_token=self._store.bytes_read_per_token(),
-            page_bytes=page_bytes,
+            bytes_read_per_token=self._weights.bytes_read_per_token(),
+            page_bytes=self._cache.page_bytes,
             free_bytes=free,
-            allowed_bytes=min(free, int(config.gpu_memory_utilization * total) - weight_bytes),
+            allowed_bytes=min(free, share - weight_bytes),
         )
 
-    def allocate_pages(self, num_pages: int) -> None:
+    def allocate_cache(self, num_pages: int) -> None:
         with _explaining_out_of_memory():
-            self._cache = self._empty(len(self._cache), num_pages, *self._page_shape)
-            for size, layout in self._layouts.items():
-                self._graphs[size] = self._gpu.capture(functools.partial(self._pass, layout))
+            self._cache.allocate(num_pages)
+            for size, buffers in self._buffers.items():
+                self._replays[size] = self._gpu.capture(functools.partial(self._pass, buffers))
 
-    def forward(self, rows: ForwardBatch) -> None:
-        if len(rows.page_copies):
-            copy_pages(self._cache, self._gpu.upload(rows.page_copies))
-        size = bucket_for(len(rows.token_ids))
-        self._gpu.upload(self._layouts[size].encode(rows), into=self._inputs)
-        self._graphs[size]()
+    def forward(self, batch: ForwardBatch) -> None:
+        self._cache.update(batch)
+        size = bucket_for(len(batch.token_ids))
+        self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)
+        self._replays[size]()
 
-    def sample(self, picks: SamplingBatch, masks: Masks | None) -> None:
-        self._read = self._sampler.run(picks, masks)
+    def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
+        self._read = self._sampler.run(batch, masks)
 
     def read(self) -> StepOutput:
         return self._read()
 
     def close(self) -> None:
         """The graphs refer back to the runner, which would keep it until the next collection."""
-        self._graphs.clear()
+        self._replays.clear()
 
     def measure_copy_bandwidth(self) -> float:
         return self._gpu.measure_copy_bandwidth()
 
     def warm_up(self) -> None:
         """Runs padding through every variant of every kernel, so that serving compiles nothing."""
-        copy_pages(self._cache, self._gpu.upload(np.zeros(2, np.int32)))
-        for size, layout in self._layouts.items():
-            self._gpu.upload(layout.encode(_NO_ROWS), into=self._inputs)
-            self._pass(layout)
+        none, zeros = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
+        pair = zeros[:, :2]
+        padding = ForwardBatch(none, zeros[0, :1], none, none, zeros, pair, pair)
+        self._cache.update(padding)
+        reset = SlotReset(0, none, np.empty(0, np.float32), none)
+        for size, buffers in self._buffers.items():
+            self._gpu.upload(buffers.encode(padding), into=self._inputs)
+            self._pass(buffers)
             if size <= MAX_LOGIT_ROWS:
-                picks = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
-                step = SamplingBatch(picks, np.zeros(1, np.int32), _NO_IDS, np.empty(0, np.float32))
-                self._sampler.run(step, None)
+                rows = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
+                self._sampler.run(SamplingBatch([reset], pair, rows, none), None)
 
-    def _pass(self, layout: InputBuffers) -> None:
-        ops = CudaOps(
-            self._store, self._rank, layout.view(self._inputs), self._cache, self._sampler
-        )
-        forward(ops, self._blueprint.spec, self._blueprint.weights)
+    def _pass(self, buffers: InputBuffers) -> None:
+        inputs = buffers.view(self._inputs)
+        ops = CudaOps(self._weights, self._dtype, self._rank, inputs, self._cache, self._sampler)
+        self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)
 
-    def _empty(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=self._store.dtype, device=self._gpu.device)
-
-    def _format_name(self, quantization: Quantization) -> str:
-        return self._dtype_name if quantization == "none" else quantization
-
-    def _check_weights_fit(self) -> None:
-        config = self._blueprint.config
+    def _check_weights_fit(self, tensors: Tensors) -> None:
+        model, settings = self._config.model, self._config.settings
         free, total = self._gpu.memory_bytes()
-        room = min(free, int(config.gpu_memory_utilization * total))
-        if (needed := self._store.bytes_needed(config.quantization)) < room:
+        allowed = min(free, int(settings.gpu_memory_utilization * total))
+        if (needed := self._weights.bytes_needed(self._config.formats)) < allowed:
             return
-        cures = [
-            f"--quantization {other} ({format_bytes(size)})"
-            for other in get_args(Quantization)
-            if (size := self._store.bytes_needed(other)) < room
-        ]
+        cures = []
+        for other in get_args(Quantization):
+            formats = plan_formats(model, tensors, replace(settings, quantization=other))
+            if (size := self._weights.bytes_needed(formats)) < allowed:
+                cures.append(f"--quantization {other} ({format_bytes(size)})")
         if needed < free:
             cures.append("a higher --gpu-memory-utilization")
         cures.append(
-            f"--tensor-parallel-size {needed * self._rank.count // max(room, 1) + 1} or more"
+            f"--tensor-parallel-size {needed * self._rank.count // max(allowed, 1) + 1} or more"
         )
         raise LoadError(
             f"The weights need {format_bytes(needed)} of each GPU in "
-            f"{self._format_name(config.quantization)}. {self._gpu.name} has {format_bytes(free)} "
-            f"free, of which they may take {format_bytes(room)}. They would fit with "
+            f"{self._config.formats.weight_format}. {self._gpu.name} has {format_bytes(free)} "
+            f"free, of which they may take {format_bytes(allowed)}. They would fit with "
             f"{', or with '.join(cures)}."
         )
 

@@ -1,8 +1,9 @@
-"""The decoder's ops, each launching its kernels at once. A graph records one pass of them.
+"""The model's ops, each launching its kernels at once. A CUDA graph records one pass of them.
 
-The residual stream and plain products are float32. What feeds a matmul has the weights' type.
+The residual stream and plain products are float32. What feeds a matmul has the model's dtype.
 """
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -11,102 +12,107 @@ from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
-from tokenmill.backends.cuda.kernels.cache import rotate_and_store
+from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
 from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights
-from tokenmill.models.spec import Activation, Attention, Rope
-from tokenmill.models.weights import Experts, Matrix, Norm
+from tokenmill.models.cache import KvCache
+from tokenmill.models.ops import Activation, AttentionConfig, Experts
+from tokenmill.models.rope import Rope
+from tokenmill.models.weights import Matrix, Norm
 
 Rows: TypeAlias = torch.Tensor
 
 
+@dataclass(frozen=True)
 class CudaOps:
-    def __init__(
-        self,
-        store: DeviceWeights,
-        rank: Rank,
-        inputs: Inputs,
-        cache: torch.Tensor,
-        sampler: Sampler,
-    ) -> None:
-        self._store = store
-        self._rank = rank
-        self._inputs = inputs
-        self._layer_caches = iter(cache)
-        self._sampler = sampler
+    _weights: DeviceWeights
+    _dtype: torch.dtype
+    _rank: Rank
+    _inputs: Inputs
+    _cache: PagedCache
+    _sampler: Sampler
 
-    def embed_tokens(self, table: Matrix) -> Rows:
-        first_id = self._store.shards[table].rows[0].start
-        packed, sampled_ids = self._store.matrices[table,], self._sampler.sampled_ids
-        rows = rowwise.look_up(packed, self._inputs.token_ids, -first_id, sampled_ids)
-        return self._sum_over_gpus(rows, None) if self._rank.count > 1 else rows
-
-    def add_positions(self, rows: Rows, table: Matrix, offset: int) -> Rows:
-        positions = self._inputs.paging.positions
-        return rowwise.look_up(self._store.matrices[table,], positions, offset, residual=rows)
+    def embed(self, ids: torch.Tensor, table: Matrix, offset: int, residual: Rows | None) -> Rows:
+        packed, sampled_ids = self._weights.matrices[table,], self._sampler.sampled_ids
+        offset -= self._weights.shards[table].rows[0].start
+        if table.split and self._rank.count > 1:
+            return self._sum_over_gpus(rowwise.look_up(packed, ids, offset, sampled_ids), residual)
+        return rowwise.look_up(packed, ids, offset, sampled_ids, residual)
 
     def rope_angles(self, rope: Rope) -> Rows:
-        frequencies = self._store.constant(rope.frequencies)
-        return rowwise.rope_angles(self._inputs.paging.positions, frequencies, rope.magnitude)
+        frequencies = self._weights.constant(rope.frequencies)
+        return rowwise.rope_angles(self._inputs.positions, frequencies, rope.magnitude)
 
-    def scale(self, rows: Rows, factor: float, residual: Rows | None = None) -> Rows:
+    def scale(self, rows: Rows, factor: float, residual: Rows | None) -> Rows:
         return rowwise.add_up(rows[None], factor, residual)
 
-    def norm(self, rows: Rows, norm: Norm) -> Rows:
-        return rowwise.normalize(rows, *self._store.norms[norm], norm.epsilon, self._store.dtype)
+    def normalize(self, rows: Rows, norm: Norm) -> Rows:
+        vectors, (weight, bias) = rows.view(-1, norm.width), self._weights.norms[norm]
+        return rowwise.normalize(vectors, weight, bias, norm.epsilon, self._dtype).view_as(rows)
 
     def matmul(
-        self,
-        rows: Rows,
-        matrix: Matrix,
-        activation: Activation = "none",
-        residual: Rows | None = None,
+        self, rows: Rows, matrix: Matrix, activation: Activation, residual: Rows | None
     ) -> Rows:
-        packed = self._store.matrices[matrix,]
-        if rows.dtype != self._store.dtype:
-            rows = rowwise.add_up(rows[None], dtype=self._store.dtype)
-        if self._store.shards[matrix].is_partial:
+        rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
+        if self._weights.shards[matrix].is_partial:
             return self._sum_over_gpus(matmul(rows, packed), residual)
         return matmul(rows, packed, activation, residual)
 
-    def attention(
+    def paged_attention(
         self,
         qkv: Rows,
         angles: Rows | None,
-        attention: Attention,
+        config: AttentionConfig,
+        rope: Rope | None,
         head_norms: tuple[Norm, Norm] | None,
+        cache: KvCache,
     ) -> Rows:
-        store, cache, own = self._store, next(self._layer_caches), self._rank.narrow(attention)
-        _, slots, paging = self._inputs
-        norms = store.head_norms[head_norms] if head_norms else None
+        step = self._layer_step(angles, config, rope, cache)
+        norms = [self._weights.norms[norm][0] for norm in head_norms or ()]
         epsilon = head_norms[0].epsilon if head_norms else 0
-        queries = rotate_and_store(qkv, angles, paging.positions, slots, cache, own, norms, epsilon)
-        slopes = store.constant(own.alibi_slopes) if own.alibi_slopes else None
-        return attend(queries, cache, paging, own, slopes)
+        return self._attend(rotate_and_store(qkv, step, epsilon, *norms), step)
 
     def mix_experts(
-        self, rows: Rows, logits: Rows, experts: Experts, activation: Activation, residual: Rows
+        self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None
     ) -> Rows:
-        store = self._store
-        bias = store.vectors[experts.selection_bias] if experts.selection_bias else None
+        matrices = self._weights.matrices
+        bias = self._weights.vectors[experts.selection_bias] if experts.selection_bias else None
         ids, weights = expert_kernels.route(logits, experts.routing, bias)
         assignment = expert_kernels.assign(ids, experts.routing.num_experts)
-        inputs = store.matrices[tuple(mlp.input for mlp in experts.mlps)]
-        outputs = store.matrices[tuple(mlp.output for mlp in experts.mlps)]
-        expanded = matmul(rows, inputs, activation, assignment=assignment)
-        results = matmul(expanded, outputs, assignment=assignment)
-        if self._rank.count > 1:
+        rows = self._narrowed(rows)
+        expanded = matmul(rows, matrices[experts.inputs], experts.activation, assignment=assignment)
+        results = matmul(expanded, matrices[experts.outputs], assignment=assignment)
+        if self._weights.shards[experts.outputs[0]].is_partial:
             return self._sum_over_gpus(expert_kernels.combine(results, weights, None), residual)
         return expert_kernels.combine(results, weights, residual)
 
-    def picked_rows(self, rows: Rows) -> Rows:
-        """The picks are not known until the pass is under way, so every row goes on."""
+    def sampled_rows(self, rows: Rows) -> Rows:
+        """They are not known until the pass is under way, so every row goes on."""
         return rows
 
-    def sample(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
-        self._sampler.hold(rows, self._store.matrices[head,], soft_cap)
+    def logits(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
+        self._sampler.hold(rows, self._weights.matrices[head,], soft_cap)
+
+    def _layer_step(
+        self, angles: Rows | None, config: AttentionConfig, rope: Rope | None, cache: KvCache
+    ) -> LayerStep:
+        inputs, own = self._inputs, self._rank.narrow(config)
+        are_adjacent = bool(rope and rope.has_adjacent_pairs)
+        pages, tables = self._cache.layer(cache)
+        return LayerStep(
+            own, angles, are_adjacent, inputs.positions, inputs.table_starts, tables, pages
+        )
+
+    def _attend(self, queries: torch.Tensor, step: LayerStep) -> Rows:
+        slopes = step.config.alibi_slopes
+        on_gpu = self._weights.constant(slopes) if slopes else None
+        return attend(queries, step, self._inputs.tiles, on_gpu)
+
+    def _narrowed(self, rows: Rows) -> Rows:
+        return rows if rows.dtype == self._dtype else rowwise.add_up(rows[None], dtype=self._dtype)
 
     def _sum_over_gpus(self, term: Rows, residual: Rows | None) -> Rows:
         return rowwise.add_up(self._rank.gather(term), residual=residual)

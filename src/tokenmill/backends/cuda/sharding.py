@@ -1,13 +1,15 @@
 """Which part of a model each of several GPUs holds, and how their results meet."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.core.errors import LoadError
-from tokenmill.models.spec import Attention, DecoderSpec
-from tokenmill.models.weights import DecoderWeights, Matrix
+from tokenmill.models.ops import AttentionConfig
+from tokenmill.models.weights import Matrix, Split
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,29 @@ class Rank:
     index: int = 0
     count: int = 1
 
-    def share_of(self, size: int) -> range:
-        return range(size * self.index // self.count, size * (self.index + 1) // self.count)
+    def shard(self, matrix: Matrix) -> Shard:
+        num_rows, columns, split = sum(matrix.num_rows), range(matrix.num_columns), matrix.split
+        rows = [range(num_rows // 2), range(num_rows // 2, num_rows)]
+        rows = rows if matrix.is_gated else [range(num_rows)]
+        if split and split.axis == "columns":
+            (columns,) = self._shares_of(split)
+            return Shard(tuple(rows), columns, is_partial=self.count > 1)
+        if split and split.axis == "vocabulary":
+            size = divide_up(num_rows, self.count)
+            rows = [range(num_rows)[self.index * size : (self.index + 1) * size]]
+        elif split:
+            rows = self._shares_of(split)
+        return Shard(tuple(rows), columns)
 
-    def heads_of(self, attention: Attention) -> tuple[range, range]:
-        """Query heads and KV heads. Where the latter are fewer than the GPUs, GPUs share one."""
-        queries = self.share_of(attention.num_heads)
-        group = attention.num_heads // attention.num_kv_heads
-        return queries, range(queries.start // group, divide_up(queries.stop, group))
+    def heads_of(self, num_heads: int) -> range:
+        """Where the heads are fewer than the GPUs, several GPUs hold the same one."""
+        start = num_heads * self.index // self.count
+        return range(start, divide_up(num_heads * (self.index + 1), self.count))
 
-    def narrow(self, attention: Attention) -> Attention:
-        queries, keys = self.heads_of(attention)
-        slopes = attention.alibi_slopes[queries.start : queries.stop]
-        return replace(
-            attention, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes
-        )
+    def narrow(self, config: AttentionConfig) -> AttentionConfig:
+        queries, keys = self.heads_of(config.num_heads), self._heads_of(config.num_kv_heads)
+        slopes = config.alibi_slopes[queries.start : queries.stop]
+        return replace(config, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes)
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """[GPU, *own.shape]. Not an all-reduce, whose order of summing depends on the size."""
@@ -54,54 +64,29 @@ class Rank:
         (renamed or distributed.all_gather_into_tensor)(everyones.flatten(0, 1), own)
         return everyones
 
+    def _shares_of(self, split: Split) -> list[range]:
+        shares = []
+        for size, end in zip(split.parts, itertools.accumulate(split.parts), strict=True):
+            start, stop = size * self.index // self.count, size * (self.index + 1) // self.count
+            if split.head_size:
+                heads = self.heads_of(size // split.head_size)
+                start, stop = heads.start * split.head_size, heads.stop * split.head_size
+            shares.append(range(end - size + start, end - size + stop))
+        return shares
 
-def check_divisible(spec: DecoderSpec, num_gpus: int) -> None:
+
+def check_divisible(layers: Sequence[AttentionConfig], num_gpus: int) -> None:
     def divides(count: int) -> bool:
         return all(
             layer.num_heads % count == 0
             and (layer.num_kv_heads % count == 0 or count % layer.num_kv_heads == 0)
-            for layer in spec.attention
+            for layer in layers
         )
 
     if not divides(num_gpus):
-        first = spec.attention[0]
+        first = layers[0]
         sizes = ", ".join(str(n) for n in range(1, first.num_heads + 1) if divides(n))
         raise LoadError(
             f"This model's {first.num_heads} attention heads and {first.num_kv_heads} KV heads "
             f"cannot be split over {num_gpus} GPUs. --tensor-parallel-size can be {sizes}."
         )
-
-
-def plan_shards(spec: DecoderSpec, weights: DecoderWeights, rank: Rank) -> dict[Matrix, Shard]:
-    """Heads, MLPs' and experts' inner widths, and the vocabulary are split. The rest is copied."""
-    shards = {}
-
-    def split_rows(matrix: Matrix, *rows: range) -> None:
-        shards[matrix] = Shard(rows, range(matrix.num_columns))
-
-    def split_columns(matrix: Matrix, columns: range) -> None:
-        shards[matrix] = Shard((range(sum(matrix.num_rows)),), columns, rank.count > 1)
-
-    for weight in weights.all():
-        if isinstance(weight, Matrix):
-            split_rows(weight, range(sum(weight.num_rows)))
-    size = divide_up(spec.vocab_size, rank.count)  # equal, so that the logits can be gathered
-    for table in (weights.embeddings, weights.head):
-        split_rows(table, range(spec.vocab_size)[rank.index * size : (rank.index + 1) * size])
-
-    for layer, attention in zip(weights.layers, spec.attention, strict=True):
-        queries, keys = rank.heads_of(attention)
-        size, first_key = attention.head_size, attention.num_heads
-        parts = (queries, 0), (keys, first_key), (keys, first_key + attention.num_kv_heads)
-        rows = [
-            range((first + own.start) * size, (first + own.stop) * size) for own, first in parts
-        ]
-        split_rows(layer.qkv, *rows)
-        split_columns(layer.attention_output, rows[0])
-        for mlp in filter(None, [layer.mlp, *(layer.experts.mlps if layer.experts else ())]):
-            width = mlp.output.num_columns
-            inner = rank.share_of(width)
-            gated = range(width + inner.start, width + inner.stop)
-            split_rows(mlp.input, *((inner, gated) if mlp.input.is_gated else (inner,)))
-            split_columns(mlp.output, inner)
-    return shards

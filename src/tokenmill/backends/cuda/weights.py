@@ -1,16 +1,18 @@
 """One GPU's weights. They stream from the checkpoint's mapping through one small buffer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
-from tokenmill.backends.cuda.sharding import Rank, Shard
+from tokenmill.backends.cuda.sharding import Rank
+from tokenmill.backends.formats import FormatPlan
 from tokenmill.checkpoints.tensors import DTYPES, Tensor, Tensors, dtype_name_of, to_float32
-from tokenmill.core.config import Quantization
-from tokenmill.models.weights import DecoderWeights, Matrix, Norm, Vector
+from tokenmill.models.graph import Model
+from tokenmill.models.ops import MixExperts
+from tokenmill.models.weights import Matrix, Norm, Vector
 
 _CHUNK_WEIGHTS = 2**23
 
@@ -18,74 +20,52 @@ Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert
 
 
 class DeviceWeights:
-    def __init__(
-        self,
-        gpu: Device,
-        rank: Rank,
-        weights: DecoderWeights,
-        shards: Mapping[Matrix, Shard],
-        dtype_name: str,
-    ) -> None:
-        self.shards = shards
-        self.dtype: torch.dtype = getattr(torch, dtype_name)
+    def __init__(self, gpu: Device, rank: Rank, model: Model) -> None:
+        self.shards = {matrix: rank.shard(matrix) for matrix in model.matrices}
         self.matrices: dict[Stack, PackedMatrices] = {}
         self.norms: dict[Norm, tuple[torch.Tensor, torch.Tensor | None]] = {}  # weight and bias
-        self.head_norms: dict[tuple[Norm, Norm], torch.Tensor] = {}
         self.vectors: dict[Vector, torch.Tensor] = {}
         self._constants: dict[tuple[float, ...], torch.Tensor] = {}
         self._gpu = gpu
         self._rank = rank
-        self._weights = weights
-        self._dtype_name = dtype_name
+        self._model = model
 
     def constant(self, values: tuple[float, ...]) -> torch.Tensor:
-        """Uploaded in the rehearsal, which is before any graph is recorded."""
+        """Uploaded during the warm-up, which is before any graph is recorded."""
         if values not in self._constants:
             self._constants[values] = self._upload_floats(values)
         return self._constants[values]
 
-    def bytes_needed(self, quantization: Quantization) -> int:
+    def bytes_needed(self, formats: FormatPlan) -> int:
         nowhere = torch.device("meta")
-        return sum(self._allocate(s, quantization, nowhere).num_bytes for s in self._list_stacks())
+        return sum(self._allocate(s, formats, nowhere).num_bytes for s in self._list_stacks())
 
     def bytes_read_per_token(self) -> int:
-        shares = self._weights.shares_read_per_token()
+        shares = self._model.shares_read_per_token()
         return round(sum(shares[s[0]] * packed.num_bytes for s, packed in self.matrices.items()))
 
-    def load(self, tensors: Tensors, quantization: Quantization) -> None:
+    def load(self, tensors: Tensors, formats: FormatPlan) -> None:
         for stack in self._list_stacks():
-            packed = self.matrices[stack] = self._allocate(stack, quantization, self._gpu.device)
+            packed = self.matrices[stack] = self._allocate(stack, formats, self._gpu.device)
             for index, matrix in enumerate(stack):
                 self._fill(packed, index, matrix, tensors)
-        for weight in self._weights.all():
+        for weight in self._model.weights:
             if isinstance(weight, Norm):
                 scale, bias = map(self._upload_floats, weight.read(tensors))
                 self.norms[weight] = scale, bias if len(bias) else None
             elif isinstance(weight, Vector):
                 self.vectors[weight] = self._upload_floats(weight.read(tensors))
-        for pair in filter(None, (layer.head_norms for layer in self._weights.layers)):
-            self.head_norms[pair] = torch.stack([self.norms[norm][0] for norm in pair])
 
     def _list_stacks(self) -> list[Stack]:
-        stacks = []
-        for experts in filter(None, (layer.experts for layer in self._weights.layers)):
-            stacks.append(tuple(mlp.input for mlp in experts.mlps))
-            stacks.append(tuple(mlp.output for mlp in experts.mlps))
+        experts = dict.fromkeys(op.experts for op in self._model.ops if isinstance(op, MixExperts))
+        stacks = [stack for own in experts for stack in (own.inputs, own.outputs)]
         stacked = {matrix for stack in stacks for matrix in stack}
         return stacks + [(matrix,) for matrix in self.shards if matrix not in stacked]
 
-    def _allocate(
-        self, stack: Stack, quantization: Quantization, device: torch.device
-    ) -> PackedMatrices:
+    def _allocate(self, stack: Stack, formats: FormatPlan, device: torch.device) -> PackedMatrices:
         matrix, shard = stack[0], self.shards[stack[0]]
-        format: str = quantization
-        # An error in a router changes which experts run, and one in the head, the logprobs.
-        if quantization == "none" or matrix.role in ("router", "positions"):
-            format = self._dtype_name
-        elif matrix.role == "vocabulary":
-            format = "int8"
         has_bias = matrix.has_bias and not (shard.is_partial and self._rank.index)  # added once
-        shape = len(stack), *shard.shape
+        format, shape = formats.format_of(matrix), (len(stack), *shard.shape)
         return PackedMatrices.allocate(format, shape, device, has_bias, matrix.is_gated)
 
     def _fill(self, packed: PackedMatrices, index: int, matrix: Matrix, tensors: Tensors) -> None:

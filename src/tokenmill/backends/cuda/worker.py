@@ -35,7 +35,7 @@ def _serve(connection: Connection) -> None:
     from tokenmill.backends.cuda.model_runner import ModelRunner
     from tokenmill.core.errors import LoadError
 
-    rank, store_path, blueprint = connection.recv()
+    rank, store_path, config = connection.recv()
     gpu = open_device(rank.index)
     for library in ("GLOO", "NCCL"):  # the GPUs are in one machine, so listen to no other
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
@@ -46,7 +46,7 @@ def _serve(connection: Connection) -> None:
         world_size=rank.count,
     )
     try:
-        runner = ModelRunner(gpu, rank, blueprint)
+        runner = ModelRunner(gpu, rank, config)
         while True:
             method, arguments, wants_answer = connection.recv()
             answer = getattr(runner, method)(*arguments)

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from tokenmill.backends.cuda.model_runner import WorkerConfig
+from tokenmill.backends.base import BackendConfig
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
 
@@ -22,8 +22,8 @@ from tokenmill.core.errors import EngineStoppedError, TokenmillError
 class Workers:
     """Calls a method of every worker's `ModelRunner`. When one worker ends, all are killed."""
 
-    def __init__(self, blueprint: WorkerConfig) -> None:
-        count = blueprint.config.tensor_parallel_size
+    def __init__(self, config: BackendConfig) -> None:
+        count = config.settings.tensor_parallel_size
         self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-")
         self._ending: Future[str] = Future()  # why, once every worker is gone
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -35,7 +35,7 @@ class Workers:
         store_path = Path(self._folder.name) / "store"
         for index, connection in enumerate(self._connections):
             with contextlib.suppress(OSError):  # the first question finds out why
-                connection.send((Rank(index, count), store_path, blueprint))
+                connection.send((Rank(index, count), store_path, config))
 
     def tell(self, method: str, *arguments: object) -> None:
         self._send(method, arguments, wants_answer=False)

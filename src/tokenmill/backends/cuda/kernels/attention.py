@@ -6,13 +6,12 @@ idle, so programs share them out and a second kernel merges them, by the same ar
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.cuda.kernels.cache import PAGE
+from tokenmill.backends.cuda.kernels.cache import PAGE, PAGE_TOKENS, LayerStep
 from tokenmill.backends.cuda.kernels.common import (
     INFINITY,
     IS_INTERPRETED,
@@ -24,7 +23,6 @@ from tokenmill.backends.cuda.kernels.common import (
     power_of_two_from,
     stages_that_fit,
 )
-from tokenmill.models.spec import Attention
 
 # A tile's queries: some tokens, times the heads that share a KV head. With 4 warps, each query
 # stays within one, so its sums are grouped alike wherever in the tile it sits.
@@ -40,31 +38,20 @@ _SPLIT_PROGRAMS = 2 if IS_INTERPRETED else 512
 _HEADS_PER_MERGE = 8
 
 
-class Paging(NamedTuple):
-    """Where a step's queries are, and their keys."""
-
-    # [tile, 4]: first row, number of tokens, first position, first index into `page_ids`.
-    tiles: torch.Tensor
-    page_ids: torch.Tensor
-    positions: torch.Tensor  # [row]
-    max_length: int
-
-
 def attend(
-    queries: torch.Tensor,
-    cache: torch.Tensor,
-    paging: Paging,
-    attention: Attention,
-    slopes: torch.Tensor | None,
+    queries: torch.Tensor, step: LayerStep, tiles: torch.Tensor, slopes: torch.Tensor | None
 ) -> torch.Tensor:
-    """[row, head * dimension]. Rows that are in no tile get any values."""
-    num_rows, num_heads, size = queries.shape
+    """[row, head * dimension]. Rows that are in no tile get any values.
+
+    `tiles` is [tile, 4]: first row, number of tokens, first position, start in the page tables.
+    """
+    config, (num_rows, num_heads, size) = step.config, queries.shape
     padded = max(16, power_of_two_from(size))
     vector_bytes = padded * queries.element_size()
     keys_per_turn = 64 if vector_bytes <= 256 and queries.element_size() == 2 else 32
-    window = min(attention.window or _NO_WINDOW, _NO_WINDOW)
-    max_spans = divide_up(paging.max_length, _SPAN.value)
-    grid = len(paging.tiles), attention.num_kv_heads
+    window = min(config.window or _NO_WINDOW, _NO_WINDOW)
+    max_spans = divide_up(step.tables.shape[1] * PAGE_TOKENS, _SPAN.value)
+    grid = len(tiles), config.num_kv_heads
     output = torch.empty_like(queries)
 
     partials = summaries = None
@@ -79,14 +66,15 @@ def attend(
     launch(
         _attend,
         (*grid, num_splits),
-        *(queries, cache, paging.tiles, paging.page_ids, slopes, partials, summaries, output),
-        float(attention.scale),
-        float(attention.soft_cap) if attention.soft_cap else None,
+        *(queries, step.pages, tiles, step.tables, slopes, partials, summaries, output),
+        float(config.scale),
+        float(config.soft_cap) if config.soft_cap else None,
         window,
         max_spans,
-        GROUP=num_heads // attention.num_kv_heads,
-        KV_HEADS=attention.num_kv_heads,
+        GROUP=num_heads // config.num_kv_heads,
+        KV_HEADS=config.num_kv_heads,
         SIZE=size,
+        PAGE_SIZE=step.pages.shape[1],
         PADDED=padded,
         KEYS=keys_per_turn,
         num_warps=4,
@@ -96,7 +84,7 @@ def attend(
         launch(
             _merge_spans,
             (num_rows, divide_up(num_heads, _HEADS_PER_MERGE)),
-            *(partials, summaries, paging.positions, output, window, max_spans, num_heads),
+            *(partials, summaries, step.positions, output, window, max_spans, num_heads),
             SIZE=size,
             PADDED=padded,
             HEADS=_HEADS_PER_MERGE,
@@ -109,7 +97,7 @@ def _attend(
     queries,
     cache,
     tiles,
-    page_ids,
+    tables,
     slopes,
     partials,
     summaries,
@@ -121,12 +109,13 @@ def _attend(
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
 ):
     tiles += 4 * tl.program_id(0)
     first_row, num_tokens = tl.load(tiles), tl.load(tiles + 1)
-    first_position, first_page = tl.load(tiles + 2), tl.load(tiles + 3)
+    first_position, table_start = tl.load(tiles + 2), tl.load(tiles + 3)
     start, end = tl.maximum(first_position - window + 1, 0), first_position + num_tokens
     first_span = start // _SPAN + tl.program_id(2)
     if first_span * _SPAN >= end:  # as in a tile of padding, which ends at 0
@@ -153,12 +142,12 @@ def _attend(
         first_key = tl.maximum(span * _SPAN, start // KEYS * KEYS)
         for turn in range(first_key, tl.minimum(span * _SPAN + _SPAN, end), KEYS):
             places = turn + tl.arange(0, KEYS)
-            pages = tl.load(page_ids + first_page + places // PAGE, places < end, 0).to(tl.int64)
-            slots = (pages * (2 * KV_HEADS * PAGE) + places % PAGE)[:, None] * SIZE + dimensions
-            # What lies past the end is stale, and zero times NaN is NaN.
-            is_written = (places < end)[:, None] & (dimensions < SIZE)
-            keys = tl.load(cache + slots, is_written, 0.0)
-            values = tl.load(cache + KV_HEADS * PAGE * SIZE + slots, is_written, 0.0)
+            pages = tl.load(tables + table_start + places // PAGE, places < end, 0).to(tl.int64)
+            offsets = (pages * PAGE_SIZE + places % PAGE * SIZE)[:, None] + dimensions
+            # What lies before the window or past the end is stale, and zero times NaN is NaN.
+            is_written = ((places >= start) & (places < end))[:, None] & (dimensions < SIZE)
+            keys = tl.load(cache + offsets, is_written, 0.0)
+            values = tl.load(cache + KV_HEADS * PAGE * SIZE + offsets, is_written, 0.0)
 
             scores = tl.full((_QUERIES, KEYS), 0, tl.float32)
             scores = add_product(scores, query, tl.trans(keys)) * scale

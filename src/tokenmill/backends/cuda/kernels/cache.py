@@ -1,50 +1,67 @@
-"""Writes to the KV cache, which is [layer, page, key or value, head, token, dimension]."""
+"""Writes to the KV cache. A layer's part of a page is [key or value, head, token, dimension]."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import divide_up, launch, narrow, power_of_two_from
-from tokenmill.models.spec import Attention
+from tokenmill.models.ops import AttentionConfig
 
 PAGE_TOKENS = 16
 PAGE = tl.constexpr(PAGE_TOKENS)
 _BLOCK = 2048  # values per program
 
 
+class LayerStep(NamedTuple):
+    """What an attention layer needs to find its rows' keys and values, old and new."""
+
+    config: AttentionConfig
+    angles: torch.Tensor | None  # [row, the cosines and then the sines]
+    has_adjacent_pairs: bool
+    positions: torch.Tensor  # [row]
+    table_starts: torch.Tensor  # [row]: into `tables`, or -1 for a row of padding
+    tables: torch.Tensor  # [slot, index] of pages
+    pages: torch.Tensor  # [page, value]; a layer with small heads leaves the end of each unused
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {
+            "HEADS": self.config.num_heads,
+            "KV_HEADS": self.config.num_kv_heads,
+            "SIZE": self.config.head_size,
+            "PAGE_SIZE": self.pages.shape[1],
+            "PAIRS": 0 if self.angles is None else self.angles.shape[1] // 2,
+            "ARE_ADJACENT": self.has_adjacent_pairs,
+        }
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.angles, self.positions, self.table_starts, self.tables, self.pages
+
+
 def rotate_and_store(
     qkv: torch.Tensor,
-    angles: torch.Tensor | None,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    cache: torch.Tensor,
-    attention: Attention,
-    head_norms: torch.Tensor | None,
-    epsilon: float,
+    step: LayerStep,
+    epsilon: float = 0,
+    query_norm: torch.Tensor | None = None,
+    key_norm: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Stores keys and values in one layer's `cache`, and returns [row, head, dimension] queries.
-
-    A slot counts tokens through the pages, and is negative for a row of padding. `head_norms` is
-    [query or key, dimension].
-    """
-    size, start = attention.head_size, attention.log_scaling_start
-    queries = cache.new_empty(len(qkv), attention.num_heads, size)
+    """Stores the keys and values, and returns [row, head, dimension] queries."""
+    size, start = step.config.head_size, step.config.log_scaling_start
+    queries = step.pages.new_empty(len(qkv), step.config.num_heads, size)
     num_vectors, padded = qkv.numel() // size, power_of_two_from(size)
     vectors_per_program = max(1, _BLOCK // padded)
     launch(
         _rotate_and_store,
         (divide_up(num_vectors, vectors_per_program),),
-        *(qkv, angles, head_norms, positions, slots, queries, cache),
+        *(qkv, query_norm, key_norm, queries, *step.tensors),
         float(epsilon),
         1 / math.log(start) if start else None,
         num_vectors,
-        HEADS=attention.num_heads,
-        KV_HEADS=attention.num_kv_heads,
-        SIZE=size,
-        PAIRS=len(attention.rope.frequencies) if attention.rope else 0,
-        ARE_ADJACENT=bool(attention.rope and attention.rope.has_adjacent_pairs),
+        **step.constants,
         VECTORS=vectors_per_program,
         PADDED=padded,
         num_warps=8,
@@ -55,18 +72,21 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["num_vectors"])
 def _rotate_and_store(
     qkv,
-    angles,
-    norms,
-    positions,
-    slots,
+    query_norm,
+    key_norm,
     queries,
-    cache,
+    angles,
+    positions,
+    table_starts,
+    tables,
+    pages,
     epsilon,
     log_scaling,
     num_vectors,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     ARE_ADJACENT: tl.constexpr,
     VECTORS: tl.constexpr,
@@ -81,10 +101,9 @@ def _rotate_and_store(
     qkv += vectors.to(tl.int64) * SIZE
     values = tl.load(qkv + dimensions, is_inside, 0.0)
 
-    if norms is not None:
-        norms += tl.where(is_query, 0, SIZE)
+    if query_norm is not None:
         factors = tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
-        normalized = values * factors * tl.load(norms + dimensions, is_inside, 0.0)
+        normalized = values * factors * _load_norm(query_norm, key_norm, is_query, dimensions, SIZE)
         values = tl.where(is_query_or_key, normalized, values)
     if angles is not None:
         if ARE_ADJACENT:
@@ -94,8 +113,9 @@ def _rotate_and_store(
             is_first = dimensions < PAIRS
         is_rotated = is_vector & is_query_or_key & (dimensions < 2 * PAIRS)
         partners = tl.load(qkv + others, is_rotated, 0.0)
-        if norms is not None:
-            partners = partners * factors * tl.load(norms + others, is_rotated, 0.0)
+        if query_norm is not None:
+            weights = _load_norm(query_norm, key_norm, is_query, others, SIZE)
+            partners = partners * factors * tl.where(is_rotated, weights, 0.0)
         angles += rows * (2 * PAIRS) + pairs
         cosines, sines = tl.load(angles, is_rotated, 1.0), tl.load(angles + PAIRS, is_rotated, 0.0)
         values = values * cosines + tl.where(is_first, -partners, partners) * sines
@@ -103,20 +123,38 @@ def _rotate_and_store(
         lengths = (tl.load(positions + rows, is_vector, 0) + 1).to(tl.float32)
         values *= tl.where(is_query, tl.maximum(tl.log(lengths) * log_scaling, 1.0), 1.0)
 
-    narrowed = narrow(values, cache.dtype.element_ty)
+    narrowed = narrow(values, pages.dtype.element_ty)
     queries += (rows.to(tl.int64) * HEADS + heads) * SIZE
     tl.store(queries + dimensions, narrowed, is_inside & is_query)
-    slot = tl.load(slots + rows, is_vector, -1).to(tl.int64)
-    cache += ((slot // PAGE * (2 * KV_HEADS) + heads - HEADS) * PAGE + slot % PAGE) * SIZE
-    tl.store(cache + dimensions, narrowed, is_inside & (heads >= HEADS) & (slot >= 0))
+    offsets, is_stored = locate_rows(
+        positions, table_starts, tables, rows, is_vector, SIZE, PAGE_SIZE
+    )
+    pages += offsets + (heads - HEADS) * (PAGE * SIZE)
+    tl.store(pages + dimensions, narrowed, is_inside & (heads >= HEADS) & is_stored)
+
+
+@triton.jit
+def _load_norm(query_norm, key_norm, is_query, dimensions, SIZE: tl.constexpr):
+    for_queries = tl.load(query_norm + dimensions, dimensions < SIZE, 0.0)
+    return tl.where(is_query, for_queries, tl.load(key_norm + dimensions, dimensions < SIZE, 0.0))
+
+
+@triton.jit
+def locate_rows(
+    positions, table_starts, tables, rows, is_row, SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr
+):
+    """Where in the pages each row's first key goes, and whether it is stored at all."""
+    position, start = tl.load(positions + rows, is_row, 0), tl.load(table_starts + rows, is_row, -1)
+    page = tl.load(tables + start + position // PAGE, start >= 0, 0)
+    return page.to(tl.int64) * PAGE_SIZE + position % PAGE * SIZE, start >= 0
 
 
 def copy_pages(cache: torch.Tensor, pairs: torch.Tensor) -> None:
-    """`pairs` alternates sources and targets. One may read what an earlier one wrote."""
+    """`pairs` is [copy, source or target]. A copy may read what an earlier one wrote."""
     num_layers, num_pages = cache.shape[:2]
     size = cache.stride(1)
     grid = (divide_up(size, _BLOCK), num_layers)
-    launch(_copy_pages, grid, cache, pairs, len(pairs), num_pages, size, BLOCK=_BLOCK)
+    launch(_copy_pages, grid, cache, pairs, pairs.numel(), num_pages, size, BLOCK=_BLOCK)
 
 
 @triton.jit(do_not_specialize=["num_ids", "num_pages"])

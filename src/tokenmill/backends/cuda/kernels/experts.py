@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import INFINITY, divide_up, launch, power_of_two_from
 from tokenmill.backends.cuda.kernels.matmul import Assignment
-from tokenmill.models.spec import RouterConfig
+from tokenmill.models.ops import RouterConfig
 
 _BLOCK = 1024  # values per program
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)

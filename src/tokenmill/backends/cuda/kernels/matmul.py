@@ -24,7 +24,7 @@ from tokenmill.backends.cuda.kernels.formats import (
     decode_int4,
 )
 from tokenmill.backends.cuda.kernels.tiles import Tile, choose_tile
-from tokenmill.models.spec import Activation
+from tokenmill.models.ops import Activation
 
 # Programs that run together cover this many tiles of rows, so that they share weights in L2.
 _BAND = tl.constexpr(8)
@@ -209,6 +209,8 @@ def _multiply(
             left, right = tl.load(inputs, is_row[:, None], 0.0), tl.load(weights)
         if right.dtype == tl.int8:
             right = widen_int8(right, left.dtype)
+        elif right.dtype == tl.float32:  # as a router's are, whatever the model's dtype
+            left = left.to(tl.float32)
         total = add_product(total, left, right)
         inputs += DEPTH
         weights += DEPTH

@@ -22,8 +22,8 @@ MIN_P, TYPICAL_P = map(_word_of, ("min_p", "typical_p"))
 REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = (
     _word_of(f"{name}_penalty") for name in ("repetition", "frequency", "presence")
 )
-HISTORY_START, OUTPUT_START = map(_word_of, ("history_start", "output_start"))
-HISTORY_END, BIAS_START, BIAS_END = map(_word_of, ("history_end", "bias_start", "bias_end"))
+SLOT, DRAFTS_START, DRAFTS_END = map(_word_of, ("slot", "drafts_start", "drafts_end"))
+BANNED_START, BANNED_END = map(_word_of, ("banned_start", "banned_end"))
 
 # A result starts as zeros. After these come an id and a logit for each of the likeliest tokens,
 # in order of id. LOGIT is NaN if there was nothing to choose.

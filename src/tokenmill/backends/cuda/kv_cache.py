@@ -1,0 +1,52 @@
+"""One GPU's pool of pages, and the page tables that say which sequence has which."""
+
+import numpy as np
+import torch
+
+from tokenmill.backends.base import BackendConfig, ForwardBatch
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS, copy_pages
+from tokenmill.backends.cuda.kernels.common import divide_up
+from tokenmill.backends.cuda.kernels.scatter import scatter
+from tokenmill.backends.cuda.sharding import Rank
+from tokenmill.models.cache import KvCache
+
+
+class PagedCache:
+    """It has a single page until `allocate`, which is enough for rows of padding."""
+
+    def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
+        self._gpu = gpu
+        self._places = config.cache.places
+        specs = (cache.spec for cache in self._places)
+        width = max(len(rank.heads_of(spec.num_kv_heads)) * spec.head_size for spec in specs)
+        self._pool = torch.empty(
+            (config.cache.layers_per_page, 1, 2 * PAGE_TOKENS * width),
+            dtype=getattr(torch, config.formats.cache_dtype_name),
+            device=gpu.device,
+        )
+        # A multiple of 4, so that every group's tables are aligned alike and share their kernels.
+        self.table_size = divide_up(config.context, 4 * PAGE_TOKENS) * 4
+        shape = len(config.cache.windows), config.settings.max_sequences, self.table_size
+        self._tables = torch.zeros(shape, dtype=torch.int32, device=gpu.device)
+
+    @property
+    def page_bytes(self) -> int:
+        return int(self._pool[:, 0].nbytes)
+
+    def allocate(self, num_pages: int) -> None:
+        num_layers, _, size = self._pool.shape
+        self._pool = self._pool.new_empty(num_layers, num_pages, size)
+
+    def layer(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its part of every page, and its group's [slot, index] page tables."""
+        group, index = self._places[cache]
+        return self._pool[index], self._tables[group]
+
+    def update(self, batch: ForwardBatch) -> None:
+        if len(batch.page_writes):
+            slots, groups, indices, pages = batch.page_writes.T
+            entries = np.stack([groups * self._tables.shape[1] + slots, indices, pages], 1)
+            scatter(self._tables, self._gpu.upload(entries))
+        if len(batch.page_copies):
+            copy_pages(self._pool, self._gpu.upload(batch.page_copies))
