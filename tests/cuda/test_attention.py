@@ -11,10 +11,10 @@ from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
 from tokenmill.backends.base import ForwardBatch
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import MAX_ROWS_TO_SPLIT, TILE_QUERIES, attend
-from tokenmill.backends.cuda.kernels.cache import copy_pages, rotate_and_store
-from tokenmill.models.spec import Attention, Rope
+from tokenmill.backends.cuda.kernels.cache import LayerStep, copy_pages, rotate_and_store
+from tokenmill.models.ops import AttentionConfig
 
-PLAIN = Attention(num_heads=3, num_kv_heads=1, head_size=22, scale=0.3)
+PLAIN = AttentionConfig(num_heads=3, num_kv_heads=1, head_size=22, scale=0.3)
 LAYERS = {
     "plain": PLAIN,
     "window": replace(PLAIN, window=270),
@@ -42,20 +42,14 @@ def slow_attention(queries, keys, values, positions, layer):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), values).flatten(1)
 
 
-def paging_for(chunks, layer):
-    """Each chunk is a range of positions, and passes for a sequence of its own."""
+def inputs_for(chunks, layer):
+    """Each chunk is a range of positions, and passes for a sequence of its own, in slot 1."""
     num_rows = sum(map(len, chunks))
     tile_tokens = TILE_QUERIES // (layer.num_heads // layer.num_kv_heads)
-    layout = InputBuffers(bucket_for(num_rows), len(chunks), LENGTH, tile_tokens)
-    rows = ForwardBatch(
-        token_ids=np.zeros(num_rows),
-        row_starts=np.cumsum([0, *map(len, chunks)]),
-        first_positions=np.array([chunk.start for chunk in chunks]),
-        page_starts=np.arange(len(chunks) + 1) * len(PAGE_IDS),
-        page_ids=np.tile(PAGE_IDS, len(chunks)),
-        page_copies=np.empty(0),
-    )
-    return layout.view(ints(layout.encode(rows))).paging
+    buffers = InputBuffers(bucket_for(num_rows), len(chunks), len(PAGE_IDS), tile_tokens)
+    starts, firsts = np.cumsum([0, *map(len, chunks)]), np.array([own.start for own in chunks])
+    batch = ForwardBatch(np.zeros(num_rows), starts, firsts, np.ones(len(chunks), int), *[()] * 3)
+    return buffers.view(ints(buffers.encode(batch)))
 
 
 @pytest.mark.parametrize(
@@ -75,9 +69,14 @@ def test_prefill_and_decode_give_the_same_right_bits(name, dtype):
     places = torch.arange(LENGTH, device=DEVICE)
     cache[ints(PAGE_IDS)[places // 16], :, :, places % 16] = pairs
 
+    tables = ints(np.stack([0 * PAGE_IDS, PAGE_IDS]))
+
     def run(*chunks):
-        paging, positions = paging_for(chunks, layer), [p for chunk in chunks for p in chunk]
-        output = attend(queries[paging.positions], cache, paging, layer, slopes)
+        inputs, positions = inputs_for(chunks, layer), [p for chunk in chunks for p in chunk]
+        # Another layer's heads are larger, so this one does not fill a page.
+        pages = torch.nn.functional.pad(cache.flatten(1), (0, 32), value=math.nan)
+        step = LayerStep(layer, None, False, inputs.positions, inputs.table_starts, tables, pages)
+        output = attend(queries[inputs.positions], step, inputs.tiles, slopes)
         return dict(zip(positions, output, strict=False))
 
     prefilled = run(range(5), range(245, 270), range(508, LENGTH))
@@ -91,32 +90,38 @@ def test_prefill_and_decode_give_the_same_right_bits(name, dtype):
     decoded = run(range(1), range(254, 258), range(LENGTH - 1, LENGTH))
     assert all(row.equal(prefilled[position]) for position, row in decoded.items())
 
+    if layer.window:  # the pages before it have been freed, and hold anything
+        cache[ints(PAGE_IDS[: (LENGTH - layer.window) // 16])] = math.nan
+        assert run(range(LENGTH - 1, LENGTH))[LENGTH - 1].equal(prefilled[LENGTH - 1])
+
 
 @pytest.mark.parametrize("has_norms", [False, True])
-@pytest.mark.parametrize("rope", [None, Rope((1,) * 8), Rope((1,) * 11, has_adjacent_pairs=True)])
-def test_rotate_and_store(rope, has_norms):
-    layer = replace(PLAIN, num_heads=4, num_kv_heads=2, rope=rope, log_scaling_start=20)
-    qkv, norms = noise(9, 8, 22), noise(2, 22) if has_norms else None
-    positions, slots = ints(range(0, 90, 10)), ints([47, 0, 1, 17, 16, 15, 33, 20, -1])
+@pytest.mark.parametrize(("count", "are_adjacent"), [(0, False), (8, False), (11, True)])
+def test_rotate_and_store(count, are_adjacent, has_norms):
+    layer = replace(PLAIN, num_heads=4, num_kv_heads=2, log_scaling_start=20)
+    qkv, norms = noise(9, 8, 22), noise(2, 22) if has_norms else ()
+    positions, tables = ints([47, 0, 1, 17, 16, 15, 33, 20, 0]), ints([[0, 0, 0], [2, 0, 1]])
+    table_starts = ints([3] * 8 + [-1])
     cache = torch.zeros(3, 2, 2, 16, 22, dtype=torch.bfloat16, device=DEVICE)
 
     exact, angles = qkv.double(), None
     if has_norms:
         exact[:, :6] = torch.nn.functional.rms_norm(exact[:, :6], [22], eps=0.1)
         exact[:, :6] *= norms[[0, 0, 0, 0, 1, 1]]
-    if rope:
-        count = len(rope.frequencies)
+    if count:
         angles = noise(9, 2 * count)
         halves = slice(count), slice(count, 2 * count)
-        first, second = (slice(0, 22, 2), slice(1, 22, 2)) if rope.has_adjacent_pairs else halves
+        first, second = (slice(0, 22, 2), slice(1, 22, 2)) if are_adjacent else halves
         turned = torch.complex(exact[:, :6, first], exact[:, :6, second])
         turned *= torch.complex(*angles.double()[:, None].split(count, 2))
         exact[:, :6, first], exact[:, :6, second] = turned.real, turned.imag
     exact[:, :4] *= ((positions + 1).log() / math.log(20)).clamp(min=1)[:, None, None]
     exact_cache = torch.zeros_like(cache, dtype=torch.float64)
-    exact_cache[slots[:8] // 16, :, :, slots[:8] % 16] = exact[:8, 4:].unflatten(1, (2, 2))
+    pages, places = tables[1, positions[:8] // 16], positions[:8] % 16
+    exact_cache[pages, :, :, places] = exact[:8, 4:].unflatten(1, (2, 2))
 
-    queries = rotate_and_store(qkv.flatten(1), angles, positions, slots, cache, layer, norms, 0.1)
+    step = LayerStep(layer, angles, are_adjacent, positions, table_starts, tables, cache.flatten(1))
+    queries = rotate_and_store(qkv.flatten(1), step, 0.1, *(norm.clone() for norm in norms))
     assert_close(queries, exact[:, :4])
     assert_close(cache, exact_cache)
 
@@ -124,7 +129,7 @@ def test_rotate_and_store(rope, has_norms):
 def test_pages_are_copied_in_order():
     cache = noise(2, 5, 2, 3, 16, 22, dtype=torch.bfloat16)
     expected = cache[:, [0, 0, 0, 4, 4]]
-    copy_pages(cache, ints([0, 2, 2, 1, 4, 3]))
+    copy_pages(cache, ints([[0, 2], [2, 1], [4, 3]]))
     assert cache.equal(expected)
 
 

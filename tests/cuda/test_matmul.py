@@ -11,7 +11,7 @@ from tokenmill.backends.cuda.kernels import experts
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.tiles import TILES
-from tokenmill.models.spec import RouterConfig
+from tokenmill.models.ops import RouterConfig
 
 FORMATS = [
     ("bfloat16", torch.bfloat16),

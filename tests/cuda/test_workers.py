@@ -1,6 +1,7 @@
 """A model split over two workers: gloo under the interpreter, and NCCL on GPUs."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,11 +15,10 @@ from tests.support.checkpoints import make_tiny
 from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, cases, load
 from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError, SamplingParams
-from tokenmill.backends.cuda.sharding import Rank, plan_shards
+from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.checkpoints.tensors import RandomTensors
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.models.families import describe
-from tokenmill.models.plan import plan_weights
 
 DEADLINE_S = 120
 needs_two = pytest.mark.skipif(
@@ -95,11 +95,13 @@ def test_health_turns_503_when_an_idle_worker_dies(tiny):
 
 @pytest.mark.parametrize("num_gpus", [2, 8])
 def test_each_gpu_holds_only_its_share(num_gpus):
-    spec = describe({"model_type": "mixtral", "num_hidden_layers": 1})
-    weights = plan_weights(spec, RandomTensors("bfloat16"))
-    for index in range(num_gpus):
-        for matrix, shard in plan_shards(spec, weights, Rank(index, num_gpus)).items():
-            assert np.prod(shard.shape) * (matrix.role == "router" or num_gpus) == matrix.size
+    model = describe({"model_type": "mixtral", "num_hidden_layers": 1}).bind(
+        RandomTensors("float16")
+    )
+    for index, matrix in itertools.product(range(num_gpus), model.matrices):
+        size = np.prod(Rank(index, num_gpus).shard(matrix).shape)
+        num_copies = 1 if matrix.role == "router" else num_gpus
+        assert size * num_copies == sum(matrix.num_rows) * matrix.num_columns
 
 
 def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
