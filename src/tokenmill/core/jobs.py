@@ -98,7 +98,7 @@ class Prefilled:
     queued_s: float = field(default=0.0, compare=False)  # until its first step began
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one is made for each token, and a frozen one takes three times as long
 class Generated:
     choice: int
     token_ids: Sequence[int]
@@ -157,7 +157,7 @@ class JobHandle(Protocol):
         """Stops one choice, or all. Updates that were on their way may still arrive."""
 
     def pause(self) -> None:
-        """Its receiver has fallen behind. Updates stop soon, and its room goes to other jobs."""
+        """Its receiver has fallen behind. Updates stop soon, and its pages go to other jobs."""
 
     def resume(self) -> None:
         """Goes on as if it had never been paused."""

@@ -1,51 +1,55 @@
-"""One step of the engine: schedule, run, deliver. Single-threaded."""
+"""The step loop: schedule, forward, sample, read, deliver. Single-threaded.
+
+If the backend can overlap, the next forward pass is queued before a step is read:
+
+    device:  pass 1 | sample 1 | pass 2 ............................. | sample 2 | pass 3
+    engine:  queue pass 2, wait | read 1, queue sample 2, queue pass 3, deliver 1, wait
+
+That pass takes the last sampled tokens from the device's memory. Sampling is queued once the engine
+has those tokens, because grammars, bans and penalties need them. A sequence that turns out to have
+stopped wastes one row. Its pages can be reused at once, since the queue runs in order.
+"""
 
 import logging
 import math
-from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
 
-from tokenmill.backends.base import Backend, QueuedBackend, StepOutput
+from tokenmill.backends.base import Backend, StepOutput
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import GenerationError
-from tokenmill.core.jobs import Generated, Prefilled, Stats, Update
+from tokenmill.core.jobs import Generated, Prefilled, Score, Stats, Update
 from tokenmill.engine.beams import Search
-from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import SequenceGroup
-from tokenmill.engine.steps import Outcome, StepBuilder
+from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Chunk, Scheduler, SchedulerOutput
+from tokenmill.engine.sequence import NO_SLOT, Sequence, SequenceGroup
+from tokenmill.engine.steps import SamplingSlots, build_forward, compute_masks
 from tokenmill.engine.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
-AnyBackend = TypeVar("AnyBackend", bound=Backend | QueuedBackend)
 
-
-class Core(ABC, Generic[AnyBackend]):
-    """What a step's output does to the jobs, however the step was run."""
-
-    def __init__(
-        self,
-        backend: AnyBackend,
-        max_num_seqs: int,
-        max_step_tokens: int,
-        step_timeout_s: float = math.inf,
-    ) -> None:
-        self._backend = backend
-        self.scheduler = Scheduler(
-            backend.num_pages, backend.page_tokens, max_num_seqs, max_step_tokens
-        )
-        self.watchdog = Watchdog(step_timeout_s)
+class EngineCore:
+    def __init__(self, backend: Backend, config: ModelConfig, capacity: Capacity) -> None:
+        info, num_slots = backend.info, config.max_sequences
+        self._backend, self._can_overlap = backend, info.can_overlap
+        self.cache = CacheManager(capacity, info.page_tokens, num_slots, config.max_step_tokens)
+        self.scheduler = Scheduler(self.cache, config.max_step_tokens)
+        self.watchdog = Watchdog(config.step_timeout)
+        self._slots = SamplingSlots(num_slots)
+        self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
+        self._outbox: list[tuple[SequenceGroup, Update]] = []
         self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
 
     @property
     def stats(self) -> Stats:
         """Only reads counts, so any thread may ask."""
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, pool = self.scheduler, self.cache.pool
         return Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
             num_pages=pool.num_pages,
             num_used_pages=max(pool.num_pages - pool.num_available, 0),
-            page_tokens=self._backend.page_tokens,
+            page_tokens=self.cache.page_tokens,
             num_preemptions=scheduler.num_preemptions,
             num_drafts=self._num_drafts,
             num_draft_tokens=self._num_draft_tokens,
@@ -54,106 +58,204 @@ class Core(ABC, Generic[AnyBackend]):
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle
-
-    @abstractmethod
-    def step(self) -> None: ...
-
-    def close(self, error: GenerationError) -> None:
-        """Fails every unfinished job."""
-        for task in self.scheduler.tasks:
-            self.fail(task, error)
-
-    def cancel(self, task: SequenceGroup, choice: int | None = None) -> None:
-        if task.search and choice is not None:  # a choice is a result, and not one of the beams
-            task.search.wanted_choices.discard(choice)
-            if task.search.wanted_choices:
-                return
-            choice = None
-        for sequence in reversed(list(task.sequences.values())):
-            if choice in (None, sequence.choice):
-                self.scheduler.remove(sequence)
-
-    def fail(self, task: SequenceGroup, error: GenerationError) -> None:
-        self._deliver(task, error)
-        self.cancel(task)
-
-    def _settle(self, builder: StepBuilder, output: StepOutput) -> None:
-        outcomes = list(builder.split(output))
-        # Grammars advance first. They let go of the GIL, which a woken receiver would keep.
-        for outcome in outcomes:
-            outcome.chunk.sequence.extend(outcome.token_ids)
-        for outcome in outcomes:
-            self._apply(outcome)
-        for task in dict.fromkeys(outcome.chunk.sequence.task for outcome in outcomes):
-            if task.search and task.sequences:
-                self._continue_search(task, task.search)
-
-    def _apply(self, outcome: Outcome) -> None:
-        chunk = outcome.chunk
-        sequence, task = chunk.sequence, chunk.sequence.task
-        if not task.sequences:
-            return  # another of its choices failed in this step
-        if outcome.failure is not None:
-            self.fail(task, GenerationError(outcome.failure))
-            return
-
-        num_accepted = max(len(outcome.token_ids) - 1, 0)
-        if chunk.draft_ids:
-            sequence.drafter.record(len(chunk.draft_ids), num_accepted)
-            self._num_drafts += 1
-            self._num_draft_tokens += len(chunk.draft_ids)
-            self._num_accepted_tokens += num_accepted
-        if sequence.page_ids:  # it can have lost them while the step was in a queue
-            self.scheduler.mark_computed(sequence, chunk.end_position + num_accepted)
-        task.prompt_scores += outcome.prompt_scores
-
-        if not task.is_prefilled and chunk.end_position >= sequence.num_prompt_tokens:
-            task.is_prefilled = True
-            self.scheduler.add_other_choices(sequence)
-            num_cached_tokens = task.num_cached_tokens or 0
-            self._deliver(task, Prefilled(num_cached_tokens, task.prompt_scores, task.queued_s))
-        if task.search and outcome.scores:
-            banned_ids = task.bans.after(sequence.token_ids)
-            task.search.report(sequence.choice, sequence.token_ids, banned_ids, *outcome.scores)
-        ended_by = sequence.ended_by if task.is_prefilled else None
-        if outcome.token_ids or ended_by:
-            update = Generated(sequence.choice, outcome.token_ids, outcome.scores, ended_by)
-            self._deliver(task, update)
-        if ended_by:
-            self.cancel(task, sequence.choice)
-
-    def _continue_search(self, task: SequenceGroup, search: Search) -> None:
-        if not search.is_round_complete:
-            # The other beams may be waiting for these very pages. Full ones stay in the cache.
-            for beam in search.reports:
-                self.scheduler.set_aside(task.sequences[beam])
-        elif branches := search.advance():
-            self.scheduler.branch(task, branches)
-        else:
-            for update in search.results():
-                self._deliver(task, update)
-            self.cancel(task)
-
-    def _deliver(self, task: SequenceGroup, update: Update) -> None:
-        if task.sequences:
-            self._send(task, update)
-
-    def _send(self, task: SequenceGroup, update: Update) -> None:
-        try:
-            task.deliver(update)
-        except Exception:
-            logger.exception("A job's receiver failed, so the job is cancelled.")
-            self.cancel(task)
-
-
-class EngineCore(Core[Backend]):
-    """Runs each step to its end before it plans the next."""
+        return self.scheduler.is_idle and not self._queued
 
     def step(self) -> None:
-        plan = self.scheduler.schedule()
-        self.watchdog.start_step(plan.num_tokens)
-        builder = StepBuilder(plan)
-        launched = self._backend.launch(builder.build())
-        self._settle(builder, launched.result(builder.compute_masks()))
+        step = self._queued or self._schedule()
+        self.watchdog.start_step(step.num_tokens)
+        if not self._queued:
+            self._sample(self._forward(step))
+        ahead = self._forward_ahead(step) if self._can_run_ahead(step) else None
+        self._deliver()  # as late as this, because a woken receiver takes the GIL
+        if step.chunks:
+            self._apply(step, self._backend.read(), is_committed=ahead is not None)
+        if self._can_overlap:
+            following = ahead if ahead and ahead.chunks else self._forward(self._schedule())
+            self._sample(following)
+            self._queued = following if following.chunks else None
+        if not self._queued:
+            self._deliver()
         self.watchdog.end_step()
+
+    def close(self, error: GenerationError) -> None:
+        """Fails every unfinished job, and closes the backend."""
+        for group in list(self.scheduler.groups):
+            self._fail(group, error)
+        try:
+            self._backend.close()
+        finally:
+            self._deliver()
+
+    def cancel(self, group: SequenceGroup, choice: int | None = None) -> None:
+        if group.search and choice is not None:  # a choice is a result, and not one of the beams
+            group.search.wanted_choices.discard(choice)
+            if group.search.wanted_choices:
+                return
+            choice = None
+        for own in list(reversed(group.sequences)) if choice is None else [choice]:
+            if own in group.sequences:
+                self.scheduler.remove(group.sequences[own])
+
+    @property
+    def _may_draft(self) -> bool:
+        """A step with drafts cannot overlap with the next, and a crowd would pay for that."""
+        return not self._can_overlap or len(self.scheduler.running) <= MAX_ROWS_TO_DRAFT_FOR
+
+    def _schedule(self) -> SchedulerOutput:
+        return self.scheduler.schedule(self._may_draft)
+
+    def _forward(self, step: SchedulerOutput) -> SchedulerOutput:
+        if step.chunks:
+            self._backend.forward(build_forward(step.chunks, self.cache))
+        return step
+
+    def _sample(self, step: SchedulerOutput) -> None:
+        if step.chunks:
+            batch = self._slots.build(step.chunks)
+            self._backend.sample(batch, compute_masks(step.chunks, len(batch.rows)))
+
+    def _can_run_ahead(self, step: SchedulerOutput) -> bool:
+        """Whether the unread step's effect is known, but for one token per sequence."""
+        if not self._can_overlap:
+            return False
+        may_draft = self._may_draft
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            if sequence.is_removed:
+                continue
+            is_paused = sequence.slot == NO_SLOT
+            if is_paused or chunk.draft_ids or (chunk.num_sampled and sequence.group.search):
+                return False
+            # A guess at more than the token on its way is worth waiting for that token.
+            wants_draft = may_draft and chunk.num_sampled
+            if wants_draft and len(sequence.drafter.propose(sequence.token_ids, 2)) > 1:
+                return False
+        return True
+
+    def _forward_ahead(self, step: SchedulerOutput) -> SchedulerOutput:
+        """Schedules as if the unread step were over, with stand-ins for its tokens."""
+        guessed = []
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            if sequence.is_removed:
+                continue
+            self.cache.commit(sequence, chunk.end_position)
+            if chunk.num_sampled:
+                sequence.token_ids.append(~chunk.first_sample)
+                guessed.append(sequence)
+            if not (
+                sequence.num_tokens_allowed if chunk.num_sampled else sequence.num_uncomputed_tokens
+            ):
+                self.scheduler.set_aside(sequence)  # it ends in the unread step
+        following = self._forward(self.scheduler.schedule(may_draft=False))
+        for sequence in guessed:
+            sequence.token_ids.pop()
+        return following
+
+    def _apply(self, step: SchedulerOutput, output: StepOutput, is_committed: bool) -> None:
+        token_ids, logprobs = output.token_ids.tolist(), output.logprobs.tolist()
+        has_failures = output.failures or math.isnan(sum(logprobs))
+        searches: dict[SequenceGroup, Search] = {}
+        for index, chunk in enumerate(step.chunks):
+            sequence, group, first = chunk.sequence, chunk.sequence.group, chunk.first_sample
+            if sequence.is_removed:
+                continue
+            num_accepted = self._verify_drafts(chunk, token_ids, logprobs) if chunk.draft_ids else 0
+            end = first + num_accepted + 1 if chunk.num_sampled else first
+            if has_failures and (
+                index in output.failures
+                or any(map(math.isnan, logprobs[first - chunk.num_scored : end]))
+            ):
+                self._fail(group, GenerationError(output.failures.get(index) or _explain(sequence)))
+                continue
+            new_ids = [] if group.search else token_ids[first:end]
+            sequence.extend(new_ids)
+            if not is_committed and sequence.slot != NO_SLOT:  # else it was paused meanwhile
+                self.cache.commit(sequence, chunk.end_position + num_accepted)
+            if not group.is_prefilled and not self._continue_prompt(chunk, output):
+                continue
+            if group.search and chunk.num_sampled:
+                searches[group], banned_ids = group.search, sequence.banned_ids()
+                num_top = group.search.num_top(sequence.token_ids, banned_ids)
+                (score,) = _scores(output, first, end, num_top)
+                group.search.report(sequence.choice, sequence.token_ids, banned_ids, score)
+            elif new_ids or sequence.ended_by:
+                wanted = group.job.num_logprobs
+                scores = [] if wanted is None else _scores(output, first, end, wanted)
+                update = Generated(sequence.choice, new_ids, scores, sequence.ended_by)
+                self._outbox.append((group, update))
+                if sequence.ended_by:
+                    self.scheduler.remove(sequence)
+        for group, search in searches.items():
+            if group.sequences:
+                self._continue_search(group, search)
+
+    def _verify_drafts(self, chunk: Chunk, token_ids: list[int], logprobs: list[float]) -> int:
+        """Returns how many of them the sampler confirmed."""
+        num_accepted = 0
+        for sample, draft_id in enumerate(chunk.draft_ids, chunk.first_sample):
+            is_confirmed = token_ids[sample] == draft_id and not math.isnan(logprobs[sample])
+            if not is_confirmed or draft_id in chunk.sequence.group.job.stop_ids:
+                break
+            num_accepted += 1
+        chunk.sequence.drafter.record(len(chunk.draft_ids), num_accepted)
+        self._num_drafts += 1
+        self._num_draft_tokens += len(chunk.draft_ids)
+        self._num_accepted_tokens += num_accepted
+        return num_accepted
+
+    def _continue_prompt(self, chunk: Chunk, output: StepOutput) -> bool:
+        """Returns whether the chunk completed it."""
+        group, end = chunk.sequence.group, chunk.first_sample
+        num_top = group.job.num_prompt_logprobs or 0
+        group.prompt_scores += _scores(output, end - chunk.num_scored, end, num_top)
+        if chunk.end_position >= len(group.prompt_ids):
+            group.is_prefilled = True
+            self.scheduler.add_other_choices(chunk.sequence)
+            update = Prefilled(group.num_cached_tokens or 0, group.prompt_scores, group.queued_s)
+            self._outbox.append((group, update))
+        return group.is_prefilled
+
+    def _continue_search(self, group: SequenceGroup, search: Search) -> None:
+        if not search.is_round_complete:
+            self.scheduler.set_aside_reported_beams(group)
+        elif branches := search.advance():
+            self.scheduler.branch(group, branches)
+        else:
+            self._outbox += [(group, update) for update in search.results()]
+            self.cancel(group)
+
+    def _fail(self, group: SequenceGroup, error: GenerationError) -> None:
+        self._outbox.append((group, error))
+        self.cancel(group)
+
+    def _deliver(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for group, update in outbox:
+            try:
+                group.deliver(update)
+            except Exception:
+                logger.exception("A job's receiver failed, so the job is cancelled.")
+                self.cancel(group)
+
+
+def _scores(output: StepOutput, first: int, end: int, num_top: int) -> list[Score]:
+    return [
+        Score(
+            float(output.logprobs[sample]),
+            int(output.ranks[sample]),
+            output.top_ids[sample, :num_top].tolist(),
+            output.top_logprobs[sample, :num_top].tolist(),
+        )
+        for sample in range(first, end)
+    ]
+
+
+def _explain(sequence: Sequence) -> str:
+    """Why no token could be sampled."""
+    if sequence.matcher and (error := sequence.matcher.error):
+        return f"The reply's grammar failed: {error}"
+    message = "The model's logits are not numbers. Its weights may be damaged, or overflow."
+    if sequence.group.job.sampling.banned_sequences:
+        message += " Or else bad_words rule out every token."
+    return message

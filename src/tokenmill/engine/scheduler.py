@@ -1,7 +1,7 @@
-"""Decides which tokens each step computes, and keeps every sequence's pages.
+"""Decides which tokens each step computes.
 
-There are no prefill and decode phases. Each sequence is owed some tokens, and one budget per step
-is shared out: to running sequences, then to waiting ones, then to drafts.
+There are no prefill and decode phases. Each sequence has some uncomputed tokens, and one budget per
+step is shared out: to running sequences, then to waiting ones, then to drafts.
 """
 
 import time
@@ -10,7 +10,7 @@ from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
 from tokenmill.engine.beams import Branch
-from tokenmill.engine.cache.pages import PagePool
+from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.sequence import Sequence, SequenceGroup
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
@@ -21,224 +21,173 @@ _MAX_ROWS_WITH_DRAFTS = 12
 
 @dataclass(slots=True)
 class Chunk:
-    """The next `num_tokens` that a sequence is owed, and after them its drafts."""
+    """A sequence's rows in one step: its tokens between two positions, and then its drafts."""
 
     sequence: Sequence
-    num_tokens: int
-    end_position: int  # after those tokens
+    first_position: int
+    end_position: int
     draft_ids: Ids[int] = ()
-
-    @property
-    def samples(self) -> bool:
-        return self.num_tokens == self.sequence.num_uncomputed_tokens and not self.sequence.ended_by
+    # Its samples, once they are listed. Those that score its prompt end at `first_sample`.
+    num_scored: int = 0
+    first_sample: int = 0
+    num_sampled: int = 0
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
-    page_copies: list[int] = field(default_factory=list)  # pairs of source and target
     num_tokens: int = 0
-
-    def add(self, sequence: Sequence, max_step_tokens: int) -> None:
-        num_tokens = min(sequence.num_uncomputed_tokens, max_step_tokens - self.num_tokens)
-        self.chunks.append(Chunk(sequence, num_tokens, sequence.num_computed_tokens + num_tokens))
-        self.num_tokens += num_tokens
 
 
 class Scheduler:
-    def __init__(
-        self, num_pages: int, page_tokens: int, max_num_seqs: int, max_step_tokens: int
-    ) -> None:
-        self.pool = PagePool(num_pages)
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no pages
-        self._paused: set[SequenceGroup] = set()  # their sequences are neither running nor waiting
+    def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
+        self.cache = cache
+        self.groups: set[SequenceGroup] = set()  # the unfinished ones
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no slot or pages
         self.num_preemptions = 0
-        self._page_tokens = page_tokens
-        self._max_num_seqs = max_num_seqs
+        self._paused: set[SequenceGroup] = set()  # their sequences are neither running nor waiting
         self._max_step_tokens = max_step_tokens
 
     @property
     def is_idle(self) -> bool:
         return not self.running and not self.waiting
 
-    @property
-    def tasks(self) -> set[SequenceGroup]:
-        return {sequence.task for sequence in [*self.running, *self.waiting]} | self._paused
-
-    def add(self, task: SequenceGroup) -> None:
-        self.waiting[next(iter(task.sequences.values()))] = None
+    def add(self, group: SequenceGroup) -> None:
+        self.groups.add(group)
+        self._wait(next(iter(group.sequences.values())))
 
     def add_other_choices(self, first: Sequence) -> None:
         """Called once `first` has computed the prompt. The others go next, to share it."""
-        for sequence in reversed(first.task.sequences.values()):
+        for sequence in reversed(first.group.sequences.values()):
             if sequence is not first:
-                self._wait_at_front(sequence)
+                self._wait(sequence, at_front=True)
 
     def remove(self, sequence: Sequence) -> None:
-        task = sequence.task
-        del task.sequences[sequence.choice]
-        if not task.sequences:
-            self._paused.discard(task)
-        if self.set_aside(sequence) and task.sequences and not task.is_prefilled:
-            self.add(task)  # another choice takes over the prompt
+        group, sequence.is_removed = sequence.group, True
+        del group.sequences[sequence.choice]
+        if self.set_aside(sequence) and group.sequences and not group.is_prefilled:
+            self.add(group)  # another choice takes over the prompt
+        if not group.sequences:
+            self.groups.remove(group)
+            self._paused.discard(group)
 
-    def pause(self, task: SequenceGroup) -> None:
+    def pause(self, group: SequenceGroup) -> None:
         """Like a preemption that lasts. A prompt or a beam search delivers nothing, so goes on."""
-        if task.sequences and task.is_prefilled and not task.search:
-            self._paused.add(task)
-            for sequence in task.sequences.values():
+        if group.sequences and group.is_prefilled and not group.search:
+            self._paused.add(group)
+            for sequence in group.sequences.values():
                 self.set_aside(sequence)
 
-    def resume(self, task: SequenceGroup) -> None:
-        if task in self._paused:
-            self._paused.remove(task)
-            self.waiting.update(dict.fromkeys(task.sequences.values()))
+    def resume(self, group: SequenceGroup) -> None:
+        if group in self._paused:
+            self._paused.remove(group)
+            for sequence in group.sequences.values():
+                self._wait(sequence)
 
     def set_aside(self, sequence: Sequence) -> bool:
         """Leaves it neither running nor waiting, and returns whether it was either."""
         if sequence in self.waiting:
             del self.waiting[sequence]
-        elif sequence.page_ids:
-            self.running.remove(sequence)
-            self._release_pages(sequence)
+        elif sequence in self.running:
+            del self.running[sequence]
+            self.cache.free(sequence)
         else:
             return False
         return True
 
-    def branch(self, task: SequenceGroup, branches: Ids[Branch]) -> None:
-        """Replaces a task's sequences by their children, which take over their place and pages."""
-        parents = task.sequences
-        place = next(i for i, sequence in enumerate(self.running) if sequence.task is task)
-        room = self._max_num_seqs - sum(sequence.task is not task for sequence in self.running)
-        task.sequences = {}
-        heirs: list[Sequence] = []
+    def set_aside_reported_beams(self, group: SequenceGroup) -> None:
+        """If other beams of their round wait, it may be for these very slots and pages."""
+        if group.search and any(beam in self.waiting for beam in group.sequences.values()):
+            for beam in group.search.reports:
+                self.set_aside(group.sequences[beam])
+
+    def branch(self, group: SequenceGroup, branches: Ids[Branch]) -> None:
+        """Starts a round of beams. A parent's last child takes over its slot and its pages."""
+        parents, group.sequences = group.sequences, {}
+        heirs = {branch.parent: choice for choice, branch in enumerate(branches)}
+        for childless in parents.keys() - heirs:
+            self.set_aside(parents[childless])
         for choice, (parent_choice, token_id) in enumerate(branches):
             parent = parents[parent_choice]
-            child = task.sequences[choice] = parent.branch(choice, token_id)
-            if parent.page_ids and len(heirs) < room:
-                self._share(child, parent.page_ids, parent.num_computed_tokens)
-                heirs.append(child)
-            else:
-                self._wait_at_front(child)
-        for parent in parents.values():
-            self.set_aside(parent)
-        self.running[place:place] = heirs
-
-    def schedule(self, may_draft: bool = True) -> SchedulerOutput:
-        plan = SchedulerOutput()
-        num_preemptions = self.num_preemptions
-        while len(plan.chunks) < len(self.running) and plan.num_tokens < self._max_step_tokens:
-            sequence = self.running[len(plan.chunks)]
-            if self._grow(sequence, len(sequence.token_ids), plan):
-                plan.add(sequence, self._max_step_tokens)
-            else:
-                self._preempt_newest()
-        if self.num_preemptions == num_preemptions:
-            self._admit_waiting(plan)
-        if may_draft:
-            self._add_drafts(plan)
-        return plan
-
-    def mark_computed(self, sequence: Sequence, end_position: int) -> None:
-        first_page = sequence.num_computed_tokens // self._page_tokens
-        sequence.num_computed_tokens = end_position
-        for index in range(first_page, end_position // self._page_tokens):
-            self.pool.publish(
-                sequence.page_ids[index], sequence.page_hash(index, self._page_tokens)
+            child = group.sequences[choice] = (
+                parent if heirs[parent_choice] == choice else parent.twin()
             )
+            child.choice = choice
+            child.token_ids.append(token_id)
+            if parent not in self.running:
+                self._wait(child, at_front=True)
+            elif child is not parent:
+                if self.cache.fork(parent, child, parent.num_computed_tokens):
+                    self._run(child)
+                else:
+                    self._wait(child, at_front=True)
 
-    def _admit_waiting(self, plan: SchedulerOutput) -> None:
+    def schedule(self, may_draft: bool) -> SchedulerOutput:
+        step, num_preemptions = SchedulerOutput(), self.num_preemptions
+        for sequence in list(self.running):
+            self._add_chunk(step, sequence)
         while (
             self.waiting
-            and plan.num_tokens < self._max_step_tokens
-            and len(self.running) < self._max_num_seqs
-            and self._take_pages(sequence := next(iter(self.waiting)), plan)
+            and self.num_preemptions == num_preemptions
+            and step.num_tokens < self._max_step_tokens
+            and self._admit(sequence := next(iter(self.waiting)))
         ):
-            del self.waiting[sequence]
-            self.running.append(sequence)
-            plan.add(sequence, self._max_step_tokens)
+            self._add_chunk(step, sequence)
+        if may_draft:
+            self._add_drafts(step)
+        return step
 
-    def _take_pages(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
-        """Gives a waiting sequence pages for all its tokens, or none, reusing what is computed."""
-        task, page_tokens = sequence.task, self._page_tokens
-        # Logits are not cached, so the rows that need them are computed again.
-        max_reused = task.rows_to_score.start if task.rows_to_score else len(sequence.token_ids) - 1
-        hashes = (sequence.page_hash(i, page_tokens) for i in range(max_reused // page_tokens))
-        shared = self.pool.find_prefix(hashes)
-        num_reused = len(shared) * page_tokens
-        sibling = self._sibling_with_prompt(sequence)
-        if sibling and num_reused < sequence.num_prompt_tokens - 1:
-            num_reused = sequence.num_prompt_tokens - 1
-            shared = sibling.page_ids[: self._pages_for(num_reused)].tolist()
+    def _add_chunk(self, step: SchedulerOutput, sequence: Sequence) -> None:
+        first = sequence.num_computed_tokens
+        end = min(len(sequence.token_ids), first + self._max_step_tokens - step.num_tokens)
+        while first < end and sequence in self.running:
+            if self.cache.reserve(sequence, end):
+                step.chunks.append(Chunk(sequence, first, end))
+                step.num_tokens += end - first
+                return
+            self._preempt(next(reversed(self.running)))
 
-        num_new = self._pages_for(len(sequence.token_ids)) - num_reused // page_tokens
-        if num_new + self.pool.count_idle(shared) > self.pool.num_available:
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self.cache.admit(sequence):
             return False
-        self._share(sequence, shared, num_reused)
-        self._grow(sequence, len(sequence.token_ids), plan)
-        if task.num_cached_tokens is None:
-            task.num_cached_tokens = min(num_reused, sequence.num_prompt_tokens - 1)
-            task.queued_s = time.monotonic() - task.submitted_at
+        self.set_aside(sequence)
+        self._run(sequence)
+        group = sequence.group
+        if group.num_cached_tokens is None:
+            group.num_cached_tokens = min(sequence.num_computed_tokens, len(group.prompt_ids) - 1)
+            group.queued_s = time.monotonic() - group.submitted_at
         return True
 
-    def _sibling_with_prompt(self, sequence: Sequence) -> Sequence | None:
-        siblings = sequence.task.sequences.values()
-        return next((s for s in siblings if s.num_computed_tokens >= s.num_prompt_tokens), None)
-
-    def _add_drafts(self, plan: SchedulerOutput) -> None:
+    def _add_drafts(self, step: SchedulerOutput) -> None:
         max_guesses = 0
-        if 0 < plan.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
-            spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - plan.num_tokens
-            max_guesses = spare_rows // len(plan.chunks)
-        for chunk in plan.chunks:
+        if 0 < step.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
+            spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - step.num_tokens
+            max_guesses = spare_rows // len(step.chunks)
+        for chunk in step.chunks:
             sequence = chunk.sequence
+            if not (max_guesses or sequence.matcher):
+                continue
             limit = min(
                 max(max_guesses, sequence.drafter.num_certain),
-                self._max_step_tokens - plan.num_tokens,
+                self._max_step_tokens - step.num_tokens,
                 sequence.num_tokens_allowed - 1,
             )
-            if limit > 0 and chunk.samples:
+            if limit > 0 and chunk.end_position == len(sequence.token_ids) and not sequence.ended_by:
                 draft_ids = sequence.drafter.propose(sequence.token_ids, limit)
-                if self._grow(sequence, len(sequence.token_ids) + len(draft_ids), plan):
+                if self.cache.reserve(sequence, chunk.end_position + len(draft_ids)):
                     chunk.draft_ids = draft_ids
-                    plan.num_tokens += len(draft_ids)
+                    step.num_tokens += len(draft_ids)
 
-    def _share(self, sequence: Sequence, pages: Ids[int], num_tokens: int) -> None:
-        self.pool.share(pages)
-        sequence.page_ids.extend(pages)
-        sequence.num_computed_tokens = num_tokens
-
-    def _grow(self, sequence: Sequence, num_tokens: int, plan: SchedulerOutput) -> bool:
-        """Gives it pages of its own to write to, copying a shared one that it would write into."""
-        pool, page_ids = self.pool, sequence.page_ids
-        index = sequence.num_computed_tokens // self._page_tokens
-        must_copy = index < len(page_ids) and pool.ref_counts[page_ids[index]] > 1
-        num_missing = max(self._pages_for(num_tokens) - len(page_ids), 0)
-        if num_missing + must_copy > pool.num_available:
-            return False
-        if must_copy:
-            source, page_ids[index] = page_ids[index], pool.allocate()
-            plan.page_copies += source, page_ids[index]
-            pool.release([source])
-        for _ in range(num_missing):
-            page_ids.append(pool.allocate())
-        return True
-
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
-        self._release_pages(sequence)
-        self._wait_at_front(sequence)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.set_aside(sequence)
+        self._wait(sequence, at_front=True)
+        self.set_aside_reported_beams(sequence.group)
         self.num_preemptions += 1
 
-    def _wait_at_front(self, sequence: Sequence) -> None:
+    def _run(self, sequence: Sequence) -> None:
+        self.running[sequence] = None
+
+    def _wait(self, sequence: Sequence, at_front: bool = False) -> None:
         self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-
-    def _release_pages(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.page_ids)
-        del sequence.page_ids[:]
-        sequence.num_computed_tokens = 0
-
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._page_tokens)
+        self.waiting.move_to_end(sequence, last=not at_front)

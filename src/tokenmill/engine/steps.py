@@ -1,9 +1,6 @@
-"""Flattens a plan into a backend's step, and splits the step's output by chunk again."""
+"""Flattens a step's chunks into the backend's batches."""
 
-import math
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,218 +10,142 @@ from tokenmill.backends.base import (
     Masks,
     SampleRow,
     SamplingBatch,
-    Step,
-    StepOutput,
+    SlotReset,
 )
-from tokenmill.core.jobs import Score
-from tokenmill.engine.scheduler import Chunk, SchedulerOutput
+from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.scheduler import Chunk
 from tokenmill.engine.sequence import Sequence
 
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What a step found for one chunk."""
-
-    chunk: Chunk
-    prompt_scores: list[Score]
-    # The sampled token, and one more for each draft that it confirmed. A beam samples nothing,
-    # and has one score, for the likeliest tokens in it.
-    token_ids: list[int]
-    scores: list[Score]
-    failure: str | None = None
+_GIVEN = -1  # the settings of rows that only score a token
+_RANGE_FIELDS = ("drafts_start", "drafts_end", "banned_start", "banned_end")
 
 
-class StepBuilder:
-    """A sequence may be removed between any two calls. It is then left out of the later ones."""
-
-    def __init__(self, plan: SchedulerOutput) -> None:
-        self.plan = plan
-        self._row_starts = [0]
-        self._picks: list[SampleRow] = []
-        # Per chunk: the picks that score the prompt, and those that sample.
-        self._pick_ranges: list[tuple[range, range]] = []
-        self._history_ids = array("i")
-        self._bias_ids = array("i")
-        self._bias_values = array("f")
-
-    def build(self) -> Step:
-        return Step(**vars(self.build_rows()), **vars(self.build_picks()))
-
-    def build_rows(self) -> ForwardBatch:
-        token_ids, page_ids = array("i"), array("i")
-        row_starts, page_starts, first_positions = self._row_starts, [0], []
-        for chunk in self.plan.chunks:
-            sequence = chunk.sequence
-            first = sequence.num_computed_tokens
-            token_ids += sequence.token_ids[first : first + chunk.num_tokens]
+def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
+    token_ids, row_starts = array("i"), [0]
+    for chunk in chunks:
+        token_ids += chunk.sequence.token_ids[chunk.first_position : chunk.end_position]
+        if chunk.draft_ids:
             token_ids.extend(chunk.draft_ids)
-            page_ids += sequence.page_ids
-            first_positions.append(first)
-            row_starts.append(len(token_ids))
-            page_starts.append(len(page_ids))
-        return ForwardBatch(
-            token_ids=np.array(token_ids, np.int32),
-            row_starts=np.array(row_starts, np.int32),
-            first_positions=np.array(first_positions, np.int32),
-            page_starts=np.array(page_starts, np.int32),
-            page_ids=np.array(page_ids, np.int32),
-            page_copies=np.array(self.plan.page_copies, np.int32),
-        )
+        row_starts.append(len(token_ids))
+    return ForwardBatch(
+        np.array(token_ids, np.int32),
+        np.array(row_starts, np.int32),
+        np.array([chunk.first_position for chunk in chunks], np.int32),
+        np.array([chunk.sequence.slot for chunk in chunks], np.int32),
+        *cache.take_changes(),
+    )
 
-    def build_picks(self) -> SamplingBatch:
-        for chunk, first_row in zip(self.plan.chunks, self._row_starts, strict=False):
-            scored = sampled = range(0)
-            if not chunk.sequence.is_removed:
-                row_of_position_zero = first_row - chunk.sequence.num_computed_tokens
-                scored = self._add_scoring_picks(chunk, row_of_position_zero)
-                sampled = self._add_sampling_picks(chunk, row_of_position_zero)
-            self._pick_ranges.append((scored, sampled))
-        return SamplingBatch(
-            picks=np.array(self._picks, SAMPLE_ROW),
-            history_ids=np.array(self._history_ids, np.int32),
-            bias_ids=np.array(self._bias_ids, np.int32),
-            bias_values=np.array(self._bias_values, np.float32),
-        )
 
-    def sampling_picks(self) -> Iterator[tuple[Chunk, range]]:
-        for chunk, (_, sampled) in zip(self.plan.chunks, self._pick_ranges, strict=True):
-            if not chunk.sequence.is_removed:
-                yield chunk, sampled
+class SamplingSlots:
+    """Keeps each slot's settings, so that a plain sample costs only its slot, row and position."""
 
-    def compute_masks(self) -> Masks | None:
-        """For the step that was built. Only the rows of masked picks are written."""
-        masks = None
-        for chunk, (_, sampled) in zip(self.plan.chunks, self._pick_ranges, strict=True):
-            sequence, draft_ids = chunk.sequence, chunk.draft_ids
-            if not (matcher := sequence.matcher):
+    def __init__(self, num_slots: int) -> None:
+        self._settings = np.zeros(num_slots + 1, SAMPLE_ROW)
+        self._settings[_GIVEN] = SampleRow(is_given=True, wants_logprobs=True)
+
+    def build(self, chunks: list[Chunk]) -> SamplingBatch:
+        """Notes its samples in each chunk. A sequence that was removed since the pass has none."""
+        resets: list[SlotReset] = []
+        generated: list[int] = []
+        samples: list[int] = []  # three numbers each: settings, row and position
+        given: dict[int, tuple[int, int]] = {}  # by sample: given_id and num_top
+        ranges: dict[int, tuple[int, ...]] = {}  # by sample
+        listed_ids = array("i")
+        end_row = 0
+        for chunk in chunks:
+            sequence, length, draft_ids = chunk.sequence, chunk.end_position, chunk.draft_ids
+            group, slot, token_ids = sequence.group, sequence.slot, sequence.token_ids
+            row_offset = end_row - chunk.first_position  # from a position to its row
+            end_row = row_offset + length + len(draft_ids)
+            if sequence.is_removed:
                 continue
-            if masks is None:
-                masks = np.empty((len(self._picks), matcher.num_mask_words), np.uint32)
-            for num_drafts, i in enumerate(sampled):
-                if num_drafts:
-                    matcher.try_draft(draft_ids[num_drafts - 1])
-                banned_ids = sequence.task.bans.after(sequence.token_ids, draft_ids[:num_drafts])
-                may_stop = sequence.may_stop_at(self._picks[i].position)
-                matcher.fill_mask(masks[i], may_stop, banned_ids)
-        return masks
-
-    def split(self, output: StepOutput) -> Iterator[Outcome]:
-        token_ids, logprobs = output.token_ids.tolist(), output.logprobs.tolist()
-
-        def scores_of(picks: range) -> list[Score]:
-            return [
-                Score(
-                    logprobs[i],
-                    int(output.ranks[i]),
-                    output.top_ids[i, : self._picks[i].num_top].tolist(),
-                    output.top_logprobs[i, : self._picks[i].num_top].tolist(),
-                )
-                for i in picks
-                if self._picks[i].wants_logprobs
-            ]
-
-        for index, chunk in enumerate(self.plan.chunks):
-            if chunk.sequence.is_removed:
+            if not group.is_prefilled:
+                for position in range(length)[group.rows_to_score.start : group.rows_to_score.stop]:
+                    num_top = group.job.num_prompt_logprobs or 0
+                    given[len(samples) // 3] = token_ids[position + 1], num_top
+                    samples += _GIVEN, row_offset + position, 0
+                    chunk.num_scored += 1
+            chunk.first_sample = len(samples) // 3
+            if length < len(token_ids) or sequence.ended_by:
                 continue
-            scored, sampled = self._pick_ranges[index]
-            task = chunk.sequence.task
-            num_kept = 1
-            for i, draft_id in zip(sampled, chunk.draft_ids, strict=False):
-                is_confirmed = token_ids[i] == draft_id and not math.isnan(logprobs[i])
-                if not is_confirmed or draft_id in task.job.stop_ids:
-                    break
-                num_kept += 1
-            kept = sampled[:num_kept]
-            if index in output.failures:
-                yield Outcome(chunk, [], [], [], output.failures[index])
-            elif any(map(math.isnan, logprobs[scored.start : kept.stop])):
-                yield Outcome(chunk, [], [], [], _why_nothing_was_picked(chunk.sequence))
-            else:
-                new_ids = [] if task.search else token_ids[kept.start : kept.stop]
-                yield Outcome(chunk, scores_of(scored), new_ids, scores_of(kept))
+            # One for the last token, and one after each draft, as if the drafts before it held.
+            chunk.num_sampled = 1 + len(draft_ids)
+            if group.search:  # a beam only reports its likeliest tokens
+                given[chunk.first_sample] = 0, group.search.num_top(token_ids, sequence.banned_ids())
+                samples += _GIVEN, row_offset + length - 1, 0
+                continue
+            if not sequence.num_counted_tokens:
+                resets.append(self._reset(sequence))
+            if group.has_penalties:
+                for token_id in token_ids[sequence.num_counted_tokens :]:
+                    generated += slot, token_id
+                sequence.num_counted_tokens = length
+            samples += slot, row_offset + length - 1, length
+            if draft_ids or length < group.min_length or group.bans.depends_on_context:
+                for position in range(length, length + len(draft_ids)):
+                    samples += slot, row_offset + position, position + 1
+                for index in range(chunk.num_sampled):
+                    ranges[chunk.first_sample + index] = _list_ids(chunk, index, listed_ids)
 
-    def _add_scoring_picks(self, chunk: Chunk, row_of_position_zero: int) -> range:
-        sequence, first_pick = chunk.sequence, len(self._picks)
-        unscored = sequence.task.rows_to_score
-        end = min(unscored.stop, chunk.end_position)
-        for position in range(unscored.start, end):
-            self._picks.append(
-                SampleRow(
-                    row=row_of_position_zero + position,
-                    is_given=True,
-                    given_id=sequence.token_ids[position + 1],
-                    wants_logprobs=True,
-                    num_top=sequence.task.job.num_prompt_logprobs or 0,
-                )
-            )
-        return range(first_pick, len(self._picks))
+        rows = self._settings.take(samples[::3])
+        rows["row"], rows["position"] = samples[1::3], samples[2::3]
+        for fields, values in (("given_id", "num_top"), given), (_RANGE_FIELDS, ranges):
+            for name, column in zip(fields, zip(*values.values(), strict=True), strict=False):
+                rows[name][list(values)] = column
+        counted = np.array(generated, np.int32).reshape(-1, 2)
+        return SamplingBatch(resets, counted, rows, np.array(listed_ids, np.int32))
 
-    def _add_sampling_picks(self, chunk: Chunk, row_of_position_zero: int) -> range:
-        """One for the last token, and one after each draft, as if the drafts before it held."""
-        sequence, first_pick = chunk.sequence, len(self._picks)
-        if not chunk.samples:
-            return range(first_pick, first_pick)
-        task, length = sequence.task, len(sequence.token_ids)
-        if task.search:
-            num_top = task.search.num_top(sequence.token_ids, task.bans.after(sequence.token_ids))
-            row = row_of_position_zero + length - 1
-            self._picks.append(
-                SampleRow(row=row, is_given=True, wants_logprobs=True, num_top=num_top)
-            )
-            return range(first_pick, first_pick + 1)
-        job, sampling = task.job, task.job.sampling
-        history_start = len(self._history_ids)
-        has_history = sampling.has_penalties
-        if has_history:
-            self._history_ids += sequence.token_ids
-            self._history_ids.extend(chunk.draft_ids)
-        for position in range(length, length + len(chunk.draft_ids) + 1):
-            bias_start = len(self._bias_ids)
-            self._add_bias(chunk, position)
-            self._picks.append(
-                SampleRow(
-                    seed=sampling.seed,
-                    choice=sequence.choice,
-                    position=position,
-                    row=row_of_position_zero + position - 1,
-                    wants_logprobs=job.num_logprobs is not None,
-                    num_top=job.num_logprobs or 0,
-                    temperature=sampling.temperature,
-                    top_p=sampling.top_p,
-                    min_p=sampling.min_p,
-                    typical_p=sampling.typical_p,
-                    top_k=sampling.top_k,
-                    repetition_penalty=sampling.repetition_penalty,
-                    frequency_penalty=sampling.frequency_penalty,
-                    presence_penalty=sampling.presence_penalty,
-                    history_start=history_start,
-                    output_start=history_start + sequence.num_prompt_tokens * has_history,
-                    history_end=history_start + position * has_history,
-                    bias_start=bias_start,
-                    bias_end=len(self._bias_ids),
-                    is_masked=sequence.matcher is not None,
-                )
-            )
-        return range(first_pick, len(self._picks))
-
-    def _add_bias(self, chunk: Chunk, position: int) -> None:
-        """Under a grammar, tokens are ruled out by the mask instead, which can overrule that."""
-        sequence, task = chunk.sequence, chunk.sequence.task
-        keeps_stops = sequence.matcher or sequence.may_stop_at(position)
-        bias_ids, bias_values = task.bias if keeps_stops else task.bias_without_stops
-        self._bias_ids += bias_ids
-        self._bias_values += bias_values
-        if task.job.sampling.banned_sequences and not sequence.matcher:
-            draft_ids = chunk.draft_ids[: position - len(sequence.token_ids)]
-            banned_ids = task.bans.after(sequence.token_ids, draft_ids)
-            self._bias_ids.extend(banned_ids)
-            self._bias_values.extend([-math.inf] * len(banned_ids))
+    def _reset(self, sequence: Sequence) -> SlotReset:
+        group, job, sampling = sequence.group, sequence.group.job, sequence.group.job.sampling
+        self._settings[sequence.slot] = SampleRow(
+            seed=sampling.seed,
+            choice=sequence.choice,
+            slot=sequence.slot,
+            wants_logprobs=job.num_logprobs is not None,
+            num_top=job.num_logprobs or 0,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            typical_p=sampling.typical_p,
+            top_k=sampling.top_k,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            is_masked=sequence.matcher is not None,
+        )
+        sequence.num_counted_tokens = len(group.prompt_ids)
+        prompt_ids = np.asarray(group.prompt_ids if group.has_penalties else (), np.int32)
+        return SlotReset(sequence.slot, *group.bias, prompt_ids)
 
 
-def _why_nothing_was_picked(sequence: Sequence) -> str:
-    if sequence.matcher and (error := sequence.matcher.error):
-        return f"The reply's grammar failed: {error}"
-    message = "The model's logits are not numbers. Its weights may be damaged, or overflow."
-    if sequence.task.job.sampling.banned_sequences:
-        message += " Or else bad_words rule out every token."
-    return message
+def _list_ids(chunk: Chunk, num_drafts: int, listed_ids: "array[int]") -> tuple[int, ...]:
+    """Lists the drafts and the bans of the sample after `num_drafts`, and returns their ranges."""
+    sequence, group, draft_ids = chunk.sequence, chunk.sequence.group, chunk.draft_ids[:num_drafts]
+    drafts_start = len(listed_ids)
+    if group.has_penalties:
+        listed_ids.extend(draft_ids)
+    banned_start = len(listed_ids)
+    if not sequence.matcher:
+        if chunk.end_position + num_drafts < group.min_length:
+            listed_ids += group.stop_ids
+        if group.bans.depends_on_context:
+            listed_ids.extend(group.bans.after(sequence.token_ids, draft_ids))
+    return drafts_start, banned_start, banned_start, len(listed_ids)
+
+
+def compute_masks(chunks: list[Chunk], num_samples: int) -> Masks | None:
+    """Only the rows of masked samples are written."""
+    masks = None
+    for chunk in chunks:
+        sequence, draft_ids = chunk.sequence, chunk.draft_ids
+        if not (matcher := sequence.matcher):
+            continue
+        if masks is None:
+            masks = np.empty((num_samples, matcher.num_mask_words), np.uint32)
+        for num_drafts in range(chunk.num_sampled):
+            if num_drafts:
+                matcher.try_draft(draft_ids[num_drafts - 1])
+            may_stop = chunk.end_position + num_drafts >= sequence.group.min_length
+            banned_ids = sequence.banned_ids(draft_ids[:num_drafts])
+            matcher.fill_mask(masks[chunk.first_sample + num_drafts], may_stop, banned_ids)
+    return masks

@@ -4,6 +4,8 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+PageKey = tuple[int, bytes]  # a cache group, and the hash of the tokens up to the page's end
+
 
 def root_hash(cache_salt: str) -> bytes:
     """Precedes a first page. By another function, so that no salt can pose as a page."""
@@ -24,10 +26,10 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self.ref_counts: list[int] = []  # of the pages touched so far
+        self.published: dict[PageKey, int] = {}
         self._free: list[int] = []
         self._idle_cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._key_by_page: dict[int, PageKey] = {}
 
     @property
     def num_available(self) -> int:
@@ -42,7 +44,7 @@ class PagePool:
             self.ref_counts.append(0)
         else:
             page, _ = self._idle_cached.popitem(last=False)
-            del self._page_by_hash[self._hash_by_page.pop(page)]
+            del self.published[self._key_by_page.pop(page)]
         self.ref_counts[page] = 1
         return page
 
@@ -61,21 +63,13 @@ class PagePool:
             self.ref_counts[page] -= 1
             if self.ref_counts[page] > 0:
                 continue
-            if page in self._hash_by_page:
+            if page in self._key_by_page:
                 self._idle_cached[page] = None
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, page_hash: bytes) -> None:
+    def publish(self, page: int, key: PageKey) -> None:
         """Offers a full, computed page to later sequences."""
-        if page_hash not in self._page_by_hash:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
-
-    def find_prefix(self, page_hashes: Iterable[bytes]) -> list[int]:
-        pages = []
-        for page_hash in page_hashes:
-            if page_hash not in self._page_by_hash:
-                break
-            pages.append(self._page_by_hash[page_hash])
-        return pages
+        if key not in self.published:
+            self.published[key] = page
+            self._key_by_page[page] = key
