@@ -7,6 +7,7 @@ from tokenmill.core import resources
 def cgroups(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CPUS", tmp_path)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(12), raising=False)
 
@@ -18,6 +19,10 @@ def cgroups(tmp_path, monkeypatch):
     return write
 
 
+def hyperthreads(siblings_of):
+    return {f"cpu{cpu}/topology/thread_siblings_list": siblings_of(cpu) for cpu in range(12)}
+
+
 V1 = {"own": "4:cpu,cpuacct:/\n", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
 
 
@@ -25,6 +30,8 @@ V1 = {"own": "4:cpu,cpuacct:/\n", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
     ("files", "cores"),
     [
         ({}, 12),
+        (hyperthreads(lambda cpu: f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}"), 6),
+        (hyperthreads(lambda cpu: f"{cpu},{cpu + 16}"), 12),
         ({"own": "0::/a/b\n", "a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
         ({"own": "0::/\n", "cpu.max": "20000 100000"}, 1),
         (V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "400000"}, 4),

@@ -28,53 +28,51 @@ class CpuShare:
 
 
 class CpuScheduler:
-    """Start-time fair queueing. Players whose threads fit side by side never wait."""
+    """Start-time fair queueing. Models whose threads fit side by side never wait."""
 
-    def __init__(self, count: int, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._count = count
+    def __init__(self, num_cores: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._num_cores = num_cores
         self._clock = clock
         self._changed = threading.Condition()
-        self._players: weakref.WeakSet[CpuShare] = weakref.WeakSet()
+        self._shares: weakref.WeakSet[CpuShare] = weakref.WeakSet()
         self._floor_s = 0.0  # the `used_s` at which the latest step began
 
     def join(self, num_threads: int) -> CpuShare:
-        player = CpuShare(num_threads)
+        share = CpuShare(num_threads)
         with self._changed:
-            self._players.add(player)
-        return player
+            self._shares.add(share)
+        return share
 
     @contextlib.contextmanager
-    def turn(self, player: CpuShare) -> Iterator[None]:
+    def turn(self, share: CpuShare) -> Iterator[None]:
         with self._changed:
-            player.used_s, player.is_waiting = max(player.used_s, self._floor_s), True
+            share.used_s, share.is_waiting = max(share.used_s, self._floor_s), True
             try:
-                while ahead := self._in_the_way_of(player):
+                while ahead := self._in_the_way_of(share):
                     is_any_running = any(other.is_running for other in ahead)
                     self._changed.wait(None if is_any_running else _BETWEEN_STEPS_S)
             finally:
-                player.is_waiting = False
-            player.is_running, self._floor_s = True, max(self._floor_s, player.used_s)
+                share.is_waiting = False
+            share.is_running, self._floor_s = True, max(self._floor_s, share.used_s)
         started_s = self._clock()
         try:
             yield
         finally:
             with self._changed:
-                player.is_running, player.ended_at_s = False, self._clock()
-                player.used_s += player.ended_at_s - started_s
+                share.is_running, share.ended_at_s = False, self._clock()
+                share.used_s += share.ended_at_s - started_s
                 self._changed.notify_all()
 
-    def _in_the_way_of(self, player: CpuShare) -> list[CpuShare]:
+    def _in_the_way_of(self, share: CpuShare) -> list[CpuShare]:
         recently_s = self._clock() - _BETWEEN_STEPS_S
         ahead = [
             other
-            for other in self._players
+            for other in self._shares
             if other.is_running
-            or (
-                other.used_s < player.used_s and (other.is_waiting or other.ended_at_s > recently_s)
-            )
+            or (other.used_s < share.used_s and (other.is_waiting or other.ended_at_s > recently_s))
         ]
-        has_room = sum(p.num_threads for p in (player, *ahead)) <= self._count
-        return [] if has_room else ahead
+        fits = sum(each.num_threads for each in (share, *ahead)) <= self._num_cores
+        return [] if fits else ahead
 
 
 CPU_SCHEDULER = CpuScheduler(usable_cores())

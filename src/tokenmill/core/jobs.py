@@ -22,7 +22,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # The last id of each is never picked right after the others.
+    # The last id of each is never sampled right after the others.
     banned_sequences: Sequence[Sequence[int]] = ()
     # Which of the seed and the checkpoint's defaults the request itself set. A source that cannot
     # honour one of them refuses only those.
@@ -38,7 +38,7 @@ class Constraint:
     """A grammar for a whole reply, with any free text around the constrained spans.
 
     It outranks bias, banned sequences and `min_tokens`. A stop id or an end id ends the reply only
-    where the grammar may end; where it must, one of `end_ids` is picked and ends the reply.
+    where the grammar may end; where it must, one of `end_ids` is sampled and ends the reply.
     """
 
     grammar: str  # in llguidance's Lark syntax

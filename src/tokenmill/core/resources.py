@@ -12,13 +12,14 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
     """Physical cores, within the affinity mask and the CPU quota."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        counts.append(len(os.sched_getaffinity(0)))
+        counts.append(len({_core_of(cpu) for cpu in os.sched_getaffinity(0)}))
     for folder in _cgroup_folders("cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota_us, period_us]:
@@ -59,6 +60,12 @@ def format_bytes(num_bytes: float) -> str:
         if num_bytes >= size:
             return f"{num_bytes / size:.1f} {unit}"
     return f"{num_bytes / 2**10:.1f} KiB"
+
+
+def _core_of(cpu: int) -> str:
+    """The same for all hyperthreads of one core."""
+    siblings = _CPUS / f"cpu{cpu}/topology/thread_siblings_list"
+    return siblings.read_text() if siblings.exists() else str(cpu)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

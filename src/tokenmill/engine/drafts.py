@@ -1,6 +1,6 @@
 """Guesses at a sequence's next tokens, which the same step verifies.
 
-A draft is kept only if it equals what the sampler picks there, so no drafter can change the output.
+A draft is kept only if it equals the token sampled there, so no drafter can change the output.
 """
 
 from array import array

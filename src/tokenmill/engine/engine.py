@@ -3,19 +3,20 @@
 import logging
 import queue
 import threading
+import uuid
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tokenmill.backends.base import Backend, QueuedBackend
+from tokenmill.backends.base import Backend
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
 from tokenmill.engine.beams import Search, check_beams
+from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.grammar.compiler import GrammarCompiler
-from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import SequenceGroup
 
 logger = logging.getLogger(__name__)
@@ -26,28 +27,25 @@ class Engine:
 
     def __init__(
         self,
-        backend: Backend | QueuedBackend,
+        backend: Backend,
         config: ModelConfig,
+        capacity: Capacity,
         vocab_size: int,
-        max_model_len: int,
         vocabulary: Vocabulary | None = None,
     ) -> None:
         self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
         self.vocab_size = vocab_size
-        self.max_model_len = max_model_len
+        self.max_model_len = capacity.max_model_len
         self._make_drafter = DRAFTERS[config.speculation]
         self._grammars = GrammarCompiler(vocabulary, vocab_size)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Orders each submission before or after the stop, so that none is left unanswered.
         self._stop_lock = threading.RLock()
         self._stop_message: str | None = None
-        limits = config.max_sequences, config.max_step_tokens, config.step_timeout
-        self._core: EngineCore | OverlappedCore
-        if isinstance(backend, QueuedBackend):
-            self._core = OverlappedCore(backend, *limits)
-            backend.on_failure(self._stop)
-        else:
-            self._core = EngineCore(backend, *limits)
+        self._shares_prefixes = config.enable_prefix_caching
+        self._backend = backend
+        self._core = EngineCore(backend, config, capacity)
+        backend.on_failure(self._stop)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
@@ -66,26 +64,29 @@ class Engine:
             self._grammars.check(job.constraint)
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
+        if not self._shares_prefixes:
+            job = replace(job, cache_salt=uuid.uuid4().hex)
         matcher = self._grammars.start(job.constraint, job.stop_ids) if job.constraint else None
         search = Search(job, job.beams, self.vocab_size) if job.beams and job.max_tokens else None
-        task = SequenceGroup(job, deliver, self._make_drafter, matcher, search)
+        group = SequenceGroup(job, deliver, self._make_drafter, matcher, search)
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
-            self._submitted.add(task)
-            self._commands.put(lambda: self._core.scheduler.add(task))
-        return _Handle(self._commands.put, self._core, task)
+            self._submitted.add(group)
+            self._commands.put(lambda: self._core.scheduler.add(group))
+        return _Handle(self._commands.put, self._core, group)
 
     def close(self) -> None:
-        """Fails the unfinished jobs, and returns once the current step is over or stuck."""
+        """Fails the unfinished jobs and closes the backend, once this step is over or stuck."""
         self._stop("The engine was closed.")
         if threading.current_thread() is not self._thread:
             while self._thread.is_alive() and not self._core.watchdog.is_stuck:
                 self._thread.join(timeout=0.1)
-            if self._thread.is_alive():  # stuck, so it will not fail its jobs itself
-                for task in list(self._submitted):
-                    if task.sequences:
-                        task.deliver(EngineStoppedError("The engine was stuck, and was closed."))
+            if self._thread.is_alive():  # stuck, so it will do neither itself
+                for group in list(self._submitted):
+                    if group.sequences:
+                        group.deliver(EngineStoppedError("The engine was stuck, and was closed."))
+                self._backend.close()
 
     def _stop(self, message: str) -> None:
         with self._stop_lock:
@@ -112,14 +113,14 @@ class Engine:
 @dataclass(frozen=True)
 class _Handle:
     _run_on_engine: Callable[[Callable[[], None]], None]
-    _core: EngineCore | OverlappedCore
-    _task: SequenceGroup
+    _core: EngineCore
+    _group: SequenceGroup
 
     def cancel(self, choice: int | None = None) -> None:
-        self._run_on_engine(lambda: self._core.cancel(self._task, choice))
+        self._run_on_engine(lambda: self._core.cancel(self._group, choice))
 
     def pause(self) -> None:
-        self._run_on_engine(lambda: self._core.scheduler.pause(self._task))
+        self._run_on_engine(lambda: self._core.scheduler.pause(self._group))
 
     def resume(self) -> None:
-        self._run_on_engine(lambda: self._core.scheduler.resume(self._task))
+        self._run_on_engine(lambda: self._core.scheduler.resume(self._group))

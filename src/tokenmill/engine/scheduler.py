@@ -173,7 +173,11 @@ class Scheduler:
                 self._max_step_tokens - step.num_tokens,
                 sequence.num_tokens_allowed - 1,
             )
-            if limit > 0 and chunk.end_position == len(sequence.token_ids) and not sequence.ended_by:
+            if (
+                limit > 0
+                and chunk.end_position == len(sequence.token_ids)
+                and not sequence.ended_by
+            ):
                 draft_ids = sequence.drafter.propose(sequence.token_ids, limit)
                 if self.cache.reserve(sequence, chunk.end_position + len(draft_ids)):
                     chunk.draft_ids = draft_ids

@@ -71,7 +71,10 @@ class SamplingSlots:
             # One for the last token, and one after each draft, as if the drafts before it held.
             chunk.num_sampled = 1 + len(draft_ids)
             if group.search:  # a beam only reports its likeliest tokens
-                given[chunk.first_sample] = 0, group.search.num_top(token_ids, sequence.banned_ids())
+                given[chunk.first_sample] = (
+                    0,
+                    group.search.num_top(token_ids, sequence.banned_ids()),
+                )
                 samples += _GIVEN, row_offset + length - 1, 0
                 continue
             if not sequence.num_counted_tokens:

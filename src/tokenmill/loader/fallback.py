@@ -13,7 +13,7 @@ from tokenmill.checkpoints.locate import locate_tokenizer
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import usable_cores
-from tokenmill.engine.cache.capacity import wanted_context
+from tokenmill.engine.cache.capacity import Capacity, wanted_context
 from tokenmill.engine.engine import Engine
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.pipeline import Pipeline
@@ -79,7 +79,7 @@ def _serve(config: ModelConfig, checkpoint: Checkpoint, model: Any) -> Pipeline:
     max_sequences = config.max_num_seqs or _DEFAULT_MAX_SEQUENCES
     if config.threads:
         torch.set_num_threads(config.threads)
-    backend = TransformersBackend(model.eval(), context, max_sequences)
+    backend = TransformersBackend(model.eval(), max_sequences)
     whole_prompts = replace(
         config,
         max_num_seqs=max_sequences,
@@ -87,4 +87,5 @@ def _serve(config: ModelConfig, checkpoint: Checkpoint, model: Any) -> Pipeline:
         speculation="off",
     )
     logger.warning("%s runs through transformers: %s.", config.model, LACKS)
-    return text.join(Engine(backend, whole_prompts, vocab_size, context, text.tokenizer))
+    capacity = Capacity(num_pages=0, max_model_len=context, windows=())
+    return text.join(Engine(backend, whole_prompts, capacity, vocab_size, text.tokenizer))

@@ -1,7 +1,7 @@
 """A transformers model as the engine's backend.
 
-A page is as long as the context, so it stands for one sequence and that sequence's cache, of
-whatever kind the model keeps. The page's tokens are kept too, and a lost cache is made from them.
+It has no pages. A slot holds a sequence's cache, of whatever kind the model keeps. The slot keeps
+the tokens too, and a lost cache is made from them.
 """
 
 import contextlib
@@ -9,15 +9,23 @@ import copy
 import inspect
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from tokenmill.backends.base import Floats, Ints, Masks, Step, StepOutput
-from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.backend import DeferredStep
+from tokenmill.backends.base import (
+    BackendInfo,
+    Floats,
+    ForwardBatch,
+    Ints,
+    Masks,
+    SamplingBatch,
+    StepOutput,
+)
+from tokenmill.backends.cpu.sampler import LogitsSampler
 
 logger = logging.getLogger(__name__)
 
@@ -26,49 +34,94 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class _Page:
+class _Slot:
     token_ids: list[int] = field(default_factory=list)
     cache: dict[str, Any] = field(default_factory=dict)  # by its name; empty if there is none
 
 
 class TransformersBackend:
-    def __init__(self, model: Any, context: int, max_sequences: int) -> None:
-        self.page_tokens = context + 1  # never full, and so never offered as a prefix
-        self.num_pages = 2 * max_sequences  # a page is copied before its source is freed
+    """Runs the sequences one by one, so that none can change or fail another."""
+
+    info = BackendInfo(page_tokens=1, page_bytes=0, free_bytes=0)
+
+    def __init__(self, model: Any, num_slots: int) -> None:
         self._model = model
         self._parameters = inspect.signature(model.forward).parameters
-        self._pages: dict[int, _Page] = {}
+        self._slots = [_Slot() for _ in range(num_slots)]
+        self._sampler: LogitsSampler | None = None  # made once the logits' width is known
 
-    def launch(self, step: Step) -> "_LaunchedStep":
-        for source, target in step.page_copies.reshape(-1, 2).tolist():
-            self._pages[target] = _copy(self._pages.get(source, _Page()))
-        # Each running sequence is in each step, so the other caches belong to finished ones.
-        for page_id in self._pages.keys() - set(step.page_ids.tolist()):
-            self._pages[page_id].cache = {}
-        return _LaunchedStep(self, step)
+    def allocate_cache(self, num_pages: int) -> None:
+        """The model makes its own."""
 
-    def compute_logits(self, step: Step, sequence: int, rows: Ints) -> Floats:
-        """[row, vocabulary], for some of the sequence's rows of the step, in order."""
-        start, end = step.row_starts[sequence : sequence + 2]
-        new_ids, first = step.token_ids[start:end].tolist(), step.first_positions[sequence]
-        page = self._pages.setdefault(int(step.page_ids[step.page_starts[sequence]]), _Page())
-        # Taken out of the page, since a pass that fails can leave it half updated.
-        cache, page.cache = page.cache if first == len(page.token_ids) else {}, {}
-        page.token_ids[first:] = new_ids
+    def forward(self, batch: ForwardBatch) -> None:
+        self._forward_batch = batch
+
+    def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
+        self._sampling_batch, self._masks = batch, masks
+
+    def read(self) -> StepOutput:
+        batch, sampling, masks = self._forward_batch, self._sampling_batch, self._masks
+        for source, target in batch.slot_copies.tolist():
+            self._slots[target] = _copy(self._slots[source])
+        # A running sequence is in nearly every step, so the other caches belong to finished ones.
+        for slot in set(range(len(self._slots))).difference(batch.slots.tolist()):
+            self._slots[slot].cache = {}
+
+        samples, failures = sampling.rows, dict[int, str]()
+        top_shape = (len(samples), samples["num_top"].max(initial=0))
+        whole = StepOutput(
+            token_ids=np.zeros(len(samples), np.int32),
+            logprobs=np.zeros(len(samples), np.float32),
+            ranks=np.zeros(len(samples), np.int32),
+            top_ids=np.zeros(top_shape, np.int32),
+            top_logprobs=np.zeros(top_shape, np.float32),
+            failures=failures,
+        )
+        bounds = np.searchsorted(samples["row"], batch.row_starts)
+        for sequence, own in enumerate(itertools.starmap(slice, itertools.pairwise(bounds))):
+            try:
+                logits = self._compute_logits(batch, sequence, samples["row"][own])
+            except Exception as error:  # any model's code can fail in any way
+                failures[sequence] = _explain(error)
+                continue
+            self._sampler = self._sampler or LogitsSampler(logits.shape[1], len(self._slots))
+            own_masks = None if masks is None else masks[own]
+            part = self._sampler.sample(logits, replace(sampling, rows=samples[own]), own_masks)
+            sampling = replace(sampling, resets=(), generated=sampling.generated[:0])  # applied
+            whole.token_ids[own], whole.logprobs[own] = part.token_ids, part.logprobs
+            whole.ranks[own], num_top = part.ranks, part.top_ids.shape[1]
+            whole.top_ids[own, :num_top] = part.top_ids
+            whole.top_logprobs[own, :num_top] = part.top_logprobs
+        return whole
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        """It can fail only in a call."""
+
+    def close(self) -> None:
+        self._model, self._slots = None, []
+
+    def _compute_logits(self, batch: ForwardBatch, sequence: int, rows: Ints) -> Floats:
+        """[row, vocabulary], for some of the sequence's rows of the batch, in order."""
+        start, end = batch.row_starts[sequence : sequence + 2]
+        new_ids, first = batch.token_ids[start:end].tolist(), batch.first_positions[sequence]
+        slot = self._slots[batch.slots[sequence]]
+        # Taken out of the slot, since a pass that fails can leave it half updated.
+        cache, slot.cache = slot.cache if first == len(slot.token_ids) else {}, {}
+        slot.token_ids[first:] = new_ids
         num_kept = int(end - rows.min(initial=end - 1))
         with torch.inference_mode():
             if cache:  # one at a time: some recurrent models continue in no other way
                 logits = []
                 for length, token_id in enumerate(new_ids, first + 1):
-                    row, cache = self._forward([token_id], length, cache, 1)
+                    row, cache = self._run_model([token_id], length, cache, 1)
                     logits.append(row)
                 kept = torch.cat(logits)
             else:
-                kept, cache = self._forward(page.token_ids, len(page.token_ids), {}, num_kept)
-            page.cache = cache
+                kept, cache = self._run_model(slot.token_ids, len(slot.token_ids), {}, num_kept)
+            slot.cache = cache
             return cast(Floats, kept[(rows - end).tolist()].float().cpu().numpy())
 
-    def _forward(
+    def _run_model(
         self, token_ids: list[int], length: int, cache: dict[str, Any], num_kept: int
     ) -> tuple[Any, dict[str, Any]]:
         """`length` counts the cached tokens too."""
@@ -87,46 +140,10 @@ class TransformersBackend:
         return output.logits[0], {name: output[name] for name in names[:1]}
 
 
-@dataclass(frozen=True)
-class _LaunchedStep:
-    """Runs the sequences one by one, so that none can change or fail another."""
-
-    backend: TransformersBackend
-    step: Step
-
-    def result(self, masks: Masks | None = None) -> StepOutput:
-        step, failures = self.step, dict[int, str]()
-        rows = step.picks["row"]
-        top_shape = (len(rows), step.picks["num_top"].max(initial=0))
-        whole = StepOutput(
-            token_ids=np.zeros(len(rows), np.int32),
-            logprobs=np.zeros(len(rows), np.float32),
-            ranks=np.zeros(len(rows), np.int32),
-            top_ids=np.zeros(top_shape, np.int32),
-            top_logprobs=np.zeros(top_shape, np.float32),
-            failures=failures,
-        )
-        for sequence, (start, end) in enumerate(itertools.pairwise(step.row_starts)):
-            own = np.flatnonzero((start <= rows) & (rows < end))
-            try:
-                logits = self.backend.compute_logits(step, sequence, rows[own])
-            except Exception as error:  # any model's code can fail in any way
-                failures[sequence] = _explain(error)
-                continue
-            sampler = cast(_native.Program, _native.GivenLogits(logits))
-            sampling = DeferredStep(sampler, replace(step, picks=step.picks[own]))
-            part = sampling.result(None if masks is None else masks[own])
-            whole.token_ids[own], whole.logprobs[own] = part.token_ids, part.logprobs
-            whole.ranks[own], num_top = part.ranks, part.top_ids.shape[1]
-            whole.top_ids[own, :num_top] = part.top_ids
-            whole.top_logprobs[own, :num_top] = part.top_logprobs
-        return whole
-
-
-def _copy(page: _Page) -> _Page:
-    twin = _Page(list(page.token_ids))
+def _copy(slot: _Slot) -> _Slot:
+    twin = _Slot(list(slot.token_ids))
     with contextlib.suppress(MemoryError, RuntimeError):  # then the tokens will have to do
-        twin.cache = copy.deepcopy(page.cache)
+        twin.cache = copy.deepcopy(slot.cache)
     return twin
 
 

@@ -14,7 +14,7 @@ from tokenmill.core.settings import flag
 
 _ENGINE_SETTINGS = (
     *("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens"),
-    *("tensor_parallel_size", "gpu_memory_utilization"),
+    *("tensor_parallel_size", "gpu_memory_utilization", "hf_overrides"),
 )
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _CONTEXT_KEYS = (
@@ -74,12 +74,10 @@ def outline_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
 
 
 def load_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:
-    import torch
-
     make = _make_random_model if config.load_format == "dummy" else _read_model
     model = make(config, checkpoint)
     with _as_load_error(config):
-        return model.to("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+        return model.to("cuda" if config.device == "cuda" else "cpu")
 
 
 def _read_model(config: ModelConfig, checkpoint: Checkpoint) -> Any:

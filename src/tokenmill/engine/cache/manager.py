@@ -96,7 +96,10 @@ class CacheManager:
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Publishes the pages that are now full, and frees those that have left a window."""
-        first, end = sequence.num_computed_tokens // self.page_tokens, num_tokens // self.page_tokens
+        first, end = (
+            sequence.num_computed_tokens // self.page_tokens,
+            num_tokens // self.page_tokens,
+        )
         sequence.num_computed_tokens = num_tokens
         if first == end:
             return
