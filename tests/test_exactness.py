@@ -9,7 +9,7 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.scoring import random_ids
 from tokenmill import LLM, SamplingParams
-from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.capacity import Capacity, pages_per_sequence
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.models.families import FAMILIES
@@ -103,8 +103,13 @@ def test_from_the_prefix_cache(setup):
 
 def test_after_preemption(setup, monkeypatch):
     load, expected = setup
-    preemptions = spy(monkeypatch, Scheduler, "_preempt_newest")
-    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", lambda *_: Capacity(36, 560))
+    preemptions = spy(monkeypatch, Scheduler, "_preempt")
+
+    def barely_enough(config, context, windows, info):
+        sizes = 560, info.page_tokens, config.max_step_tokens
+        return Capacity(pages_per_sequence(windows, *sizes) + 1, 560, windows)
+
+    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", barely_enough)
     assert outputs(load(), PROMPTS[::-1], PARAMS[::-1]) == expected[::-1]
     assert preemptions
 
@@ -131,7 +136,7 @@ def test_real_weights_under_every_condition_at_once(monkeypatch):
     params = [replace(own, max_tokens=50) for own in PARAMS + PARAMS[::-1]]
     expected = alone(LLM(SMOLLM, speculation="off", threads=1), prompts, params)
 
-    preemptions = spy(monkeypatch, Scheduler, "_preempt_newest")
+    preemptions = spy(monkeypatch, Scheduler, "_preempt")
     verdicts = spy(monkeypatch, LookupDrafter, "record")
     llm = LLM(SMOLLM, kv_cache_memory="4MiB", max_num_batched_tokens=13, threads=3)
     with ThreadPoolExecutor(len(prompts)) as pool:

@@ -1,13 +1,23 @@
 """The scheduler and the step loop against a scripted backend, with the pages audited every step."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.harness import Harness, constraint, solo
-from tests.support.scripted_backend import OUT_OF_MEMORY_ID, POISON_ID, logprob_of, next_token
+from tests.support.scripted_backend import (
+    OUT_OF_MEMORY_ID,
+    PAGE_TOKENS,
+    POISON_ID,
+    logprob_of,
+    next_token,
+)
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import BeamSearch, Prefilled
+from tokenmill.engine.cache import manager
+from tokenmill.engine.cache.capacity import pages_per_sequence
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
 
 
@@ -35,7 +45,7 @@ plain_jobs = st.fixed_dictionaries(
 )
 features = st.fixed_dictionaries(
     {"banned_sequences": st.sampled_from([(), [[1]], [[0, 1], [1, 2, 0]]])},
-    optional={"min_tokens": st.integers(0, 9)},
+    optional={"min_tokens": st.integers(0, 9), "penalty": st.just(2)},
 )
 grammars = st.sampled_from(["start: /(ab?c|xyzzy)+/", 'start: /[abc]{2,9}/ "zzyx" /[abc]*/'])
 searches = st.builds(BeamSearch, width=st.integers(3, 5), early_stopping=st.booleans())
@@ -64,48 +74,58 @@ pauses = st.tuples(st.integers(0, 9), st.sampled_from(["pause", "resume", "pause
         min_size=4,
         max_size=25,
     ),
-    num_pages=st.integers(10, 24),
+    spare_pages=st.integers(0, 14),
+    windows=st.sampled_from([(None,), (None,), (6,), (3, None), (5, 5, None, 12)]),
+    kept_tokens=st.sampled_from([0, 8]),
     max_num_seqs=st.integers(1, 6),
     max_step_tokens=st.integers(1, 30),
     drafter=st.sampled_from([NoDrafts, LookupDrafter]),
 )
-def test_any_schedule_gives_each_job_its_solo_output(overlaps, actions, **limits):
-    harness, tasks, cancelled = Harness(overlaps=overlaps, **limits), [], set()
+def test_any_schedule_gives_each_job_its_solo_output(
+    overlaps, actions, spare_pages, kept_tokens, **limits
+):
+    needed = pages_per_sequence(limits["windows"], 40, PAGE_TOKENS, limits["max_step_tokens"])
+    with mock.patch.multiple(manager, _KEPT_START_TOKENS=kept_tokens, _KEPT_END_TOKENS=kept_tokens):
+        check_schedule(Harness(needed + spare_pages, overlaps=overlaps, **limits), actions)
+
+
+def check_schedule(harness, actions):
+    groups, cancelled = [], set()
     for action in actions:
         if isinstance(action, dict):
-            tasks.append(harness.submit(**action))
+            groups.append(harness.submit(**action))
         elif isinstance(action, int):
             for _ in range(action):
                 harness.step()
-        elif tasks and isinstance(action[1], str):
+        elif groups and isinstance(action[1], str):
             for verb in action[1].split():
-                getattr(harness.scheduler, verb)(tasks[action[0] % len(tasks)])
-        elif tasks:
-            task, choice = tasks[action[0] % len(tasks)], action[1]
-            harness.core.cancel(task, choice)
-            cancelled |= {(task, c) for c in range(3) if choice in (None, c)}
+                getattr(harness.scheduler, verb)(groups[action[0] % len(groups)])
+        elif groups:
+            group, choice = groups[action[0] % len(groups)], action[1]
+            harness.core.cancel(group, choice)
+            cancelled |= {(group, c) for c in range(3) if choice in (None, c)}
             harness.audit()
-    for task in tasks:
-        harness.scheduler.resume(task)
+    for group in groups:
+        harness.scheduler.resume(group)
     harness.finish()
 
-    for task in tasks:
-        job, updates = task.job, harness.updates[task]
+    for group in groups:
+        job, updates = group.job, harness.updates[group]
         assert [isinstance(u, Prefilled) for u in updates] == [i == 0 for i in range(len(updates))]
         if updates and job.num_prompt_logprobs is not None:
             ends = range(2, len(job.prompt_ids) + 1)
             scores = [score.logprob for score in updates[0].prompt_scores]
             assert scores == [logprob_of(job.prompt_ids[:end]) for end in ends]
         for choice, (expected, endings) in enumerate(solo(job)):
-            output = harness.output(task, choice)
-            if (task, choice) in cancelled:
+            output = harness.output(group, choice)
+            if (group, choice) in cancelled:
                 assert output == expected[: len(output)]
             else:
-                assert (output, harness.endings(task, choice)) == (expected, endings)
+                assert (output, harness.endings(group, choice)) == (expected, endings)
 
 
 @given(plain_jobs)
-def test_a_job_alone_gets_what_the_model_picks(options):
+def test_a_job_alone_gets_what_the_model_samples(options):
     job = Harness().submit(**options).job
     for choice, (output, endings) in enumerate(solo(job)):
         expected = expected_output(job, choice)
@@ -118,7 +138,7 @@ def test_banned_sequences_never_appear_even_across_the_prompts_end():
     free = harness.submit([2, 0, 1], max_tokens=60)
     banned = harness.submit([2, 0, 1], max_tokens=60, banned_sequences=[[0, 1, 2], [3]])
     harness.finish()
-    free_text, text = (bytes([0, 1, *harness.output(task)]) for task in (free, banned))
+    free_text, text = (bytes([0, 1, *harness.output(group)]) for group in (free, banned))
     assert free_text.startswith(bytes([0, 1, 2])) and 3 in free_text
     assert bytes([0, 1, 2]) not in text and 3 not in text
     assert {0, 1, 2} < set(text[2:])
@@ -131,7 +151,7 @@ def test_beams_share_their_pages_and_compute_each_token_once():
         harness.step()
     assert harness.scheduler.is_idle
     assert harness.rows_computed() == 40 + 4 * 9
-    assert len(harness.scheduler.pool.ref_counts) <= 10 + 4 * 3
+    assert len(harness.pool.ref_counts) <= 10 + 4 * 3
 
 
 def test_a_long_prompt_does_not_stall_a_stream():
@@ -154,9 +174,9 @@ def test_choices_compute_the_prompt_once():
 def test_a_cached_prompt_computes_only_its_last_page():
     harness = Harness()
     for _ in range(2):
-        task = harness.submit(list(range(20)), max_tokens=1)
+        group = harness.submit(list(range(20)), max_tokens=1)
         harness.finish()
-    assert harness.updates[task][0].num_cached_tokens == 16
+    assert harness.updates[group][0].num_cached_tokens == 16
     assert harness.rows_computed() == 20 + 4
 
 
@@ -165,7 +185,7 @@ def test_freed_pages_are_used_before_new_ones():
     for token_id in range(20):
         harness.submit([token_id], max_tokens=2)
         harness.finish()
-    assert len(harness.scheduler.pool.ref_counts) == 1
+    assert len(harness.pool.ref_counts) == 1
 
 
 def test_the_newest_sequence_is_preempted():
@@ -219,28 +239,28 @@ def test_one_failure_fails_only_its_own_job():
 def test_only_jobs_with_the_same_salt_share_cached_pages():
     harness, num_cached = Harness(), []
     for salt in ("", "a", "b", "a", ""):
-        task = harness.submit(list(range(9)), cache_salt=salt)
+        group = harness.submit(list(range(9)), cache_salt=salt)
         harness.finish()
-        num_cached.append(harness.updates[task][0].num_cached_tokens)
+        num_cached.append(harness.updates[group][0].num_cached_tokens)
     assert num_cached == [0, 0, 0, 8, 8]
 
 
 def test_a_paused_job_holds_nothing_and_then_goes_on_as_it_would_have():
     harness = Harness()
-    task = harness.submit([1, 2, 3, 4, 5], max_tokens=12, n=3)
+    group = harness.submit([1, 2, 3, 4, 5], max_tokens=12, n=3)
     for _ in range(4):
         harness.step()
-    harness.scheduler.pause(task)
+    harness.scheduler.pause(group)
     harness.audit()
     assert harness.scheduler.is_idle
     assert harness.core.stats.num_used_pages == 0
-    harness.core.cancel(task, 1)
-    harness.scheduler.resume(task)
+    harness.core.cancel(group, 1)
+    harness.scheduler.resume(group)
     harness.finish()
-    alone = solo(task.job)
-    assert [harness.output(task, c) for c in (0, 2)] == [alone[0][0], alone[2][0]]
-    assert not harness.endings(task, 1)
-    assert not harness.scheduler.tasks
+    alone = solo(group.job)
+    assert [harness.output(group, c) for c in (0, 2)] == [alone[0][0], alone[2][0]]
+    assert not harness.endings(group, 1)
+    assert not harness.scheduler.groups
 
 
 def test_stats_count_drafts_and_those_that_held():
@@ -250,4 +270,16 @@ def test_stats_count_drafts_and_those_that_held():
     stats, later_steps = harness.core.stats, harness.backend.steps[1:]
     assert stats.num_accepted_tokens == 60 - len(harness.backend.steps) > 0
     assert stats.num_draft_tokens == harness.rows_computed() - 9 - len(later_steps)
-    assert stats.num_drafts == sum(len(step.picks) > 1 for step in harness.backend.steps)
+    assert stats.num_drafts == sum(
+        len(batch.rows) > 1 for batch in harness.backend.sampling_batches
+    )
+
+
+def test_a_step_sends_only_what_changed():
+    harness = Harness(windows=(None, 9))
+    harness.submit([1] * 40, max_tokens=41, penalty=2, banned_sequences=[[5]])
+    harness.finish()
+    later_passes, later_batches = harness.backend.steps[1:], harness.backend.sampling_batches[1:]
+    assert sum(len(batch.page_writes) for batch in later_passes) == 2 * 40 // PAGE_TOKENS
+    sizes = {(len(b.resets), len(b.generated), len(b.listed_ids)) for b in later_batches}
+    assert sizes == {(0, 1, 0)}

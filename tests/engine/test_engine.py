@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.scripted_backend import ScriptedBackend
+from tokenmill.backends.base import BackendInfo
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError, LoadError
-from tokenmill.core.jobs import Job, Sampling
+from tokenmill.core.jobs import Job, Prefilled, Sampling
 from tokenmill.engine import watchdog
 from tokenmill.engine.cache.capacity import Capacity, plan_capacity
 from tokenmill.engine.engine import Engine
@@ -17,7 +18,9 @@ JOB = Job(prompt_ids=[1, 2], sampling=Sampling(seed=0), max_tokens=10_000)
 
 
 def start(backend, **settings):
-    return Engine(backend, ModelConfig(model="", max_num_seqs=1, **settings), 1000, 20_000)
+    return Engine(
+        backend, ModelConfig(model="", max_num_seqs=1, **settings), backend.capacity, 1000
+    )
 
 
 def last_of(updates):
@@ -28,7 +31,7 @@ def last_of(updates):
 
 def test_a_dead_loop_answers_running_and_waiting_jobs():
     backend, may_fail = ScriptedBackend(5000), threading.Event()
-    backend.result = lambda masks: may_fail.wait(60) / 0
+    backend.read = lambda: may_fail.wait(60) / 0
     engine, inboxes = start(backend), [queue.SimpleQueue() for _ in range(3)]
     for inbox in inboxes:
         engine.submit(JOB, inbox.put)
@@ -65,8 +68,8 @@ def test_closing_answers_a_paused_job():
 
 def test_a_stuck_step_is_unhealthy_until_it_ends_and_does_not_hold_up_closing():
     backend, turns = ScriptedBackend(5000), threading.Semaphore(0)
-    result = backend.result
-    backend.result = lambda masks: turns.acquire(timeout=60) and result(masks)
+    read = backend.read
+    backend.read = lambda: turns.acquire(timeout=60) and read()
     engine = start(backend, step_timeout=0.01)
     handle = engine.submit(JOB, lambda update: None)
     wait_until(lambda: not engine.is_healthy)
@@ -77,7 +80,7 @@ def test_a_stuck_step_is_unhealthy_until_it_ends_and_does_not_hold_up_closing():
     engine.submit(JOB, lambda update: None)
     wait_until(lambda: len(backend.steps) == 2)
     engine.close()
-    assert engine.stats.num_running == 1
+    assert engine.stats.num_running == 1 and backend.is_closed
     turns.release()
 
 
@@ -102,9 +105,10 @@ def test_a_step_is_given_time_by_the_pace_of_the_last_one(monkeypatch):
     assert not dog.is_stuck
 
 
-def capacity(free_bytes=2**40, **settings):
+def capacity(free_bytes=2**40, windows=(None,), **settings):
     config = ModelConfig(model="", **settings)
-    return plan_capacity(config, config.max_model_len or 1000, 16, 2**20, free_bytes)
+    info = BackendInfo(page_tokens=16, page_bytes=2**20, free_bytes=free_bytes)
+    return plan_capacity(config, config.max_model_len or 1000, windows, info)
 
 
 def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for():
@@ -117,3 +121,20 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for():
         capacity(kv_cache_memory=100)
     with pytest.raises(LoadError, match=r"only 1\.0 GiB of memory is free"):
         capacity(free_bytes=2**30, kv_cache_memory="2GiB")
+
+
+def test_a_window_needs_pages_only_for_itself_and_one_step():
+    settings = {"windows": (None, 64, 64), "max_num_batched_tokens": 32}
+    assert capacity(kv_cache_memory="77MiB", **settings).max_model_len == 1000
+    assert capacity(kv_cache_memory="76MiB", **settings).max_model_len == 992
+
+
+@pytest.mark.parametrize(("is_enabled", "num_cached"), [(True, 8), (False, 0)])
+def test_the_prefix_cache_can_be_turned_off(is_enabled, num_cached):
+    engine = start(ScriptedBackend(100), enable_prefix_caching=is_enabled)
+    inbox = queue.SimpleQueue()
+    for _ in range(2):
+        engine.submit(Job(prompt_ids=[1] * 9, sampling=Sampling(seed=0), max_tokens=1), inbox.put)
+        prefilled, _ = inbox.get(timeout=60), inbox.get(timeout=60)
+    engine.close()
+    assert prefilled == Prefilled(num_cached, [])

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend, ScriptedQueue
+from tests.support.scripted_backend import NUM_PICKED_IDS, PAGE_TOKENS, ScriptedBackend
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.jobs import Constraint, Generated, Job, Sampling
 from tokenmill.engine.beams import Search
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.grammar.compiler import GrammarCompiler
-from tokenmill.engine.overlap import OverlappedCore
 from tokenmill.engine.sequence import SequenceGroup
 
 END_ID = 6
@@ -42,20 +42,28 @@ def constraint(grammar, end_id=END_ID):
 
 class Harness:
     def __init__(
-        self, num_pages=100, max_num_seqs=8, max_step_tokens=64, drafter=NoDrafts, overlaps=False
+        self,
+        num_pages=100,
+        max_num_seqs=8,
+        max_step_tokens=64,
+        drafter=NoDrafts,
+        overlaps=False,
+        windows=(None,),
     ):
-        self.backend = (ScriptedQueue if overlaps else ScriptedBackend)(num_pages)
-        self.core = (OverlappedCore if overlaps else EngineCore)(
-            self.backend, max_num_seqs, max_step_tokens
+        self.backend = ScriptedBackend(num_pages, windows, overlaps)
+        config = ModelConfig(
+            model="", max_num_seqs=max_num_seqs, max_num_batched_tokens=max_step_tokens
         )
+        self.core = EngineCore(self.backend, config, self.backend.capacity)
+        self.pool = self.core.cache.pool
         self.scheduler = self.core.scheduler
         self.limits = max_num_seqs, max_step_tokens
         self.drafter = drafter
         self.updates = {}
 
-    def submit(self, prompt_ids, max_tokens=4, n=1, banned_sequences=(), **options):
+    def submit(self, prompt_ids, max_tokens=4, n=1, banned_sequences=(), penalty=1, **options):
         options = {"generated_ids": ((),) * n, "num_logprobs": 0} | options
-        sampling = Sampling(seed=0, banned_sequences=banned_sequences)
+        sampling = Sampling(seed=0, banned_sequences=banned_sequences, repetition_penalty=penalty)
         return self.start(
             Job(prompt_ids=prompt_ids, sampling=sampling, max_tokens=max_tokens, **options)
         )
@@ -64,10 +72,10 @@ class Harness:
         matcher = job.constraint and GRAMMARS.start(job.constraint, job.stop_ids)
         search = Search(job, job.beams, NUM_PICKED_IDS) if job.beams and job.max_tokens else None
         updates = []
-        task = SequenceGroup(job, updates.append, self.drafter, matcher, search)
-        self.updates[task] = updates
-        self.scheduler.add(task)
-        return task
+        group = SequenceGroup(job, updates.append, self.drafter, matcher, search)
+        self.updates[group] = updates
+        self.scheduler.add(group)
+        return group
 
     def step(self):
         if not self.core.is_idle:
@@ -85,19 +93,26 @@ class Harness:
         raise AssertionError("the engine makes no progress")
 
     def audit(self):
-        pool = self.scheduler.pool
-        held = Counter(page for sequence in self.scheduler.running for page in sequence.page_ids)
+        pool, running = self.pool, self.scheduler.running
+        held = Counter(page for sequence in running for page in self._visible_pages(sequence))
         assert held == {page: count for page, count in enumerate(pool.ref_counts) if count}
         assert pool.num_available == pool.num_pages - len(held)
-        assert len(self.scheduler.running) <= self.limits[0]
-        assert not any(sequence.page_ids for sequence in self.scheduler.waiting)
+        slots = {sequence.slot for sequence in running}
+        assert len(slots) == len(running) and slots <= set(range(self.limits[0]))
+        assert not any(sequence.page_tables for sequence in self.scheduler.waiting)
 
-    def output(self, task, choice=0):
-        own = [u for u in self.updates[task] if isinstance(u, Generated) and u.choice == choice]
+    def _visible_pages(self, sequence):
+        """To any token of the page that it is filling."""
+        page_start = sequence.num_computed_tokens // PAGE_TOKENS * PAGE_TOKENS
+        for window, table in zip(self.backend.capacity.windows, sequence.page_tables, strict=True):
+            yield from table[max(page_start + 1 - window, 0) // PAGE_TOKENS if window else 0 :]
+
+    def output(self, group, choice=0):
+        own = [u for u in self.updates[group] if isinstance(u, Generated) and u.choice == choice]
         return [token_id for update in own for token_id in update.token_ids]
 
-    def endings(self, task, choice=0):
-        own = [u for u in self.updates[task] if isinstance(u, Generated) and u.choice == choice]
+    def endings(self, group, choice=0):
+        own = [u for u in self.updates[group] if isinstance(u, Generated) and u.choice == choice]
         return [update.ended_by for update in own if update.ended_by]
 
     def rows_computed(self):
@@ -105,10 +120,10 @@ class Harness:
 
 
 def solo(job):
-    """The job's output by choice, and how each ended, with room to spare and no drafts."""
+    """The job's output by choice, and how each ended, with pages to spare and no drafts."""
     harness = Harness(max_num_seqs=100)
-    task = harness.start(job)
+    group = harness.start(job)
     harness.finish()
     return [
-        (harness.output(task, c), harness.endings(task, c)) for c in range(len(job.generated_ids))
+        (harness.output(group, c), harness.endings(group, c)) for c in range(len(job.generated_ids))
     ]

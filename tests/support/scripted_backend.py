@@ -1,14 +1,16 @@
 """A backend whose "model" is a function of the tokens that it finds in a sequence's pages."""
 
 import zlib
-from dataclasses import replace
+from collections import Counter
 
 import numpy as np
 
-from tokenmill.backends.base import Step, StepOutput
+from tokenmill.backends.base import BackendInfo, StepOutput
+from tokenmill.engine.cache.capacity import Capacity
 
 POISON_ID = 666
 OUT_OF_MEMORY_ID = 667
+PAGE_TOKENS = 4
 NUM_PICKED_IDS = 7  # prompts may hold higher ones
 
 
@@ -30,83 +32,70 @@ def likeliest_after(token_ids):
 
 
 class ScriptedBackend:
-    def __init__(self, num_pages, page_tokens=4):
-        self.num_pages = num_pages
-        self.page_tokens = page_tokens
-        self.slots = np.full((num_pages, page_tokens), 99)
-        self.steps = []
+    """Insists on the order of its calls, and on right pages and penalty counts for every row.
 
-    def launch(self, step):
-        self.steps.append(step)
-        return self
+    A token's cached value is its cache group, and all the tokens up to it.
+    """
 
-    def result(self, masks=None):
-        step = self.steps[-1]
-        for source, target in step.page_copies.reshape(-1, 2):
-            self.slots[target] = self.slots[source]
-        places = [
-            (step.page_ids[step.page_starts[s] : step.page_starts[s + 1]], first + i)
-            for s, first in enumerate(step.first_positions)
-            for i in range(step.row_starts[s + 1] - step.row_starts[s])
-        ]
-        for token_id, (pages, position) in zip(step.token_ids, places, strict=True):
-            self.slots[pages[position // self.page_tokens], position % self.page_tokens] = token_id
+    def __init__(self, num_pages, windows=(None,), can_overlap=False, max_model_len=20_000):
+        self.info = BackendInfo(
+            page_tokens=PAGE_TOKENS, page_bytes=1, free_bytes=num_pages, can_overlap=can_overlap
+        )
+        self.capacity = Capacity(num_pages, max_model_len, windows)
+        self.pages = [[None] * PAGE_TOKENS for _ in range(num_pages)]
+        self.tables, self.slots = {}, {}
+        self.steps, self.sampling_batches = [], []
+        self.contexts = self.output = None
+        self.num_ahead = 0  # passes that were queued while a step was unread
+        self.is_closed = False
 
-        num_picks = len(step.picks)
-        output = StepOutput(
-            np.zeros(num_picks, int),
-            np.zeros(num_picks),
-            np.ones(num_picks, int),
-            np.zeros((num_picks, NUM_PICKED_IDS), int),
-            np.zeros((num_picks, NUM_PICKED_IDS)),
+    def forward(self, batch):
+        assert self.contexts is None and (self.output is None or self.info.can_overlap)
+        self.steps.append(batch)
+        self.num_ahead += self.output is not None
+        writes = {tuple(place): page for *place, page in batch.page_writes.tolist()}
+        assert len(writes) == len(batch.page_writes)
+        self.tables |= writes
+        for source, target in batch.page_copies:
+            self.pages[target] = list(self.pages[source])
+        self.contexts = []
+        for s, slot in enumerate(batch.slots.tolist()):
+            token_ids = batch.token_ids[batch.row_starts[s] : batch.row_starts[s + 1]].tolist()
+            for position, id in enumerate(token_ids, batch.first_positions[s]):
+                token_id = int(self.output.token_ids[~id]) if id < 0 else id
+                self.contexts.append(self._attend(slot, position, token_id))
+
+    def sample(self, batch, masks):
+        assert self.output is None
+        self.sampling_batches.append(batch)
+        for reset in batch.resets:
+            self.slots[reset.slot] = reset, Counter()
+        for slot, token_id in batch.generated.tolist():
+            self.slots[slot][1][token_id] += 1
+        count, last_rows = len(batch.rows), self.steps[-1].row_starts[1:] - 1
+        self.output = output = StepOutput(
+            np.zeros(count, int),
+            np.zeros(count),
+            np.ones(count, int),
+            np.zeros((count, NUM_PICKED_IDS), int),
+            np.zeros((count, NUM_PICKED_IDS)),
             failures={
                 s: "Out of memory."
-                for s, rows in enumerate(np.split(step.token_ids, step.row_starts[1:-1]))
-                if OUT_OF_MEMORY_ID in rows
+                for s, row in enumerate(last_rows)
+                if OUT_OF_MEMORY_ID in self.contexts[row]
             },
         )
-        for i, pick in enumerate(step.picks):
-            pages, position = places[pick["row"]]
-            seen = self.slots[pages].flatten()[: position + 1].tolist()
-            token_id = pick["given_id"] if pick["is_given"] else _sample(step, i, seen, masks)
+        for i, row in enumerate(batch.rows):
+            seen = self.contexts[row["row"]]
+            mask = int(masks[i, 0]) if row["is_masked"] else -1
+            token_id = row["given_id"] if row["is_given"] else self._choose(batch, row, seen, mask)
             if token_id is None or POISON_ID in seen:
                 output.logprobs[i] = np.nan
                 continue
             output.token_ids[i], output.logprobs[i] = token_id, logprob_of([*seen, int(token_id)])
-            if pick["num_top"]:
+            if row["num_top"]:
                 output.top_ids[i], output.top_logprobs[i] = likeliest_after(seen)
-        return output
-
-
-def _sample(step, index, seen, masks):
-    """The first id from `next_token` on that is neither masked nor biased away."""
-    pick = step.picks[index]
-    first = next_token(seen, int(pick["choice"]))
-    banned_ids = step.bias_ids[pick["bias_start"] : pick["bias_end"]].tolist()
-    mask = int(masks[index, 0]) if pick["is_masked"] else -1
-    in_turn = [(first + i) % NUM_PICKED_IDS for i in range(NUM_PICKED_IDS)]
-    return next((id for id in in_turn if mask >> id & 1 and id not in banned_ids), None)
-
-
-class ScriptedQueue(ScriptedBackend):
-    """The same model, as a `QueuedBackend` that insists on the order of its calls."""
-
-    def __init__(self, num_pages):
-        super().__init__(num_pages)
-        self.rows = self.output = None
-        self.num_ahead = 0  # passes that were queued while a step was unread
-        self.is_closed = False
-
-    def forward(self, rows):
-        assert self.rows is None
-        token_ids = [self.output.token_ids[~id] if id < 0 else id for id in rows.token_ids]
-        self.rows = replace(rows, token_ids=np.array(token_ids))
-        self.num_ahead += self.output is not None
-
-    def sample(self, picks, masks):
-        assert self.output is None and (picks.history_ids >= 0).all()
-        self.output = self.launch(Step(**vars(self.rows), **vars(picks))).result(masks)
-        self.rows = None
+        self.contexts = None
 
     def read(self):
         output, self.output = self.output, None
@@ -117,3 +106,31 @@ class ScriptedQueue(ScriptedBackend):
 
     def close(self):
         self.is_closed = True
+
+    def _attend(self, slot, position, token_id):
+        def page(group, place):
+            return self.pages[self.tables[slot, group, place // PAGE_TOKENS]]
+
+        earlier = page(0, position - 1)[(position - 1) % PAGE_TOKENS][1] if position else ()
+        context = (*earlier, token_id)
+        for group, window in enumerate(self.capacity.windows):
+            page(group, position)[position % PAGE_TOKENS] = group, context
+            # Of a long context, the oldest visible token and the latest few stand for the rest.
+            first = max(position + 1 - window, 0) if window else 0
+            for place in (first, *range(max(first, position - 48), position + 1)):
+                assert page(group, place)[place % PAGE_TOKENS] == (group, context[: place + 1])
+        return context
+
+    def _choose(self, batch, row, seen, mask):
+        """The first id from `next_token` on that is neither masked, banned nor biased away."""
+        reset, counts = self.slots[row["slot"]]
+        assert row["position"] == len(seen)
+        if row["repetition_penalty"] != 1:
+            drafts = batch.listed_ids[row["drafts_start"] : row["drafts_end"]].tolist()
+            prompt_ids = tuple(reset.prompt_ids.tolist())
+            assert seen[: len(prompt_ids)] == prompt_ids
+            assert counts + Counter(drafts) == Counter(seen[len(prompt_ids) :])
+        banned_ids = {*reset.bias_ids, *batch.listed_ids[row["banned_start"] : row["banned_end"]]}
+        first = next_token(seen, int(row["choice"]))
+        in_turn = [(first + i) % NUM_PICKED_IDS for i in range(NUM_PICKED_IDS)]
+        return next((id for id in in_turn if mask >> id & 1 and id not in banned_ids), None)

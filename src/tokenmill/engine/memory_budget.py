@@ -10,7 +10,7 @@ from tokenmill.engine.cache.capacity import DEFAULT_CACHE_BYTES
 
 class Reserve(Protocol):
     def __call__(self, memory_bytes: int, gpu_share: float = 0.0) -> None:
-        """States all that the model takes, and returns once other models have been unloaded for it."""
+        """States all that the model takes, and returns once other models have made way."""
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,8 @@ def _load_engine(
                 model=model,
                 formats=formats,
                 cache=layout,
-                # Workers get the function, since open files cannot be sent.
-                open_tensors=reopen if config.tensor_parallel_size > 1 else lambda: tensors,
+                # A GPU's worker opens them again, since open files cannot be sent.
+                open_tensors=reopen if config.device == "cuda" else lambda: tensors,
                 settings=config,
                 context=context,
             )
