@@ -1,0 +1,149 @@
+"""What each op computes, for consecutive tokens of one sequence. All in float32, with no fusion."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.backends.base import Ints
+from tokenmill.checkpoints.tensors import Tensor, Tensors, to_float32
+from tokenmill.models.cache import KvCache
+from tokenmill.models.ops import Activation, AttentionConfig, Experts, RouterConfig
+from tokenmill.models.rope import Rope
+from tokenmill.models.weights import Matrix, Norm
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+def _softmax(x: Tensor) -> Tensor:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def _add(x: Tensor, residual: Tensor | None) -> Tensor:
+    return x if residual is None else x + residual
+
+
+_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+}
+
+
+@dataclass(frozen=True)
+class ReferenceOps:
+    tensors: Tensors
+    positions: Ints  # [row]
+    caches: Mapping[KvCache, Tensor]  # [place, key or value, KV head, dimension]
+    places: Mapping[KvCache, Ints]  # where each of the sequence's positions is in a cache
+
+    def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
+        return _add(self._read(table)[0][ids + offset], residual)
+
+    def scale(self, rows: Tensor, factor: float, residual: Tensor | None) -> Tensor:
+        return _add(rows * factor, residual)
+
+    def normalize(self, rows: Tensor, norm: Norm) -> Tensor:
+        weight, bias = norm.read(self.tensors)
+        x = rows.reshape(-1, norm.width)
+        if norm.kind == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * weight
+        return _add(x, bias if len(bias) else None).reshape(rows.shape)
+
+    def matmul(
+        self,
+        rows: Tensor,
+        matrix: Matrix,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        weights, bias = self._read(matrix)
+        x = _add(rows @ weights.T, bias if matrix.has_bias else None)
+        if not matrix.is_gated:
+            return _add(_ACTIVATIONS[activation](x), residual)
+        gates, values = np.split(x, 2, axis=-1)
+        return _add(_ACTIVATIONS[activation](gates) * values, residual)
+
+    def slice(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        return rows[:, start:stop]
+
+    def rotate(self, rows: Tensor, rope: Rope, head_size: int) -> Tensor:
+        frequencies = np.array(rope.frequencies, np.float32)
+        angles = self.positions.astype(np.float32)[:, None, None] * frequencies
+        cosines, sines = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
+        pairs = np.arange(len(frequencies))
+        i, j = (
+            (2 * pairs, 2 * pairs + 1) if rope.has_adjacent_pairs else (pairs, pairs + len(pairs))
+        )
+        heads = rows.reshape(len(rows), -1, head_size).copy()
+        a, b = heads[..., i], heads[..., j]
+        heads[..., i], heads[..., j] = a * cosines - b * sines, b * cosines + a * sines
+        return heads.reshape(rows.shape)
+
+    def cache_write(self, keys: Tensor, values: Tensor, cache: KvCache) -> Tensor:
+        """Returns the whole sequence's: [position, key or value, KV head, dimension]."""
+        stored, places = self.caches[cache], self.places[cache]
+        stored[places[self.positions]] = np.stack([keys, values], 1).reshape(-1, *stored.shape[1:])
+        return stored[places]
+
+    def attend(self, queries: Tensor, cached: Tensor, config: AttentionConfig) -> Tensor:
+        # The cache may hold anything before the first row's window.
+        window = config.window or len(cached)
+        first = max(self.positions[0] + 1 - window, 0)
+        cached = cached[first:].repeat(config.num_heads // config.num_kv_heads, axis=2)
+        keys, values = cached.transpose(1, 2, 0, 3)  # each [head, key, dimension]
+        heads = queries.reshape(len(queries), config.num_heads, -1).transpose(1, 0, 2)
+        distances = self.positions[:, None] - np.arange(first, first + len(cached))  # [row, key]
+
+        scores = heads @ keys.transpose(0, 2, 1) * config.scale  # [head, row, key]
+        if start := config.log_scaling_start:
+            scores *= np.maximum(np.log(self.positions + 1) / np.log(start), 1)[:, None]
+        scores = _soft_cap(scores, config.soft_cap)
+        if config.alibi_slopes:
+            scores -= np.array(config.alibi_slopes)[:, None, None] * distances
+        weights = _softmax(np.where((distances >= 0) & (distances < window), scores, -np.inf))
+        return np.asarray(weights @ values).transpose(1, 0, 2).reshape(queries.shape)
+
+    def mix_experts(
+        self, rows: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None
+    ) -> Tensor:
+        bias = experts.selection_bias.read(self.tensors) if experts.selection_bias else None
+        weights = _route(logits, experts.routing, bias)
+        total = np.zeros_like(rows)
+        for expert, (up, down) in enumerate(zip(experts.inputs, experts.outputs, strict=True)):
+            own = np.flatnonzero(weights[:, expert])
+            results = self.matmul(self.matmul(rows[own], up, experts.activation), down)
+            total[own] += weights[own, expert, None] * results
+        return _add(total, residual)
+
+    def logits(self, rows: Tensor, head: Matrix, soft_cap: float | None) -> Tensor:
+        return _soft_cap(self.matmul(rows, head), soft_cap)
+
+    def _read(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        parts, bias = matrix.read(self.tensors)
+        return np.concatenate([to_float32(part) for part in parts]), bias
+
+
+def _route(logits: Tensor, routing: RouterConfig, selection_bias: Tensor | None) -> Tensor:
+    """[row, expert]: the chosen experts' weights, and zeros."""
+
+    def is_among_best(merits: Tensor, count: int) -> Tensor:
+        return np.argsort(-merits, kind="stable").argsort() < count
+
+    scores = _softmax(logits) if routing.scoring == "softmax" else _sigmoid(logits)
+    groups = _add(scores, selection_bias).reshape(len(scores), routing.num_groups, -1)
+    is_open = is_among_best(np.sort(groups)[..., -2:].sum(-1), routing.num_chosen_groups)
+    merits = np.where(is_open[..., None], groups, -np.inf).reshape(scores.shape)
+    weights = scores * is_among_best(merits, routing.num_chosen)
+    if routing.is_normalized:
+        weights /= weights.sum(-1, keepdims=True)
+    return np.asarray(weights * routing.scale)
