@@ -36,7 +36,7 @@ def test_a_real_model_needs_what_loading_takes(run):
     loaded = load_engine(ModelConfig(model=folder, threads=1))
     loaded.model.close()
     backend = loaded.backend
-    total_bytes = backend.weight_bytes + 8192 // backend.page_tokens * backend.page_bytes
+    total_bytes = backend.weight_bytes + 8192 // backend.info.page_tokens * backend.info.page_bytes
     sizes = re.search(r"as stored (\S+) MiB (\S+) MiB yes", report).groups()
     expected = [backend.weight_bytes / 2**20, total_bytes / 2**20]
     assert list(map(float, sizes)) == pytest.approx(expected, rel=0.01)  # pages are padded
@@ -46,7 +46,7 @@ def test_a_hub_model_is_judged_without_its_weights(run, hub, tiny, tmp_path, mon
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
     folder = copy_with(tiny("llama"), tmp_path / "large", **sizes, max_position_embeddings=2**19)
     hub.publish(folder, **{"qwen.tiktoken": ranks_file(train_ranks())})
-    monkeypatch.setattr("tokenmill.cli.inspect.available_memory_bytes", lambda: 5 * 2**30)
+    monkeypatch.setattr("tokenmill.cli.inspection.available_memory_bytes", lambda: 5 * 2**30)
     report = run(REPO, "--chat-template", "qwen")
     assert "Chat format: qwen\nTool format: react\n" in report
     verdicts = re.findall(r"(as stored|int8|int4) .* GiB (.*)", report)

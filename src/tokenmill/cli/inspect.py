@@ -7,7 +7,7 @@ import typer
 
 from tokenmill.cli.settings import model_command
 from tokenmill.core.config import ModelConfig
-from tokenmill.core.resources import available_memory_bytes, format_bytes
+from tokenmill.core.resources import format_bytes
 
 
 @model_command()
@@ -20,11 +20,13 @@ def inspect(
     from tokenmill.cli.inspection import inspect_model  # late, so that --help is answered at once
 
     logging.getLogger("tokenmill").setLevel(logging.WARNING)  # the report says the rest
-    free_bytes = available_memory_bytes()
     report = inspect_model(config)
     for name, fact in report.facts.items():
         print(f"{name + ':':<14}{fact}")
-    print(f"{'Free memory:':<14}{format_bytes(free_bytes)}\n")
+    for conversion in report.conversions:
+        print(f"{'Conversion:':<14}{conversion}")
+    free_bytes, where = report.free_bytes, " of GPU memory" if config.device == "cuda" else ""
+    print(f"{'Free memory:':<14}{format_bytes(free_bytes)}{where}\n")
 
     row = "{:<21}{:>11}{:>19}  {}".format
     print(row("Format", "Weights", "With one context", "Fits"))

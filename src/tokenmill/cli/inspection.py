@@ -3,19 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tokenmill.backends.cpu.formats import WeightFormats
+from tokenmill.backends.cache_layout import CacheLayout
+from tokenmill.backends.cuda.availability import free_gpu_bytes
+from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.transformers import models as fallback_models
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES
 from tokenmill.core.config import ModelConfig
-from tokenmill.engine.cache.capacity import wanted_context
+from tokenmill.core.resources import available_memory_bytes
+from tokenmill.engine.cache.capacity import pages_per_sequence, wanted_context
 from tokenmill.loader import fallback
 from tokenmill.loader.load import find_spec, open_tensors
-from tokenmill.models.plan import plan_weights
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.graph import ModelSpec
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.input.template_source import find_chat_format
+
+_PAGE_TOKENS = 16  # on every device
 
 
 class MemoryNeed(NamedTuple):
@@ -27,25 +31,28 @@ class MemoryNeed(NamedTuple):
 @dataclass(frozen=True)
 class Report:
     facts: dict[str, str]
+    conversions: list[str]  # of the weights, under the given flags
+    free_bytes: int  # on the device
     needs: list[MemoryNeed]
 
 
 def inspect_model(config: ModelConfig) -> Report:
     """Raises the LoadError that loading would, as far as the files at hand show it."""
+    free_bytes = free_gpu_bytes(config) if config.device == "cuda" else available_memory_bytes()
     checkpoint = locate(
         replace(config, load_format="dummy"), lambda found: find_spec(config, found)
     )
     options, spec = checkpoint.read_config(), find_spec(config, checkpoint)
-    if isinstance(spec, DecoderSpec):
+    if isinstance(spec, ModelSpec):
         how = f"on the engine, as {options['model_type']}"
         context, vocab_size = wanted_context(config, spec.max_positions), spec.vocab_size
-        needs = _measure_decoder(checkpoint, spec, context)
+        conversions, needs = _measure(config, checkpoint, spec, context)
     else:
         how = f"through transformers: {fallback.LACKS}"
         outline = fallback_models.outline_model(config, checkpoint)
         context = fallback.choose_context(config, outline)
         vocab_size, size = outline.config.get_text_config().vocab_size, outline.num_parameters()
-        needs = [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
+        conversions, needs = [], [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
         needs += [MemoryNeed(f"--dtype {n}", size * t.itemsize, None) for n, t in DTYPES.items()]
 
     text = PipelineBuilder.load(config, checkpoint, vocab_size)
@@ -60,19 +67,25 @@ def inspect_model(config: ModelConfig) -> Report:
         "Chat format": (chat.name or own_chat) if chat else "none; see --chat-template",
         "Tool format": text.tool_format_name or "none",
     }
-    return Report(facts, needs)
+    return Report(facts, conversions, free_bytes, needs)
 
 
-def _measure_decoder(checkpoint: Checkpoint, spec: DecoderSpec, context: int) -> list[MemoryNeed]:
+def _measure(
+    config: ModelConfig, checkpoint: Checkpoint, spec: ModelSpec, context: int
+) -> tuple[list[str], list[MemoryNeed]]:
     tensors = open_tensors(checkpoint, spec, is_dummy=not checkpoint.can_list_tensors())
-    weights = plan_weights(spec, tensors)
+    model = spec.bind(tensors)
+    layout = CacheLayout.plan(model.caches, context)
+    num_pages = pages_per_sequence(layout.windows, context, _PAGE_TOKENS, config.max_step_tokens)
+    layer_values = _PAGE_TOKENS * max(cache.spec.values_per_token for cache in model.caches)
+    cache_values = num_pages * layout.layers_per_page * layer_values
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
-        formats = WeightFormats(tensors, ModelConfig(model="", **settings))
-        cache_bytes = context * spec.cache_values_per_token * DTYPES[formats.dtype_name].itemsize
-        return MemoryNeed(label, formats.total_bytes(weights), cache_bytes)
+        plan = plan_formats(model, tensors, ModelConfig(model="", device=config.device, **settings))
+        cache_bytes = cache_values * DTYPES[plan.cache_dtype_name].itemsize
+        return MemoryNeed(label, plan.weight_bytes, cache_bytes)
 
-    return [
+    return plan_formats(model, tensors, config).describe_conversions(), [
         measure("as stored"),
         *(measure(f"--dtype {name}", dtype=name) for name in DTYPES),
         *(measure(f"--quantization {name}", quantization=name) for name in ("int8", "int4")),
