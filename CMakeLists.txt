@@ -30,12 +30,12 @@ add_library(tokenmill_runtime STATIC
   csrc/kernels/dispatch.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/bandwidth.cpp
+  csrc/runtime/batch_sampler.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp
   csrc/runtime/sampler.cpp
-  csrc/runtime/step.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(tokenmill_runtime PUBLIC tokenmill_options Threads::Threads)
 

@@ -7,7 +7,6 @@
 
 #include "kernels/dispatch.h"
 #include "runtime/bandwidth.h"
-#include "runtime/given_logits.h"
 #include "runtime/program.h"
 
 namespace nb = nanobind;
@@ -20,6 +19,7 @@ using Floats = std::vector<float>;
 using Matrices = std::vector<const Matrix*>;
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Ints = Array<const int32_t>;
 // Any strides. 16-bit floats arrive as their bits, since DLPack's bf16 is unknown to numpy.
 using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 
@@ -64,27 +64,58 @@ const Matrix& pack(Program& program, const std::vector<Tensor>& tensors,
   return program.pack({parts, as_span(bias), as_span(input_sizes), is_gated}, format);
 }
 
-template <class Runner>
-void run(Runner& runner, Array<const int32_t> token_ids, Array<const int32_t> row_starts,
-         Array<const int32_t> first_positions, Array<const int32_t> page_starts,
-         Array<const int32_t> page_ids, Array<const int32_t> page_copies,
-         Array<const uint64_t> pick_words, Array<const int32_t> history_ids,
-         Array<const int32_t> bias_ids, Array<const float> bias_values, Array<const uint32_t> masks,
-         Array<int32_t> picked_ids, Array<float> logprobs, Array<int32_t> ranks,
-         Array<int32_t> top_ids, Array<float> top_logprobs) {
-  const size_t num_picks = pick_words.nbytes() / sizeof(Pick);
-  require(picked_ids.size() == num_picks && logprobs.size() == num_picks &&
-              ranks.size() == num_picks && top_ids.ndim() == 2 && top_ids.shape(0) == num_picks &&
-              top_logprobs.size() == top_ids.size(),
-          "the outputs need one row per pick");
-  const std::span picks{reinterpret_cast<const Pick*>(pick_words.data()), num_picks};
-  nb::gil_scoped_release release;
-  runner.run({as_span(token_ids), as_span(row_starts), as_span(first_positions),
-              as_span(page_starts), as_span(page_ids), as_span(page_copies), picks,
-              as_span(history_ids), as_span(bias_ids), as_span(bias_values), as_span(masks)},
-             {picked_ids.data(), logprobs.data(), ranks.data(), top_ids.data(), top_logprobs.data(),
-              Index(top_ids.shape(1))});
+// A struct arrives as its fields, in an array of a plain type.
+template <class Struct, class Word>
+std::span<const Struct> as_structs(const Array<const Word>& words) {
+  require(words.nbytes() % sizeof(Struct) == 0, "an array does not hold whole rows");
+  return {reinterpret_cast<const Struct*>(words.data()), words.nbytes() / sizeof(Struct)};
 }
+
+// The arguments with which both ways of sampling end.
+struct Sampling {
+  Sampling(Ints generated, Array<const uint64_t> rows, Ints listed_ids, Array<const uint32_t> masks,
+           Array<int32_t> token_ids, Array<float> logprobs, Array<int32_t> ranks,
+           Array<int32_t> top_ids, Array<float> top_logprobs)
+      : batch{as_structs<GeneratedToken>(generated), as_structs<SampleRow>(rows),
+              as_span(listed_ids), as_span(masks)} {
+    const size_t count = batch.rows.size();
+    require(token_ids.size() == count && logprobs.size() == count && ranks.size() == count &&
+                top_ids.ndim() == 2 && top_ids.shape(0) == count &&
+                top_logprobs.size() == top_ids.size(),
+            "the outputs need one row per sample");
+    output = {token_ids.data(), logprobs.data(),     ranks.data(),
+              top_ids.data(),   top_logprobs.data(), Index(top_ids.shape(1))};
+  }
+
+  SamplingBatch batch;
+  StepOutput output{};
+};
+
+template <class... Arrays>
+struct SamplingCalls {
+  static void run_program(Program& program, size_t graph, Ints token_ids, Ints row_starts,
+                          Ints first_positions, Ints slots, Ints page_writes, Ints page_copies,
+                          BatchSampler& sampler, Arrays... arrays) {
+    const ForwardBatch forward{as_span(token_ids),
+                               as_span(row_starts),
+                               as_span(first_positions),
+                               as_span(slots),
+                               as_structs<PageWrite>(page_writes),
+                               as_structs<PageCopy>(page_copies)};
+    const Sampling sampling(arrays...);
+    nb::gil_scoped_release release;
+    program.run(graph, forward, sampler, sampling.batch, sampling.output);
+  }
+
+  static void run_sampler(BatchSampler& sampler, Array<const float> logits, Arrays... arrays) {
+    const Sampling sampling(arrays...);
+    nb::gil_scoped_release release;
+    sampler.run_all(as_span(logits), sampling.batch, sampling.output);
+  }
+};
+using Calls =
+    SamplingCalls<Ints, Array<const uint64_t>, Ints, Array<const uint32_t>, Array<int32_t>,
+                  Array<float>, Array<int32_t>, Array<int32_t>, Array<float>>;
 
 }  // namespace
 
@@ -111,46 +142,49 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
+  nb::enum_<Input>(module, "Input")
+      .value("token_ids", Input::token_ids)
+      .value("positions", Input::positions);
 
+  nb::class_<CachePlace>(module, "CachePlace").def(nb::init<Index, Index>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<Index, Index, Index, float, Index, float, Floats, Index, bool, Floats, Floats,
-                    float>(),
+                    float, CachePlace>(),
            "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "soft_cap"_a,
            "alibi_slopes"_a, "log_scaling_start"_a, "has_adjacent_pairs"_a, "query_norm"_a,
-           "key_norm"_a, "norm_epsilon"_a);
-  nb::class_<Routing>(module, "Routing")
+           "key_norm"_a, "norm_epsilon"_a, "cache_place"_a);
+  nb::class_<RouterConfig>(module, "RouterConfig")
       .def(nb::init<Index, bool, bool, float, Index, Index, Floats>(), "num_chosen"_a,
            "is_sigmoid"_a, "is_normalized"_a, "scale"_a, "num_groups"_a, "num_chosen_groups"_a,
            "selection_bias"_a);
   nb::class_<ExpertsLayer>(module, "ExpertsLayer")
-      .def(nb::init<Routing, Matrices, Matrices, Activation>());
+      .def(nb::init<RouterConfig, Matrices, Matrices, Activation>());
 
   nb::class_<Value>(module, "Value");
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::string&, int, Format>())
       .def("pack", pack, nb::rv_policy::reference_internal)
-      .def("embed_tokens", &Program::embed_tokens)
-      .def("add_positions", &Program::add_positions)
+      .def("embed", &Program::embed, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("rope_angles", &Program::rope_angles)
       .def("scale", &Program::scale, nb::arg(), nb::arg(), nb::arg().none())
-      .def("norm", &Program::norm)
+      .def("normalize", &Program::normalize)
       .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg())
-      .def("mix_experts", &Program::mix_experts)
-      .def("picked_rows", &Program::picked_rows)
-      .def("sample", &Program::sample)
+      .def("paged_attention", &Program::paged_attention, nb::arg(), nb::arg().none(), nb::arg())
+      .def("mix_experts", &Program::mix_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("sampled_rows", &Program::sampled_rows)
+      .def("logits", &Program::logits)
       .def_prop_ro("page_bytes", &Program::page_bytes)
       .def("allocate_cache", &Program::allocate_cache)
-      .def("run", run<Program>);
-  nb::class_<GivenLogits>(module, "GivenLogits")
-      .def(
-          "__init__",
-          [](GivenLogits* self, nb::ndarray<const float, nb::ndim<2>, nb::c_contig> logits) {
-            new (self) GivenLogits({logits.data(), logits.size()}, Index(logits.shape(1)));
-          },
-          nb::arg().noconvert(), nb::keep_alive<1, 2>())
-      .def("run", run<GivenLogits>);
+      .def("run", Calls::run_program);
+  nb::class_<BatchSampler>(module, "BatchSampler")
+      .def(nb::init<const std::string&, int, Index, Index>())
+      .def("reset_slot",
+           [](BatchSampler& self, Index slot, Ints bias_ids, Array<const float> bias_values,
+              Ints prompt_ids) {
+             self.reset_slot(slot, as_span(bias_ids), as_span(bias_values), as_span(prompt_ids));
+           })
+      .def("run", Calls::run_sampler);
 }
 
 }  // namespace tokenmill

@@ -59,8 +59,8 @@ struct AttentionRunner::Call {
   Index state_size = kStateHeader + KvCache::padded(layer.head_size);
 
   HeadCache head_cache(Index kv_head, Index row) const {
-    return runner.cache_.head(layer.cache_offset, kv_head, layer.head_size,
-                              places[size_t(row)].page_ids);
+    return runner.cache_.head(layer.cache_place, places[size_t(row)].slot, kv_head,
+                              layer.num_kv_heads, layer.head_size);
   }
 
   Index row_of(const Group& group, Index query) const {
@@ -131,11 +131,11 @@ struct AttentionRunner::Call {
 AttentionRunner::AttentionRunner(Machine& machine, const KvCache& cache)
     : machine_(machine), cache_(cache), kernels_(machine.kernels.attention[int(cache.format())]) {}
 
-void AttentionRunner::run(const AttentionLayer& layer, const Step& step,
+void AttentionRunner::run(const AttentionLayer& layer, const ForwardBatch& batch,
                           std::span<const RowPlace> places, Rows qkv, Rows angles, Rows output) {
   const Call call{*this, layer, places, qkv, angles, output};
   rotate_and_store(call);
-  plan_groups(layer, step, places);
+  plan_groups(layer, batch, places);
   const bool has_spans = first_task_of_group_.back() > std::ssize(groups_);
   if (has_spans && std::ssize(groups_) < kMinGroupsPerThread * machine_.pool.num_threads()) {
     attend_by_span(call);
@@ -170,15 +170,15 @@ void AttentionRunner::rotate_and_store(const Call& call) {
   });
 }
 
-void AttentionRunner::plan_groups(const AttentionLayer& layer, const Step& step,
+void AttentionRunner::plan_groups(const AttentionLayer& layer, const ForwardBatch& batch,
                                   std::span<const RowPlace> places) {
   const Index heads_per_kv_head = layer.num_heads / layer.num_kv_heads;
   groups_.clear();
   first_task_of_group_.assign(1, 0);
   for (Index kv_head = 0; kv_head < layer.num_kv_heads; ++kv_head) {
-    for (size_t s = 0; s < step.first_positions.size(); ++s) {
-      const Index end = step.row_starts[s + 1] * heads_per_kv_head;
-      for (Index first = step.row_starts[s] * heads_per_kv_head; first < end;
+    for (size_t s = 0; s < batch.first_positions.size(); ++s) {
+      const Index end = batch.row_starts[s + 1] * heads_per_kv_head;
+      for (Index first = batch.row_starts[s] * heads_per_kv_head; first < end;
            first += kGroupQueries) {
         const Index count = std::min(kGroupQueries, end - first);
         const Index last_row = (first + count - 1) / heads_per_kv_head;

@@ -9,7 +9,7 @@
 
 namespace tokenmill {
 
-// tokenmill/models/spec.py documents the fields. Zero or empty turns an option off.
+// tokenmill/models/ops.py documents the fields. Zero or empty turns an option off.
 struct AttentionLayer {
   Index num_heads = 0;
   Index num_kv_heads = 0;
@@ -22,16 +22,14 @@ struct AttentionLayer {
   bool has_adjacent_pairs = false;
   std::vector<float> query_norm{}, key_norm{};  // RMS norms' weights, padded to whole blocks
   float norm_epsilon = 0;
-
-  // Filled in when the layer is recorded.
-  Index num_rotated_pairs = 0;
-  Index cache_offset = 0;
+  CachePlace cache_place{};
+  Index num_rotated_pairs = 0;  // filled in when the layer is recorded
 };
 
 // Where each row of a step belongs.
 struct RowPlace {
   int32_t position;
-  const int32_t* page_ids;
+  int32_t slot;
 };
 
 class AttentionRunner {
@@ -40,7 +38,7 @@ class AttentionRunner {
 
   // A row of `qkv` holds all query heads, then keys, then values, and is rotated in place by its
   // row of `angles`: cosines, then sines.
-  void run(const AttentionLayer& layer, const Step& step, std::span<const RowPlace> places,
+  void run(const AttentionLayer& layer, const ForwardBatch& batch, std::span<const RowPlace> places,
            Rows qkv, Rows angles, Rows output);
 
  private:
@@ -55,7 +53,8 @@ class AttentionRunner {
   struct Call;
 
   void rotate_and_store(const Call& call);
-  void plan_groups(const AttentionLayer& layer, const Step& step, std::span<const RowPlace> places);
+  void plan_groups(const AttentionLayer& layer, const ForwardBatch& batch,
+                   std::span<const RowPlace> places);
   void attend_by_group(const Call& call);
   void attend_by_span(const Call& call);
 

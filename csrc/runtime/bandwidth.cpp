@@ -26,8 +26,8 @@ double measure_read_bandwidth(const std::string& kernel_set, int num_threads, In
     pool.run(num_tasks, [&](Index task, int) { kernels.read_memory(piece(task), kTaskBytes); });
     pass = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
-  std::ranges::sort(seconds);
-  return double(region.num_bytes()) / seconds[seconds.size() / 2];
+  // The fastest pass: this is a ceiling, and a busy neighbour can only slow a pass down.
+  return double(region.num_bytes()) / std::ranges::min(seconds);
 }
 
 }  // namespace tokenmill

@@ -74,7 +74,11 @@ void ExpertsRunner::run(const ExpertsLayer& layer, Rows input, Rows logits, Rows
   multiply(layer.inputs, grouped, layer.activation, expanded);
   multiply(layer.outputs, expanded, Activation::none, grouped);
   for_each_row(machine_, input.count, [&](Index row) {
-    std::copy_n(residual[row], output.stride, output[row]);
+    if (residual.data) {
+      std::copy_n(residual[row], output.stride, output[row]);
+    } else {
+      std::fill_n(output[row], output.stride, 0.0f);
+    }
     for (const Choice& choice : choices_of(row)) {
       std::transform(output[row], output[row + 1], grouped[choice.slot], output[row],
                      [weight = choice.weight](float sum, float x) { return sum + weight * x; });
@@ -82,7 +86,7 @@ void ExpertsRunner::run(const ExpertsLayer& layer, Rows input, Rows logits, Rows
   });
 }
 
-void ExpertsRunner::route(const Routing& routing, Index num_experts, Rows logits) {
+void ExpertsRunner::route(const RouterConfig& routing, Index num_experts, Rows logits) {
   choices_.resize(size_t(logits.count * routing.num_chosen));
   const Rows scratch = reserve_rows(routing_, logits.count, 2 * num_experts + routing.num_groups);
   for_each_row(machine_, logits.count, [&](Index row) {

@@ -7,8 +7,8 @@
 
 namespace tokenmill {
 
-// tokenmill/models/spec.py documents the fields.
-struct Routing {
+// tokenmill/models/ops.py documents the fields.
+struct RouterConfig {
   Index num_chosen = 1;
   bool is_sigmoid = false;  // or else a softmax
   bool is_normalized = false;
@@ -19,7 +19,7 @@ struct Routing {
 };
 
 struct ExpertsLayer {
-  Routing routing;
+  RouterConfig routing;
   std::vector<const Matrix*> inputs, outputs;  // one of each per expert
   Activation activation;
 };
@@ -30,7 +30,7 @@ class ExpertsRunner {
  public:
   explicit ExpertsRunner(Machine& machine) : machine_(machine) {}
 
-  // `logits` are the router's. `residual` is shaped as the output.
+  // `logits` are the router's. `residual` is shaped as the output, or has no data.
   void run(const ExpertsLayer& layer, Rows input, Rows logits, Rows residual, Rows output);
 
  private:
@@ -40,7 +40,7 @@ class ExpertsRunner {
     Index slot;  // its row once the choices are grouped by expert
   };
 
-  void route(const Routing& routing, Index num_experts, Rows logits);
+  void route(const RouterConfig& routing, Index num_experts, Rows logits);
   void group_by_expert(Index num_experts);
   void multiply(const std::vector<const Matrix*>& matrices, Rows input, Activation activation,
                 Rows output);

@@ -1,54 +1,88 @@
-// The pages that hold every layer's keys and values.
+// The pages that hold the layers' keys and values, and each slot's tables of them.
 #pragma once
 
 #include <cstring>
 
+#include "runtime/machine.h"
 #include "runtime/memory.h"
+#include "runtime/step.h"
 
 namespace tokenmill {
 
-// A page is contiguous, [layer][KV head][slot], so resident memory follows the pages in use.
+// Where a layer's keys and values are: in the pages of which group, and as which of its layers.
+// The layers of a group have equal heads.
+struct CachePlace {
+  Index group = 0, index = 0;
+};
+
+// A page is contiguous, [layer][KV head], so resident memory follows the pages in use.
 class KvCache {
  public:
   explicit KvCache(Format format) : format_(format) {}
 
   Format format() const { return format_; }
-  Index num_pages() const { return region_.num_bytes() / page_bytes(); }
+  Index page_bytes() const { return page_bytes_; }
+  Index num_slots() const { return num_slots_; }
+  Index max_tokens() const { return table_pages_ * kPageTokens; }
 
-  // An odd number of slots: with an even one, a head's pages can share a few cache sets.
-  Index page_bytes() const { return used_bytes_ + (num_slots_ % 2 ? 0 : last_slot_bytes_); }
-
-  // Makes room for one layer in every page, and returns its offset there.
-  Index add_layer(Index num_kv_heads, Index head_size) {
-    last_slot_bytes_ = slot_bytes(head_size);
-    num_slots_ += num_kv_heads;
-    used_bytes_ += num_kv_heads * last_slot_bytes_;
-    return used_bytes_ - num_kv_heads * last_slot_bytes_;
+  void add_layer(CachePlace place, Index num_kv_heads, Index head_size) {
+    require(!num_pages_ && place.group >= 0 && place.index >= 0, "the layer cannot be cached");
+    num_groups_ = std::max(num_groups_, place.group + 1);
+    // An odd number of heads: with an even one, a head's pages can share a few cache sets.
+    const Index num_heads = (place.index + 1) * num_kv_heads | 1;
+    page_bytes_ = std::max(page_bytes_, num_heads * head_bytes(head_size));
   }
 
-  void allocate(Index num_pages) { region_ = Region(num_pages * page_bytes()); }
-
-  HeadCache head(Index layer_offset, Index kv_head, Index head_size, const int32_t* pages) const {
-    return {region_.data() + layer_offset + kv_head * slot_bytes(head_size), page_bytes(), pages,
-            head_size, padded(head_size)};
+  // The page tables start as zeros.
+  void allocate(Index num_pages, Index num_slots, Index max_tokens) {
+    require(page_bytes_ > 0 && num_pages > 0 && num_slots > 0 && max_tokens > 0,
+            "the cache would be empty");
+    const Index table_pages = divide_up(max_tokens, kPageTokens);
+    pages_ = Region(num_pages * page_bytes_);
+    tables_ = Region(num_slots * num_groups_ * table_pages * Index{sizeof(int32_t)});
+    num_pages_ = num_pages;
+    num_slots_ = num_slots;
+    table_pages_ = table_pages;
   }
 
-  void copy_page(Index from, Index to) {
-    std::memmove(region_.data() + to * page_bytes(), region_.data() + from * page_bytes(),
-                 size_t(used_bytes_));
+  // Writes to the page tables and copies pages.
+  void update(const ForwardBatch& batch) {
+    for (const auto [slot, group, index, page] : batch.page_writes) {
+      require(is_below(slot, num_slots_) && is_below(group, num_groups_) &&
+                  is_below(index, table_pages_) && is_below(page, num_pages_),
+              "a page write is outside the tables or the cache");
+      table(slot, group)[index] = page;
+    }
+    for (const auto [source, target] : batch.page_copies) {
+      require(is_below(source, num_pages_) && is_below(target, num_pages_),
+              "a page copy is outside the cache");
+      std::memmove(pages_.data() + target * page_bytes_, pages_.data() + source * page_bytes_,
+                   size_t(page_bytes_));
+    }
+  }
+
+  HeadCache head(CachePlace place, Index slot, Index kv_head, Index num_kv_heads,
+                 Index head_size) const {
+    return {pages_.data() + (place.index * num_kv_heads + kv_head) * head_bytes(head_size),
+            page_bytes_, table(slot, place.group), head_size, padded(head_size)};
   }
 
   // Rows of values are whole vectors in every kernel set.
   static Index padded(Index head_size) { return round_up(head_size, 16); }
 
  private:
-  Index slot_bytes(Index head_size) const {
+  Index head_bytes(Index head_size) const {
     return (head_size + padded(head_size)) * kPageTokens * (format_ == Format::f32 ? 4 : 2);
   }
 
+  int32_t* table(Index slot, Index group) const {
+    return reinterpret_cast<int32_t*>(tables_.data()) + (slot * num_groups_ + group) * table_pages_;
+  }
+
   Format format_;
-  Index num_slots_ = 0, used_bytes_ = 0, last_slot_bytes_ = 0;
-  Region region_;
+  Index page_bytes_ = 0, num_pages_ = 0, num_slots_ = 0, num_groups_ = 0, table_pages_ = 0;
+  Region pages_;
+  Region tables_;  // [slot][group][table_pages_] of int32_t
 };
 
 }  // namespace tokenmill

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "kernels/dispatch.h"
 
@@ -23,45 +24,42 @@ const Matrix& Program::pack(const MatrixSource& source, Format format) {
   return matrices_.emplace_back(machine_, arena_, source, format);
 }
 
-Value Program::record(Index width, bool is_per_pick,
+Value Program::record(Index width, bool is_sampled,
                       std::initializer_list<std::optional<Value>> inputs, Operation operation) {
-  require(!head_, "the recording has ended");
   const size_t id = values_.size();
   for (const std::optional<Value>& input : inputs) {
-    if (input) values_.at(input->id).last_reader = id;
+    if (!input) continue;
+    require(input->id >= recording_.first, "a value belongs to another graph");
+    values_.at(input->id).last_reader = id;
   }
-  values_.push_back({width, is_per_pick, id});
+  values_.push_back({width, is_sampled, id});
   operations_.push_back(std::move(operation));
   return {id};
 }
 
-bool Program::has_shape(Value value, Index width, bool is_per_pick) const {
-  return info(value).width == width && info(value).is_per_pick == is_per_pick;
+bool Program::has_shape(Value value, Index width, bool is_sampled) const {
+  return info(value).width == width && info(value).is_sampled == is_sampled;
 }
 
 Rows Program::rows(Value value) const {
   const ValueInfo& v = values_[value.id];
   return {buffers_[v.buffer].data(),
-          v.is_per_pick ? std::ssize(step_.picks) : std::ssize(step_.token_ids),
+          v.is_sampled ? std::ssize(sampling_.rows) : std::ssize(forward_.token_ids),
           round_up(v.width, kBlock)};
 }
 
-Value Program::embed_tokens(const Matrix& table) {
-  num_embedded_ids_ = table.num_outputs();
-  return record(table.num_inputs(), false, {}, [this, &table](Rows output) {
-    for_each_row(machine_, output.count,
-                 [&](Index row) { table.read_row(step_.token_ids[size_t(row)], output[row]); });
-  });
-}
-
-Value Program::add_positions(Value input, const Matrix& table, Index offset) {
-  require(has_shape(input, table.num_inputs(), false) && offset >= 0,
-          "the position table does not fit its input");
-  max_positions_ = std::min(max_positions_, table.num_outputs() - offset);
-  return record(table.num_inputs(), false, {input}, [=, this, &table](Rows output) {
+Value Program::embed(Input ids, const Matrix& table, Index offset, std::optional<Value> residual) {
+  require(offset >= 0 && (!residual || has_shape(*residual, table.num_inputs(), false)),
+          "the table does not fit its residual");
+  Index& num_ids = recording_.num_ids[int(ids)];
+  num_ids = std::min(num_ids, table.num_outputs() - offset);
+  return record(table.num_inputs(), false, {residual}, [=, this, &table](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
-      table.read_row(places_[size_t(row)].position + offset, output[row]);
-      std::transform(output[row], output[row + 1], rows(input)[row], output[row], std::plus{});
+      const auto at = size_t(row);
+      const Index id = ids == Input::positions ? places_[at].position : forward_.token_ids[at];
+      table.read_row(id + offset, output[row]);
+      if (!residual) return;
+      std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
     });
   });
 }
@@ -80,9 +78,9 @@ Value Program::rope_angles(std::vector<float> frequencies, float magnitude) {
 
 Value Program::scale(Value input, float factor, std::optional<Value> residual) {
   const Index width = info(input).width;
-  const bool is_per_pick = info(input).is_per_pick;
-  require(!residual || has_shape(*residual, width, is_per_pick), "the residual does not fit");
-  return record(width, is_per_pick, {input, residual}, [=, this](Rows output) {
+  const bool is_sampled = info(input).is_sampled;
+  require(!residual || has_shape(*residual, width, is_sampled), "the residual does not fit");
+  return record(width, is_sampled, {input, residual}, [=, this](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
       std::transform(rows(input)[row], rows(input)[row + 1], output[row],
                      [factor](float value) { return value * factor; });
@@ -92,14 +90,14 @@ Value Program::scale(Value input, float factor, std::optional<Value> residual) {
   });
 }
 
-Value Program::norm(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
-                    bool subtracts_mean) {
+Value Program::normalize(Value input, std::vector<float> weight, std::vector<float> bias,
+                         float epsilon, bool subtracts_mean) {
   const Index width = info(input).width;
   require(std::ssize(weight) == width && (bias.empty() || std::ssize(bias) == width),
           "the norm does not fit its input");
   weight.resize(size_t(round_up(width, kBlock)));
   if (!bias.empty()) bias.resize(weight.size());
-  return record(width, info(input).is_per_pick, {input}, [=, this](Rows output) {
+  return record(width, info(input).is_sampled, {input}, [=, this](Rows output) {
     const NormTask task{weight.data(), bias.empty() ? nullptr : bias.data(), width, epsilon,
                         subtracts_mean};
     for_each_row(machine_, output.count, [&](Index row) {
@@ -110,18 +108,18 @@ Value Program::norm(Value input, std::vector<float> weight, std::vector<float> b
 
 Value Program::matmul(Value input, const Matrix& matrix, Activation activation,
                       std::optional<Value> residual) {
-  const bool is_per_pick = info(input).is_per_pick;
+  const bool is_sampled = info(input).is_sampled;
   require(info(input).width == matrix.num_inputs(), "the matrix does not fit its input");
-  require(!residual || has_shape(*residual, matrix.num_outputs(), is_per_pick),
+  require(!residual || has_shape(*residual, matrix.num_outputs(), is_sampled),
           "the residual does not fit the product");
-  return record(matrix.num_outputs(), is_per_pick, {input, residual},
+  return record(matrix.num_outputs(), is_sampled, {input, residual},
                 [=, this, &matrix](Rows output) {
                   matrix.multiply(machine_, matmul_scratch_, rows(input), activation,
                                   residual ? rows(*residual).data : nullptr, output);
                 });
 }
 
-Value Program::attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
+Value Program::paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
   const Index num_heads = layer.num_heads, num_kv_heads = layer.num_kv_heads;
   const Index head_size = layer.head_size;
   layer.num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
@@ -137,17 +135,18 @@ Value Program::attention(Value qkv, std::optional<Value> angles, AttentionLayer 
       norm->resize(size_t(round_up(head_size, kBlock)));
     }
   }
-  layer.cache_offset = cache_.add_layer(num_kv_heads, head_size);
+  cache_.add_layer(layer.cache_place, num_kv_heads, head_size);
   return record(num_heads * head_size, false, {qkv, angles}, [=, this](Rows output) {
-    attention_.run(layer, step_, places_, rows(qkv), angles ? rows(*angles) : Rows{}, output);
+    attention_.run(layer, forward_, places_, rows(qkv), angles ? rows(*angles) : Rows{}, output);
   });
 }
 
-Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer, Value residual) {
+Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer,
+                           std::optional<Value> residual) {
   const Index width = info(input).width, num_experts = std::ssize(layer.inputs);
-  const bool is_per_pick = info(input).is_per_pick;
-  const Routing& routing = layer.routing;
-  require(has_shape(logits, num_experts, is_per_pick) && routing.num_chosen > 0 &&
+  const bool is_sampled = info(input).is_sampled;
+  const RouterConfig& routing = layer.routing;
+  require(has_shape(logits, num_experts, is_sampled) && routing.num_chosen > 0 &&
               routing.num_groups > 0 && num_experts % routing.num_groups == 0 &&
               routing.num_chosen <= num_experts / routing.num_groups * routing.num_chosen_groups &&
               (routing.selection_bias.empty() || std::ssize(routing.selection_bias) == num_experts),
@@ -158,34 +157,33 @@ Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer, Value 
            second->num_inputs() == expert_size && second->num_outputs() == width;
   };
   require(std::ranges::equal(layer.inputs, layer.outputs, fits) &&
-              has_shape(residual, width, is_per_pick),
+              (!residual || has_shape(*residual, width, is_sampled)),
           "the experts do not fit their input");
-  return record(width, is_per_pick, {input, logits, residual}, [=, this](Rows output) {
-    experts_.run(layer, rows(input), rows(logits), rows(residual), output);
+  return record(width, is_sampled, {input, logits, residual}, [=, this](Rows output) {
+    experts_.run(layer, rows(input), rows(logits), residual ? rows(*residual) : Rows{}, output);
   });
 }
 
-Value Program::picked_rows(Value input) {
-  require(!info(input).is_per_pick, "the rows are picked already");
+Value Program::sampled_rows(Value input) {
+  require(!info(input).is_sampled, "the rows are sampled already");
   return record(info(input).width, true, {input}, [this, input](Rows output) {
     for (Index i = 0; i < output.count; ++i) {
-      std::copy_n(rows(input)[step_.picks[size_t(i)].row], output.stride, output[i]);
+      std::copy_n(rows(input)[sampling_.rows[size_t(i)].row], output.stride, output[i]);
     }
   });
 }
 
-void Program::sample(Value input, const Matrix& head, float soft_cap) {
-  require(!head_ && has_shape(input, head.num_inputs(), true) &&
-              head.num_outputs() == num_embedded_ids_,
-          "the head does not fit its input or the embeddings");
-  values_[input.id].last_reader = values_.size();
-  head_input_ = input;
-  head_ = &head;
-  logit_soft_cap_ = soft_cap;
+size_t Program::logits(Value input, const Matrix& head, float soft_cap) {
+  require(input.id >= recording_.first && has_shape(input, head.num_inputs(), true),
+          "the head does not fit its input");
+  // Past the graph's last operation, so that none of them takes its buffer.
+  values_[input.id].last_reader = recording_.end = values_.size();
+  recording_.hidden = input;
+  recording_.head = &head;
+  recording_.soft_cap = soft_cap;
+  graphs_.push_back(std::exchange(recording_, {.first = values_.size()}));
   assign_buffers();
-  for (int thread = 0; thread < machine_.pool.num_threads(); ++thread) {
-    samplers_.emplace_back(machine_.kernels, head.num_outputs());
-  }
+  return graphs_.size() - 1;
 }
 
 // A value takes the first buffer whose last value has no reader left.
@@ -200,50 +198,61 @@ void Program::assign_buffers() {
   buffers_.resize(busy_until.size());
 }
 
-void Program::allocate_cache(Index num_pages) {
-  require(head_ && page_bytes() > 0 && num_pages > 0, "the cache follows a whole recording");
-  cache_.allocate(num_pages);
-}
-
-void Program::run(const Step& step, const StepOutput& output) {
-  require(head_ && page_bytes() > 0, "the recording has not ended");
-  check_step(step, output.max_top, head_->num_outputs(), cache_.num_pages(), max_positions_);
-  step_ = step;
-  place_rows();
-  for (size_t i = 0; i < step.page_copies.size(); i += 2) {
-    cache_.copy_page(step.page_copies[i], step.page_copies[i + 1]);
-  }
-  for (size_t id = 0; id < operations_.size(); ++id) {
+void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& sampler,
+                  const SamplingBatch& sampling, const StepOutput& output) {
+  const Graph& graph = graphs_.at(number);
+  require(sampler.vocab_size() == graph.head->num_outputs() &&
+              sampler.num_threads() >= machine_.pool.num_threads(),
+          "the sampler does not fit the graph");
+  forward_ = forward;
+  sampling_ = sampling;
+  place_rows(graph);
+  cache_.update(forward);
+  sampler.begin(sampling, output.max_top);
+  for (size_t id = graph.first; id < graph.end; ++id) {
     Rows result = rows({id});
     result.data = buffers_[values_[id].buffer].reserve(result.count * result.stride);
     operations_[id](result);
   }
-  sample_picks(output);
+  sample(graph, sampler, output);
 }
 
-void Program::place_rows() {
+void Program::place_rows(const Graph& graph) {
+  const Ids starts = forward_.row_starts, slots = forward_.slots;
+  const Index num_rows = std::ssize(forward_.token_ids);
+  const Index max_positions = std::min(cache_.max_tokens(), graph.num_ids[int(Input::positions)]);
+  require(all_below(forward_.token_ids, graph.num_ids[int(Input::token_ids)]),
+          "a token id is outside the vocabulary");
+  require(starts.size() == slots.size() + 1 && forward_.first_positions.size() == slots.size() &&
+              starts.front() == 0 && starts.back() == num_rows && std::ranges::is_sorted(starts),
+          "the sequences do not partition the rows");
+  require(all_below(slots, cache_.num_slots()), "a slot is outside the page tables");
+  for (const SampleRow& sample : sampling_.rows) {
+    require(is_below(sample.row, num_rows), "a sample points outside the step");
+  }
   places_.clear();
-  for (size_t s = 0; s < step_.first_positions.size(); ++s) {
-    for (int32_t i = 0; i < step_.row_starts[s + 1] - step_.row_starts[s]; ++i) {
-      places_.push_back(
-          {step_.first_positions[s] + i, &step_.page_ids[size_t(step_.page_starts[s])]});
+  for (size_t s = 0; s < slots.size(); ++s) {
+    const Index first = forward_.first_positions[s], end = first + starts[s + 1] - starts[s];
+    require(is_range(first, end, max_positions), "a position is outside the context");
+    for (Index position = first; position < end; ++position) {
+      places_.push_back({int32_t(position), slots[s]});
     }
   }
 }
 
-void Program::sample_picks(const StepOutput& output) {
-  const Rows hidden = rows(head_input_);
-  const Index stride = round_up(head_->num_outputs(), kBlock);
+void Program::sample(const Graph& graph, BatchSampler& sampler, const StepOutput& output) {
+  const Rows hidden = rows(graph.hidden);
+  const Index stride = round_up(graph.head->num_outputs(), kBlock);
   for (Index first = 0; first < hidden.count; first += kMaxLogitRows) {
     const Index count = std::min(kMaxLogitRows, hidden.count - first);
     const Rows logits{logits_.reserve(count * stride), count, stride};
-    head_->multiply(machine_, matmul_scratch_, {hidden[first], count, hidden.stride},
-                    Activation::none, nullptr, logits);
+    graph.head->multiply(machine_, matmul_scratch_, {hidden[first], count, hidden.stride},
+                         Activation::none, nullptr, logits);
     machine_.pool.run(count, [&](Index row, int thread) {
-      if (logit_soft_cap_ != 0) {
-        machine_.kernels.cap_softly(logits[row], stride / kBlock, logit_soft_cap_);
+      if (graph.soft_cap != 0) {
+        machine_.kernels.cap_softly(logits[row], stride / kBlock, graph.soft_cap);
       }
-      samplers_[size_t(thread)].run(step_, first + row, logits[row], output);
+      sampler.run(sampling_, first + row, logits[row], output, thread);
     });
   }
 }

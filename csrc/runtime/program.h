@@ -1,4 +1,4 @@
-// A model's forward pass, recorded once as a list of operations and replayed for every step.
+// A model's graphs, each recorded once as a list of operations and replayed for every step.
 #pragma once
 
 #include <deque>
@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "runtime/attention.h"
+#include "runtime/batch_sampler.h"
 #include "runtime/experts.h"
 #include "runtime/matrix.h"
-#include "runtime/sampler.h"
 
 namespace tokenmill {
 
@@ -20,51 +20,66 @@ struct Value {
   size_t id;
 };
 
-// Not thread-safe: one thread records, and then one thread at a time runs steps.
+// What a step supplies for each row.
+enum class Input { token_ids, positions };
+
+// The graphs share the matrices, the cache and the buffers. Not thread-safe: one thread records,
+// and then one thread at a time runs steps.
 class Program {
  public:
   Program(const std::string& kernel_set, int num_threads, Format cache_format);
 
   const Matrix& pack(const MatrixSource& source, Format format);
 
-  // The operations. tokenmill/models/ops.py says what each computes.
-  Value embed_tokens(const Matrix& table);
-  Value add_positions(Value input, const Matrix& table, Index offset);
+  // The operations. tokenmill/models/ops.py and backends/compiler.py say what each computes.
+  Value embed(Input ids, const Matrix& table, Index offset, std::optional<Value> residual);
   Value rope_angles(std::vector<float> frequencies, float magnitude);
   Value scale(Value input, float factor, std::optional<Value> residual);
-  Value norm(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
-             bool subtracts_mean);
+  Value normalize(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
+                  bool subtracts_mean);
   Value matmul(Value input, const Matrix& matrix, Activation activation,
                std::optional<Value> residual);
-  Value attention(Value qkv, std::optional<Value> angles, AttentionLayer layer);
-  Value mix_experts(Value input, Value logits, ExpertsLayer layer, Value residual);
-  Value picked_rows(Value input);
-  // Ends the recording. A soft cap of 0 is none.
-  void sample(Value input, const Matrix& head, float soft_cap);
+  Value paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer);
+  Value mix_experts(Value input, Value logits, ExpertsLayer layer, std::optional<Value> residual);
+  Value sampled_rows(Value input);
+  // Ends a graph, and returns its number. A soft cap of 0 is none.
+  size_t logits(Value input, const Matrix& head, float soft_cap);
 
   Index page_bytes() const { return cache_.page_bytes(); }
-  void allocate_cache(Index num_pages);
+  void allocate_cache(Index num_pages, Index num_slots, Index max_tokens) {
+    cache_.allocate(num_pages, num_slots, max_tokens);
+  }
 
-  void run(const Step& step, const StepOutput& output);
+  // Throws std::invalid_argument if an index in the step is out of bounds.
+  void run(size_t graph, const ForwardBatch& forward, BatchSampler& sampler,
+           const SamplingBatch& sampling, const StepOutput& output);
 
  private:
   struct ValueInfo {
     Index width;
-    bool is_per_pick;  // or else per token
+    bool is_sampled;  // it has a row for each sample, or else for each token
     size_t last_reader;
     size_t buffer = 0;
+  };
+  struct Graph {
+    size_t first = 0, end = 0;  // its operations
+    Value hidden{};
+    const Matrix* head = nullptr;
+    float soft_cap = 0;
+    // That its tables have rows for, by `Input`.
+    Index num_ids[2] = {std::numeric_limits<int32_t>::max(), std::numeric_limits<int32_t>::max()};
   };
   using Operation = std::function<void(Rows output)>;
 
   // Operation i computes value i.
-  Value record(Index width, bool is_per_pick, std::initializer_list<std::optional<Value>> inputs,
+  Value record(Index width, bool is_sampled, std::initializer_list<std::optional<Value>> inputs,
                Operation operation);
   const ValueInfo& info(Value value) const { return values_.at(value.id); }
-  bool has_shape(Value value, Index width, bool is_per_pick) const;
+  bool has_shape(Value value, Index width, bool is_sampled) const;
   Rows rows(Value value) const;
   void assign_buffers();
-  void place_rows();
-  void sample_picks(const StepOutput& output);
+  void place_rows(const Graph& graph);
+  void sample(const Graph& graph, BatchSampler& sampler, const StepOutput& output);
 
   Machine machine_;
   Arena arena_;
@@ -74,17 +89,14 @@ class Program {
   ExpertsRunner experts_;
   std::vector<ValueInfo> values_;
   std::vector<Operation> operations_;
-  Value head_input_{};
-  const Matrix* head_ = nullptr;
-  float logit_soft_cap_ = 0;
-  Index num_embedded_ids_ = 0;
-  Index max_positions_ = std::numeric_limits<int32_t>::max();
+  std::vector<Graph> graphs_;
+  Graph recording_;
 
   std::vector<Scratch<float>> buffers_;
   MatmulScratch matmul_scratch_;
   Scratch<float> logits_;
-  std::vector<Sampler> samplers_;  // one per thread
-  Step step_;
+  ForwardBatch forward_;
+  SamplingBatch sampling_;
   std::vector<RowPlace> places_;
 };
 

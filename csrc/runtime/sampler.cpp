@@ -6,7 +6,6 @@
 #include <functional>
 #include <limits>
 #include <numeric>
-#include <utility>
 
 #include "runtime/memory.h"
 
@@ -25,9 +24,9 @@ uint64_t mix(uint64_t x) {
 }
 
 // In [0, 1). A function of the request alone, so it needs no state and no batch can change it.
-double uniform_noise(const Pick& pick, uint64_t attempt) {
-  const uint64_t counter = uint64_t(uint32_t(pick.choice)) << 32 | uint32_t(pick.position);
-  return double(mix(mix(mix(pick.seed) ^ mix(~counter)) + attempt) >> 11) * 0x1p-53;
+double uniform_noise(const SampleRow& row, uint64_t attempt) {
+  const uint64_t counter = uint64_t(uint32_t(row.choice)) << 32 | uint32_t(row.position);
+  return double(mix(mix(mix(row.seed) ^ mix(~counter)) + attempt) >> 11) * 0x1p-53;
 }
 
 // Walks `weights` until their sum passes `target`, which is left holding the rest. Rounding can
@@ -74,63 +73,65 @@ Sampler::Sampler(const KernelSet& kernels, Index vocab_size)
       adjusted_(size_t(num_blocks_ * kBlock), -kInfinity),
       weights_(adjusted_.size()),
       block_sums_(size_t(num_blocks_)),
-      counts_(size_t(vocab_size)),
       candidates_(size_t(vocab_size)) {}
 
-void Sampler::run(const Step& step, Index pick_index, float* logits, const StepOutput& output) {
-  const Pick& pick = step.picks[size_t(pick_index)];
+void Sampler::run(const SamplingBatch& batch, Index index, const SlotState& slot, float* logits,
+                  const StepOutput& output) {
+  const SampleRow& row = batch.rows[size_t(index)];
   std::fill(logits + vocab_size_, logits + num_blocks_ * kBlock, -kInfinity);
-  output.token_ids[pick_index] = pick.given_id;
-  output.logprobs[pick_index] = 0;
-  if (!pick.is_given) {
-    const float* adjusted = adjust(step, pick_index, logits);
+  output.token_ids[index] = row.given_id;
+  output.logprobs[index] = 0;
+  if (!row.is_given) {
+    const float* adjusted = adjust(batch, index, slot, logits);
     const Peak peak = kernels_.find_peak(adjusted, num_blocks_);
     if (!is_usable(peak)) {
-      output.logprobs[pick_index] = NAN;
+      output.logprobs[index] = NAN;
       return;
     }
-    output.token_ids[pick_index] =
-        pick.temperature > 0 ? draw(pick, adjusted, peak.value) : peak.index;
+    output.token_ids[index] = row.temperature > 0 ? draw(row, adjusted, peak.value) : peak.index;
   }
-  if (pick.wants_logprobs) report(pick, pick_index, logits, output);
+  if (row.wants_logprobs) report(row, index, logits, output);
 }
 
-// Applies the mask, bias and penalties, to a copy: logprobs come from the raw logits.
-const float* Sampler::adjust(const Step& step, Index pick_index, const float* logits) {
-  const Pick& pick = step.picks[size_t(pick_index)];
-  if (pick.bias_start == pick.bias_end && pick.history_start == pick.history_end &&
-      !pick.is_masked) {
+// Applies the mask, bias, bans and penalties, to a copy: logprobs come from the raw logits.
+const float* Sampler::adjust(const SamplingBatch& batch, Index index, const SlotState& slot,
+                             const float* logits) {
+  const SampleRow& row = batch.rows[size_t(index)];
+  const Ids banned = batch.listed(row.banned_start, row.banned_end);
+  const Ids drafts = batch.listed(row.drafts_start, row.drafts_end);
+  if (!row.is_masked && slot.bias.empty() && banned.empty() && slot.seen.empty() &&
+      drafts.empty()) {
     return logits;
   }
   float* adjusted = adjusted_.data();
-  if (pick.is_masked) {
+  if (row.is_masked) {
     const Index num_words = divide_up(vocab_size_, 32);
-    copy_allowed(logits, step.masks.data() + pick_index * num_words, num_words, adjusted);
+    copy_allowed(logits, batch.masks.data() + index * num_words, num_words, adjusted);
   } else {
     std::copy_n(logits, vocab_size_, adjusted);
   }
-  for (auto i = size_t(pick.bias_start); i < size_t(pick.bias_end); ++i) {
-    adjusted[step.bias_ids[i]] += step.bias_values[i];
-  }
-  penalize(step, pick);
+  for (const auto& [id, value] : slot.bias) adjusted[id] += value;
+  for (const int32_t id : banned) adjusted[id] -= kInfinity;
+  penalize(row, slot.seen, drafts);
   return adjusted;
 }
 
-void Sampler::penalize(const Step& step, const Pick& pick) {
-  const int32_t* history = step.history_ids.data();
-  int32_t* counts = counts_.data();
-  // One more than the times generated, for any token in the prompt or the output.
-  for (Index i = pick.history_start; i < pick.history_end; ++i) {
-    counts[history[i]] = std::max(counts[history[i]], 1) + (i >= pick.output_start);
-  }
-  for (Index i = pick.history_start; i < pick.history_end; ++i) {
-    const int32_t num_generated = std::exchange(counts[history[i]], 0) - 1;
-    float& logit = adjusted_[size_t(history[i])];
-    if (num_generated < 0 || !std::isfinite(logit)) continue;
-    logit = logit > 0 ? logit / pick.repetition_penalty : logit * pick.repetition_penalty;
-    logit -= pick.frequency_penalty * float(num_generated);
-    if (num_generated > 0) logit -= pick.presence_penalty;
-    logit = std::clamp(logit, -kLargest, kLargest);
+void Sampler::penalize(const SampleRow& row, std::span<const SeenToken> seen, Ids drafts) {
+  // Tables in place of branches, which the signs and counts would make unpredictable.
+  const float factors[] = {1, row.repetition_penalty}, presence[] = {0, row.presence_penalty};
+  const auto apply = [&](int32_t id, Index num_generated) {
+    float logit = adjusted_[size_t(id)];
+    if (!std::isfinite(logit)) return;
+    num_generated += std::ranges::count(drafts, id);
+    logit = logit / factors[logit > 0] * factors[!(logit > 0)];
+    logit -= row.frequency_penalty * float(num_generated);
+    logit -= presence[num_generated > 0];
+    adjusted_[size_t(id)] = std::clamp(logit, -kLargest, kLargest);
+  };
+  for (const auto [id, num_generated] : seen) apply(id, num_generated);
+  for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
+    const bool is_first = std::find(drafts.begin(), draft, *draft) == draft;
+    if (is_first && !std::ranges::binary_search(seen, *draft, {}, &SeenToken::id)) apply(*draft, 0);
   }
 }
 
@@ -138,54 +139,53 @@ void Sampler::penalize(const Step& step, const Pick& pick) {
 //
 // top_p needs no sorting. A drawn token is inside the nucleus just if the tokens likelier than it
 // weigh less than top_p. If they do not, the whole nucleus is among them, and so is the next draw.
-int32_t Sampler::draw(const Pick& pick, const float* logits, float peak) {
+int32_t Sampler::draw(const SampleRow& row, const float* logits, float peak) {
   float* weights = weights_.data();
   float* block_sums = block_sums_.data();
-  const float floor = pick.min_p > 0 ? peak + pick.temperature * std::log(pick.min_p) : -kInfinity;
-  kernels_.exponentiate(logits, num_blocks_, peak, 1 / pick.temperature, floor, weights,
-                        block_sums);
-  if (pick.top_k > 0 && pick.top_k < vocab_size_) {
-    const int32_t first_dropped = gather_likeliest(logits, pick.top_k + 1).front().id;
+  const float floor = row.min_p > 0 ? peak + row.temperature * std::log(row.min_p) : -kInfinity;
+  kernels_.exponentiate(logits, num_blocks_, peak, 1 / row.temperature, floor, weights, block_sums);
+  if (row.top_k > 0 && row.top_k < vocab_size_) {
+    const int32_t first_dropped = gather_likeliest(logits, row.top_k + 1).front().id;
     kernels_.keep_likelier(logits, num_blocks_, first_dropped, weights, block_sums);
   }
-  if (pick.typical_p < 1) {
-    keep_typical(pick, logits);
-    return draw_by_weight(pick, 0, total_weight());
+  if (row.typical_p < 1) {
+    keep_typical(row, logits);
+    return draw_by_weight(row, 0, total_weight());
   }
   double total = total_weight();
-  const double nucleus = pick.top_p * total;
+  const double nucleus = row.top_p * total;
   for (uint64_t attempt = 0;; ++attempt) {
-    const int32_t id = draw_by_weight(pick, attempt, total);
-    if (pick.top_p >= 1) return id;
+    const int32_t id = draw_by_weight(row, attempt, total);
+    if (row.top_p >= 1) return id;
     kernels_.keep_likelier(logits, num_blocks_, id, weights, block_sums);
     total = total_weight();
     if (total < nucleus || total == 0) return id;
   }
 }
 
-int32_t Sampler::draw_by_weight(const Pick& pick, uint64_t attempt, double total) const {
-  double target = uniform_noise(pick, attempt) * total;
+int32_t Sampler::draw_by_weight(const SampleRow& row, uint64_t attempt, double total) const {
+  double target = uniform_noise(row, attempt) * total;
   const Index first = locate(block_sums_.data(), num_blocks_, target) * kBlock;
   return int32_t(first + locate(weights_.data() + first, kBlock, target));
 }
 
 // Of the nucleus, keeps the tokens whose surprise is nearest to the entropy, up to a weight of
 // typical_p. Those are the ones whose logit is nearest to the mean logit. Ties stay together.
-void Sampler::keep_typical(const Pick& pick, const float* logits) {
+void Sampler::keep_typical(const SampleRow& row, const float* logits) {
   size_t count = 0;
   for (int32_t id = 0; id < vocab_size_; ++id) {
     if (weights_[size_t(id)] > 0) candidates_[count++] = {logits[id], id};
   }
   const std::span all(candidates_.data(), count);
   const auto nucleus =
-      pick.top_p < 1 ? all.first(find_cutoff(all, pick.top_p, std::less<Candidate>()) + 1) : all;
+      row.top_p < 1 ? all.first(find_cutoff(all, row.top_p, std::less<Candidate>()) + 1) : all;
 
   double mean = 0;
   for (const auto [logit, id] : nucleus) mean += double(weights_[size_t(id)]) * logit;
   mean /= weight_of(nucleus);
   const auto distance = [mean](Candidate candidate) { return std::abs(candidate.logit - mean); };
   const auto is_nearer = [&](Candidate a, Candidate b) { return distance(a) < distance(b); };
-  const double farthest = distance(nucleus[find_cutoff(nucleus, pick.typical_p, is_nearer)]);
+  const double farthest = distance(nucleus[find_cutoff(nucleus, row.typical_p, is_nearer)]);
 
   for (size_t i = 0; i < count; ++i) {
     if (i >= nucleus.size() || distance(all[i]) > farthest) weights_[size_t(all[i].id)] = 0;
@@ -241,11 +241,11 @@ double Sampler::total_weight() const {
   return std::accumulate(block_sums_.begin(), block_sums_.end(), 0.0);
 }
 
-void Sampler::report(const Pick& pick, Index pick_index, const float* logits,
+void Sampler::report(const SampleRow& row, Index index, const float* logits,
                      const StepOutput& output) {
   const Peak peak = kernels_.find_peak(logits, num_blocks_);
   if (!is_usable(peak)) {
-    output.logprobs[pick_index] = NAN;
+    output.logprobs[index] = NAN;
     return;
   }
   kernels_.exponentiate(logits, num_blocks_, peak.value, 1.0f, -kInfinity, weights_.data(),
@@ -253,20 +253,20 @@ void Sampler::report(const Pick& pick, Index pick_index, const float* logits,
   const auto log_total = float(std::log(total_weight()));
   const auto logprob_of = [&](float logit) { return (logit - peak.value) - log_total; };
 
-  const int32_t token_id = output.token_ids[pick_index];
+  const int32_t token_id = output.token_ids[index];
   const float logit = logits[token_id];
-  output.logprobs[pick_index] = logprob_of(logit);
-  output.ranks[pick_index] = int32_t(
+  output.logprobs[index] = logprob_of(logit);
+  output.ranks[index] = int32_t(
       1 + std::count_if(logits, logits + token_id, [=](float other) { return other >= logit; }) +
       std::count_if(logits + token_id, logits + vocab_size_,
                     [=](float other) { return other > logit; }));
-  if (pick.num_top == 0) return;
+  if (row.num_top == 0) return;
 
-  const std::span<Candidate> top = gather_likeliest(logits, pick.num_top);
+  const std::span<Candidate> top = gather_likeliest(logits, row.num_top);
   std::sort_heap(top.begin(), top.end());
-  for (Index i = 0; i < pick.num_top; ++i) {
-    output.top_ids[pick_index * output.max_top + i] = top[size_t(i)].id;
-    output.top_logprobs[pick_index * output.max_top + i] = logprob_of(top[size_t(i)].logit);
+  for (Index i = 0; i < row.num_top; ++i) {
+    output.top_ids[index * output.max_top + i] = top[size_t(i)].id;
+    output.top_logprobs[index * output.max_top + i] = logprob_of(top[size_t(i)].logit);
   }
 }
 

@@ -1,58 +1,82 @@
-// One step's inputs and outputs, as flat arrays. tokenmill/backends/step.py documents the fields.
+// One step's inputs and outputs, as flat arrays. tokenmill/backends/base.py documents the fields.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "kernels/kernel_set.h"
 
 namespace tokenmill {
 
-// Laid out as the PICK dtype in Python.
-struct Pick {
+using Ids = std::span<const int32_t>;
+
+struct PageWrite {
+  int32_t slot, group, index, page;
+};
+
+struct PageCopy {
+  int32_t source, target;
+};
+
+struct ForwardBatch {
+  Ids token_ids{};
+  Ids row_starts{};
+  Ids first_positions{};
+  Ids slots{};
+  std::span<const PageWrite> page_writes{};
+  std::span<const PageCopy> page_copies{};
+};
+
+// Laid out as SAMPLE_ROW in Python.
+struct SampleRow {
   uint64_t seed;
   int32_t choice;
   int32_t position;
   int32_t row;
+  int32_t slot;
   int32_t is_given, given_id;
   int32_t wants_logprobs, num_top;
   float temperature, top_p, min_p, typical_p;
   int32_t top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  int32_t history_start, output_start, history_end;
-  int32_t bias_start, bias_end;
+  int32_t drafts_start, drafts_end;
+  int32_t banned_start, banned_end;
   int32_t is_masked;
 };
-static_assert(sizeof(Pick) == 96);
+static_assert(sizeof(SampleRow) == 96);
 
-struct Step {
-  std::span<const int32_t> token_ids;
-  std::span<const int32_t> row_starts;
-  std::span<const int32_t> first_positions;
-  std::span<const int32_t> page_starts;
-  std::span<const int32_t> page_ids;
-  std::span<const int32_t> page_copies;
-  std::span<const Pick> picks;
-  std::span<const int32_t> history_ids;
-  std::span<const int32_t> bias_ids;
-  std::span<const float> bias_values;
-  std::span<const uint32_t> masks;  // [pick][divide_up(vocab_size, 32)], or empty
+struct GeneratedToken {
+  int32_t slot, id;
+};
 
-  Index num_sequences() const { return std::ssize(first_positions); }
+struct SamplingBatch {
+  std::span<const GeneratedToken> generated{};
+  std::span<const SampleRow> rows{};
+  Ids listed_ids{};
+  std::span<const uint32_t> masks{};  // [sample][divide_up(vocab_size, 32)], or empty
+
+  Ids listed(int32_t start, int32_t end) const {
+    return listed_ids.subspan(size_t(start), size_t(end - start));
+  }
 };
 
 struct StepOutput {
   int32_t* token_ids;
-  float* logprobs;  // NaN where no token could be picked
+  float* logprobs;  // NaN where no token could be sampled
   int32_t* ranks;
-  int32_t* top_ids;     // [pick][max_top]
-  float* top_logprobs;  // [pick][max_top]
+  int32_t* top_ids;     // [sample][max_top]
+  float* top_logprobs;  // [sample][max_top]
   Index max_top;
 };
 
-// Throws std::invalid_argument unless every index in the step is in bounds.
-void check_step(const Step& step, Index max_top, Index vocab_size, Index num_pages,
-                Index max_positions);
-// The part of that check which concerns sampling.
-void check_picks(const Step& step, Index max_top, Index vocab_size);
+inline bool is_below(Index id, Index end) { return 0 <= id && id < end; }
+
+inline bool all_below(Ids ids, Index end) {
+  return std::ranges::all_of(ids, [end](int32_t id) { return is_below(id, end); });
+}
+
+inline bool is_range(Index start, Index end, Index size) {
+  return 0 <= start && start <= end && end <= size;
+}
 
 }  // namespace tokenmill

@@ -7,60 +7,42 @@ from hypothesis import strategies as st
 
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.sampling import assert_follows, draws, slow_probabilities
-from tokenmill.backends.base import SAMPLE_ROW, SampleRow, Step
-from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.backend import DeferredStep
-
-NONE = np.empty(0, np.float32)
-FLOAT32 = _native.Format.float32
+from tokenmill.backends.base import SAMPLE_ROW, SampleRow, SamplingBatch, SlotReset
+from tokenmill.backends.cpu.sampler import LogitsSampler
 
 
 def ints(*values):
     return np.array(values, np.int32)
 
 
-def sample(
-    logits, picks, history=(), bias=None, allowed=None, kernels=KERNEL_SETS[0], changes=None
-):
-    """Runs a model one unit wide whose hidden state is 1, so that its head is its logits."""
-    program = _native.Program(kernels, 2, FLOAT32)
-
-    def column(values):
-        matrix = np.array(values, np.float32)[:, None]
-        return program.pack([matrix], [FLOAT32], NONE, NONE, FLOAT32, False)
-
-    ones = program.embed_tokens(column([1] * len(logits)))
-    qkv = program.matmul(ones, column([1] * 3), _native.Activation.none, None)
-    one_head = _native.AttentionLayer(1, 1, 1, 1.0, 0, 0.0, [], 0, False, [], [], 0.0)
-    program.sample(program.picked_rows(program.attention(qkv, None, one_head)), column(logits), 0)
-    program.allocate_cache(1)
-
+def reset(slot=0, bias=None, prompt=()):
     bias = bias or {}
-    shared = {"history_end": len(history), "bias_end": len(bias), "is_masked": allowed is not None}
-    fields = {
-        "token_ids": ints(0),
-        "row_starts": ints(0, 1),
-        "first_positions": ints(0),
-        "page_starts": ints(0, 1),
-        "page_ids": ints(0),
-        "page_copies": ints(),
-        "picks": np.array([pick._replace(**shared) for pick in picks], SAMPLE_ROW),
-        "history_ids": ints(*history),
-        "bias_ids": ints(*bias),
-        "bias_values": np.array(list(bias.values()), np.float32),
-    }
+    return SlotReset(slot, ints(*bias), np.array([*bias.values()], np.float32), ints(*prompt))
+
+
+def run(sampler, logits, rows, resets=(), generated=(), listed=(), masks=None):
+    batch = SamplingBatch(resets, ints(*generated), np.array(rows, SAMPLE_ROW), ints(*listed))
+    return sampler.sample(np.tile(np.float32(logits), (len(rows), 1)), batch, masks)
+
+
+def sample(logits, rows, prompt=(), generated=(), drafts=(), bias=None, allowed=None, kernels=None):
+    rows = [row._replace(drafts_end=len(drafts), is_masked=allowed is not None) for row in rows]
     masks = None
     if allowed is not None:
         bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)
-        masks = np.tile(np.packbits(bits, bitorder="little").view(np.uint32), (len(picks), 1))
-    return DeferredStep(program, Step(**fields | (changes or {}))).result(masks)
+        masks = np.tile(np.packbits(bits, bitorder="little").view(np.uint32), (len(rows), 1))
+    sampler, pairs = LogitsSampler(len(logits), 1, kernels), [(0, id) for id in generated]
+    return run(sampler, logits, rows, [reset(0, bias, prompt)], pairs, drafts, masks)
+
+
+IDS = st.lists(st.integers(0, 11), max_size=6)
 
 
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 2**64 - 1),
     size=st.integers(12, 200),
-    pick=st.builds(
+    row=st.builds(
         lambda **fields: SampleRow(**fields),  # or hypothesis would fill in the other fields too
         temperature=st.sampled_from([0.3, 1.0, 2.0]),
         top_p=st.sampled_from([1.0, 0.937, 0.513, 1e-9]),
@@ -70,18 +52,22 @@ def sample(
         repetition_penalty=st.sampled_from([1.0, 2.0, 0.5]),
         frequency_penalty=st.sampled_from([0.0, 0.75, -0.25]),
         presence_penalty=st.sampled_from([0.0, 1.5]),
-        output_start=st.just(4),
     ),
-    history=st.lists(st.integers(0, 11), min_size=4, max_size=12),
+    prompt=IDS,
+    generated=IDS,
+    drafts=IDS,
     bias=st.dictionaries(st.integers(0, 11), st.sampled_from([-100.0, -1.0, 3.0]), max_size=3),
     kernels=st.sampled_from(KERNEL_SETS),
 )
-def test_draws_follow_the_slow_twin(seed, size, pick, history, bias, kernels):
+def test_draws_follow_the_slow_twin(seed, size, row, prompt, generated, drafts, bias, kernels):
     # In quarters, so that there are many ties.
     logits = np.round(np.random.default_rng(seed).normal(0, 2, size) * 4) / 4
     logits[:12] += 2
-    output = sample(logits, draws(pick._replace(seed=seed), 4000), history, bias, kernels=kernels)
-    assert_follows(output.token_ids, slow_probabilities(logits, pick, history, bias))
+    rows = draws(row._replace(seed=seed), 4000)
+    output = sample(logits, rows, prompt, generated, drafts, bias, kernels=kernels)
+    assert_follows(
+        output.token_ids, slow_probabilities(logits, row, prompt, generated + drafts, bias)
+    )
 
 
 @pytest.mark.parametrize("typical_p", [0.2, 0.6, 0.9])
@@ -108,9 +94,9 @@ def test_each_counter_gives_fresh_noise(counter):
 def test_logprobs_are_raw_and_ties_go_to_the_lower_id(kernels):
     logits = np.zeros(150)
     logits[[140, 70, 3]] = 4, 4, 2
-    pick = SampleRow(wants_logprobs=True, num_top=4)
-    picks = [pick, pick._replace(is_given=True, given_id=140, num_top=0)]
-    output = sample(logits, picks, bias={9: 50, 100: 50}, kernels=kernels)
+    row = SampleRow(wants_logprobs=True, num_top=4)
+    rows = [row, row._replace(is_given=True, given_id=140, num_top=0)]
+    output = sample(logits, rows, bias={9: 50, 100: 50}, kernels=kernels)
     logprobs = logits - np.log(np.exp(logits).sum())
     assert output.token_ids.tolist() == [9, 140]
     assert output.ranks.tolist() == [12, 2]
@@ -126,34 +112,58 @@ def test_a_mask_outranks_the_bias():
     assert set(output.token_ids) == {31, 32, 69}
 
 
-def test_nothing_to_pick_is_reported():
+def test_nothing_to_sample_is_reported():
     assert np.isnan(sample([0, np.nan, 1], [SampleRow(), SampleRow(temperature=1)]).logprobs).all()
     assert np.isnan(sample([0, 1], [SampleRow()], allowed=[]).logprobs).all()
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e-40, 1e6])
-def test_extreme_penalties_still_pick(penalty):
-    pick = SampleRow(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty, output_start=3)
-    output = sample([5, 0, -5, 1], [pick], history=[0, 1, 2])
+def test_extreme_penalties_still_sample(penalty):
+    row = SampleRow(temperature=1e-5, top_p=1e-300, repetition_penalty=penalty)
+    output = sample([5, 0, -5, 1], [row], prompt=[0, 1, 2])
     assert (output.token_ids[0], output.logprobs[0]) == (0 if penalty < 1 else 3, 0)
 
 
+def test_a_slot_keeps_its_bias_and_counts_until_it_is_reset():
+    sampler, logits = LogitsSampler(4, 2), [3, 2.5, 1.9, 0]
+    rows = [SampleRow(slot=slot, frequency_penalty=1) for slot in (0, 1)]
+
+    def step(**changes):
+        return run(sampler, logits, rows, **changes).token_ids.tolist()
+
+    assert step(resets=[reset(0), reset(1, {3: 3.5})]) == [0, 3]
+    assert step(generated=[(0, 0)]) == [1, 3]
+    assert step(generated=[(0, 1), (0, 0), (1, 3)]) == [2, 0]
+    assert step() == [2, 0]
+    assert step(resets=[reset(0)]) == [0, 0]
+
+
+def test_drafts_and_bans_count_for_their_own_row_only():
+    row = SampleRow(presence_penalty=9)
+    rows = [row._replace(drafts_end=2), row._replace(banned_start=1, banned_end=3), row]
+    output = run(LogitsSampler(3, 1), [3, 2, 1], rows, listed=[1, 0, 0])
+    assert output.token_ids.tolist() == [2, 1, 0]
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("row", "changes"),
     [
-        {"token_ids": ints(2)},
-        {"page_ids": ints(1)},
-        {"page_copies": ints(0, -1)},
-        {"first_positions": ints(16)},
-        {"row_starts": ints(0, 2)},
-        {"picks": np.array([SampleRow(row=1)], SAMPLE_ROW)},
-        {"picks": np.array([SampleRow(history_end=1)], SAMPLE_ROW)},
-        {"picks": np.array([SampleRow(is_masked=True)], SAMPLE_ROW)},
+        (SampleRow(slot=1), {}),
+        (SampleRow(given_id=2), {}),
+        (SampleRow(drafts_end=1), {}),
+        (SampleRow(banned_start=-1), {}),
+        (SampleRow(is_masked=True), {}),
+        (SampleRow(), {"listed": [2]}),
+        (SampleRow(), {"generated": [(0, 2)]}),
+        (SampleRow(), {"generated": [(1, 0)]}),
+        (SampleRow(), {"resets": [reset(1)]}),
+        (SampleRow(), {"resets": [reset(0, {2: 1})]}),
+        (SampleRow(), {"resets": [reset(0, prompt=[-1])]}),
     ],
 )
-def test_a_step_that_points_out_of_bounds_is_refused(change):
-    with pytest.raises(ValueError, match=r"outside|partition"):
-        sample([0, 1], [SampleRow()], changes=change)
+def test_a_batch_that_points_out_of_bounds_is_refused(row, changes):
+    with pytest.raises(ValueError, match="outside"):
+        run(LogitsSampler(2, 1), [0, 1], [row], **changes)
 
 
 def test_top_p_does_not_bring_back_a_tie_that_top_k_dropped():

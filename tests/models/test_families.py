@@ -12,14 +12,17 @@ import transformers
 
 from tests.support.checkpoints import copy_with, make_tiny
 from tests.support.original_layouts import LAYOUTS
-from tests.support.scoring import TOKEN_IDS, oracle_scores, score_errors
-from tests.support.tiny_configs import FAMILIES, TINY
+from tests.support.scoring import TOKEN_IDS, oracle_scores, reference_scores, score_errors
+from tests.support.tiny_configs import FAMILIES, TINY, first_attention
 from tokenmill import LLM, TokenmillError
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load_engine
 from tokenmill.models import families
 from tokenmill.models.families import describe
-from tokenmill.models.spec import Rope
+from tokenmill.models.layers.attention import Attention
+from tokenmill.models.layers.decoder import Decoder, PositionEmbeddings
+from tokenmill.models.layers.mlp import Mlp
+from tokenmill.models.ops import RouterConfig
 
 
 @pytest.fixture(scope="module")
@@ -37,62 +40,68 @@ def test_no_family_goes_untested():
 
 @pytest.mark.parametrize("name", TINY)
 def test_scores(tiny, expected, name):
-    assert score_errors(expected(name), tiny(name), dtype="float32").max() < 0.001
+    reference = reference_scores(tiny(name))
+    assert np.abs(reference - expected(name)).max() < 0.0005
+    assert score_errors(reference, tiny(name), dtype="float32").max() < 0.0005
     assert np.median(score_errors(expected(name), tiny(name))) < 0.03
     assert np.median(score_errors(expected(name), tiny(name), quantization="int8")) < 0.05
 
 
-def resets(part, **others):
-    """`part` with one field changed at a time: to its default, or to its value in `others`."""
-    defaults = {field.name: field.default for field in dataclasses.fields(part)} | others
-    for name, value in defaults.items():
-        if value is not dataclasses.MISSING and getattr(part, name) != value:
-            yield name, replace(part, **{name: value})
+# Without these, the tensors would have other names or shapes.
+LAYOUT_FIELDS = {"ignored", "head", "module", "is_gated", "is_transposed", "output_layers"}
 
 
-def switched_off(spec):
+def parts_of(part):
+    """A spec's layers, norms, ropes and so on."""
+    if dataclasses.is_dataclass(part):
+        yield part
+    if dataclasses.is_dataclass(part) or isinstance(part, tuple):
+        for inner in part if isinstance(part, tuple) else vars(part).values():
+            yield from parts_of(inner)
+
+
+def swap(part, old, new):
+    if part == old:
+        return new
+    if dataclasses.is_dataclass(part):
+        return replace(part, **{name: swap(own, old, new) for name, own in vars(part).items()})
+    return tuple(swap(own, old, new) for own in part) if isinstance(part, tuple) else part
+
+
+def changes_of(part, parts):
     """Every way of taking one option away that leaves the tensors' shapes as they are."""
-    biases = dict.fromkeys(["has_qkv_bias", "has_attention_output_bias", "has_mlp_bias"], False)
-    shapes = {name: getattr(spec, name) for name in ("mixture", "embedding_size")}
-    yield from resets(spec, activation="silu", **biases, **shapes)
-
-    for name in ("head_norms", "attention_output_norm", "mlp_output_norm", "position_embeddings"):
-        if getattr(spec.names, name):
-            yield name, spec.with_names(**{name: None})
-
-    for own in set(spec.attention):
-        layers = [layer for layer, other in enumerate(spec.attention) if other == own]
-        variants = list(resets(own, scale=own.head_size**-0.5))
-        variants += [(n, replace(own, rope=rope)) for n, rope in resets(own.rope or Rope(()))]
-        if own.window:
-            variants.append(("a window one longer", replace(own, window=own.window + 1)))
-        for other in set(spec.attention):
-            if other.rope != own.rope:
-                variants.append(("another layer's rope", replace(own, rope=other.rope)))
-        for name, attention in variants:
-            yield name, spec.with_attention(layers, **vars(attention))
-
-    if mixture := spec.mixture:
-        routing = mixture.routing
-        flipped = {"is_normalized": not routing.is_normalized, "num_chosen": routing.num_chosen - 1}
-        for name, variant in resets(routing, **flipped, num_chosen_groups=routing.num_groups):
-            yield name, replace(spec, mixture=replace(mixture, routing=variant))
-        for name, variant in resets(mixture, shared_size=mixture.shared_size):
-            yield name, replace(spec, mixture=variant)
+    plain = {field.name: field.default for field in dataclasses.fields(part)}
+    match part:
+        case Decoder():
+            kept = (own for own in part.input_layers if not isinstance(own, PositionEmbeddings))
+            plain["input_layers"] = tuple(kept)
+        case PositionEmbeddings() if plain.pop("offset") != part.offset:
+            yield {"offset": 0, "max_positions": part.max_positions + part.offset}
+        case Attention():
+            plain["scale"] = part.head_size**-0.5
+            ropes = {other.rope for other in parts if isinstance(other, Attention)} - {part.rope}
+            yield from ({"rope": rope} for rope in ropes)
+            yield from [{"window": part.window + 1}] if part.window else []
+        case Mlp():
+            plain["activation"] = "silu"
+        case RouterConfig():
+            plain |= {"is_normalized": not part.is_normalized, "num_chosen": part.num_chosen - 1}
+            plain["num_chosen_groups"] = part.num_groups
+    for name, value in plain.items():
+        if name not in LAYOUT_FIELDS and value not in (dataclasses.MISSING, getattr(part, name)):
+            yield {name: value}
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "opt-350m"])
-def test_the_scores_need_every_option(tiny, expected, name, monkeypatch):
-    config = read_config(tiny(name))
-    spec = describe(config)
-    variants = list(switched_off(spec))
-    assert variants
-    for option, variant in variants:
-        if option == "position_offset":  # the table keeps its size
-            variant = replace(variant, max_positions=spec.max_positions + spec.position_offset)
-        variant = variant.with_names(ignored=("*",))
-        monkeypatch.setitem(families.FAMILIES, config["model_type"], lambda _, own=variant: own)
-        assert score_errors(expected(name), tiny(name), dtype="float32").max() > 0.01, option
+def test_the_scores_need_every_option(tiny, expected, name):
+    spec = describe(read_config(tiny(name)))
+    parts = list(dict.fromkeys(parts_of(spec)))
+    changes = [(part, change) for part in parts for change in changes_of(part, parts)]
+    assert changes
+    for part, change in changes:
+        variant = replace(swap(spec, part, replace(part, **change)), ignored=("*",))
+        scores = reference_scores(tiny(name), TOKEN_IDS[:320], lambda _, own=variant: own)
+        assert not np.abs(scores - expected(name)[:319]).max() <= 0.01, (type(part), change)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -109,8 +118,8 @@ def test_layer_patterns_are_the_same_spelled_out_or_not(tiny, name):
 
 
 def test_a_null_turns_off_what_a_default_turns_on():
-    assert describe({"model_type": "mistral"}).attention[0].window == 4096
-    assert describe({"model_type": "mistral", "sliding_window": None}).attention[0].window is None
+    assert first_attention({"model_type": "mistral"}).window == 4096
+    assert first_attention({"model_type": "mistral", "sliding_window": None}).window is None
     assert not describe({"model_type": "gemma2", "final_logit_softcapping": None}).logit_soft_cap
 
 
@@ -148,6 +157,23 @@ def test_tied_embeddings_stored_under_the_name_of_the_head(tiny, expected, tmp_p
 
     change_tensors(tiny("gemma2"), tmp_path, rename)
     assert score_errors(expected("gemma2"), tmp_path, dtype="float32").max() < 0.001
+
+
+@pytest.mark.parametrize("name", ["mixtral", "glm4_moe"])
+def test_experts_pass_the_scale_and_the_output_norm_of_their_residual(tiny, name, monkeypatch):
+    """No family has both yet, so transformers' model is given them by a hook."""
+
+    def add_hooks(oracle):
+        for layer in oracle.model.layers:
+            norm = layer.input_layernorm
+            layer.mlp.register_forward_hook(lambda _, __, rows, norm=norm: 0.3 * norm(rows))
+
+    spec = describe(read_config(tiny(name)))
+    blocks = [(a, replace(b, output_norm=a.input_norm, scale=0.3)) for a, b in spec.blocks]
+    monkeypatch.setitem(families.FAMILIES, name, lambda _: replace(spec, blocks=tuple(blocks)))
+    expected = oracle_scores(tiny(name), TOKEN_IDS, add_hooks)
+    assert np.abs(reference_scores(tiny(name)) - expected).max() < 0.001
+    assert score_errors(expected, tiny(name), dtype="float32").max() < 0.001
 
 
 def test_a_token_reads_only_its_chosen_experts(tiny, tmp_path):

@@ -9,10 +9,15 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 from tests.support.checkpoints import make_tiny
 from tests.support.original_layouts import LAYOUTS, rope
-from tests.support.scoring import TOKEN_IDS, model_scores, score_errors
-from tests.support.tiny_configs import VOCAB_SIZE
+from tests.support.scoring import TOKEN_IDS, model_scores, reference_scores, score_errors
+from tests.support.tiny_configs import VOCAB_SIZE, first_attention
 from tokenmill import LLM, LoadError
-from tokenmill.models.families import describe
+
+
+def assert_scores(expected, folder, text, context=None):
+    assert np.abs(reference_scores(folder, text, context=context) - expected).max() < 0.001
+    errors = score_errors(expected, folder, text, dtype="float32", max_model_len=context)
+    assert errors.max() < 0.001
 
 
 @pytest.mark.parametrize(
@@ -30,7 +35,7 @@ from tokenmill.models.families import describe
 def test_chatglm(tmp_path, changes, as_glm):
     model, text = make_tiny("chatglm", **as_glm), TOKEN_IDS[:100]
     LAYOUTS["chatglm"].save(model, tmp_path, **changes)
-    assert score_errors(model_scores(model, text), tmp_path, text).max() < 0.001
+    assert_scores(model_scores(model, text), tmp_path, text)
 
 
 @pytest.mark.parametrize(
@@ -39,14 +44,14 @@ def test_chatglm(tmp_path, changes, as_glm):
 )
 def test_a_name_tells_whether_the_ratio_divides_positions(name, ratio, first_frequency):
     config = {"model_type": "chatglm", "multi_query_attention": True}
-    spec = describe(config | {"_name_or_path": name, "rope_ratio": ratio})
-    assert spec.attention[0].rope.frequencies[0] == first_frequency
+    attention = first_attention(config | {"_name_or_path": name, "rope_ratio": ratio})
+    assert attention.rope.frequencies[0] == first_frequency
 
 
 def test_qwen_within_its_trained_context(tiny):
     text = TOKEN_IDS[:199]
     expected = model_scores(make_tiny("qwen"), text)
-    assert score_errors(expected, tiny("qwen"), text, dtype="float32").max() < 0.001
+    assert_scores(expected, tiny("qwen"), text)
 
 
 def test_qwen_past_its_trained_context(tiny):
@@ -58,7 +63,7 @@ def test_qwen_past_its_trained_context(tiny):
         layer.self_attn.q_proj.register_forward_hook(lambda _, __, queries: queries * factors)
     expected = model_scores(model, TOKEN_IDS)
     assert np.abs(expected - unscaled).max() > 0.01
-    assert score_errors(expected, tiny("qwen"), max_model_len=700, dtype="float32").max() < 0.001
+    assert_scores(expected, tiny("qwen"), TOKEN_IDS, context=700)
     with pytest.raises(LoadError, match="only 700 positions"):
         LLM(tiny("qwen"), max_model_len=701)
 
@@ -79,16 +84,18 @@ def test_baichuan(tmp_path, size, version):
     LAYOUTS["baichuan"].save(model, tmp_path, **shape)
     if version == 2:
         model.lm_head.weight.data = torch.nn.functional.normalize(model.lm_head.weight.data)
-    assert score_errors(model_scores(model, text, **inputs), tmp_path, text).max() < 0.001
+    assert_scores(model_scores(model, text, **inputs), tmp_path, text)
 
 
 def test_baichuan_13b_has_the_published_slopes():
     config = {"hidden_size": 5120, "num_hidden_layers": 40, "num_attention_heads": 40}
-    spec = describe(config | {"model_type": "baichuan", "max_position_embeddings": 4096})
+    attention = first_attention(
+        config | {"model_type": "baichuan", "max_position_embeddings": 4096}
+    )
     slopes = [2 ** (-i / 4) for i in range(1, 33)] + [2 ** (-i / 8) for i in range(1, 16, 2)]
-    assert spec.attention[0].alibi_slopes == pytest.approx(slopes)
+    assert attention.alibi_slopes == pytest.approx(slopes)
 
 
 def test_xverse(tiny):
     expected = model_scores(make_tiny("xverse"), TOKEN_IDS)
-    assert score_errors(expected, tiny("xverse"), dtype="float32").max() < 0.001
+    assert_scores(expected, tiny("xverse"), TOKEN_IDS)

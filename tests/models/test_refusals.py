@@ -99,6 +99,6 @@ def test_any_value_of_any_key_is_taken_or_refused(data):
     else:
         changes = {data.draw(st.sampled_from([*config])): data.draw(odd)}
     try:
-        assert describe(config | changes).num_layers > 0
+        assert describe(config | changes).blocks
     except LoadError as error:
         assert "config.json" in str(error)

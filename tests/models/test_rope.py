@@ -7,6 +7,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.support.checkpoints import copy_with
 from tests.support.scoring import TOKEN_IDS, oracle_scores, score_errors
+from tests.support.tiny_configs import first_attention
 from tokenmill.models.families import describe
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -31,7 +32,7 @@ LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 512} | 
 def test_the_frequencies_and_magnitude_of_transformers(rope):
     config = transformers.LlamaConfig(rope_parameters=dict(rope))
     frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, seq_len=2048)
-    ours = describe(config.to_dict()).attention[0].rope
+    ours = first_attention(config.to_dict()).rope
     np.testing.assert_allclose(ours.frequencies, frequencies, rtol=1e-6)
     assert ours.magnitude == pytest.approx(magnitude)
 

@@ -27,17 +27,20 @@ AttentionLayer layer_with_every_option(Index head_size, Index window) {
   return layer;
 }
 
-// Attends over `qkv` in chunks, through scattered pages that were full of NaN.
+// Attends over `qkv` in chunks, through scattered pages that were full of NaN. A page that has left
+// the window is replaced by page 0, which stays so.
 Floats attend(Machine& machine, Format format, AttentionLayer layer, const Floats& qkv,
               Index chunk) {
   KvCache cache(format);
   const Index head_size = layer.head_size;
-  layer.cache_offset = cache.add_layer(kKvHeads, head_size);
-  cache.allocate(kPages);
-  std::vector<int32_t> pages(kPages);
-  std::iota(pages.rbegin(), pages.rend(), 0);
-  std::fill_n(cache.head(0, 0, head_size, nullptr).first_slot, kPages * cache.page_bytes(),
-              std::byte{0xff});
+  layer.cache_place = {.group = 1, .index = 2};
+  cache.add_layer(layer.cache_place, kKvHeads, head_size);
+  cache.allocate(kPages + 1, 2, kLength);
+  std::vector<PageWrite> writes;
+  for (int32_t i = 0; i < kPages; ++i) writes.push_back({1, 1, i, int32_t(kPages) - i});
+  cache.update({.page_writes = writes});
+  std::fill_n(cache.head({}, 0, 0, kKvHeads, head_size).first_slot,
+              (kPages + 1) * cache.page_bytes(), std::byte{0xff});
 
   PaddedRows input(qkv, (kHeads + 2 * kKvHeads) * head_size);
   PaddedRows output(Floats(size_t(kLength * kHeads * head_size)), kHeads * head_size);
@@ -45,12 +48,13 @@ Floats attend(Machine& machine, Format format, AttentionLayer layer, const Float
   for (int32_t first = 0; first < kLength; first += int32_t(chunk)) {
     const int32_t row_starts[] = {0, int32_t(std::min(chunk, kLength - first))};
     std::vector<RowPlace> places;
-    for (int32_t row = 0; row < row_starts[1]; ++row) places.push_back({first + row, pages.data()});
-    Step step;
-    step.row_starts = row_starts;
-    step.first_positions = {&first, 1};
-    runner.run(layer, step, places, input.rows(first, row_starts[1]), {},
-               output.rows(first, row_starts[1]));
+    for (int32_t row = 0; row < row_starts[1]; ++row) places.push_back({first + row, 1});
+    for (int32_t i = 0; layer.window && i < (first + 1 - layer.window) / kPageTokens; ++i) {
+      const PageWrite stale{1, 1, i, 0};
+      cache.update({.page_writes = {&stale, 1}});
+    }
+    runner.run(layer, {.row_starts = row_starts, .first_positions = {&first, 1}}, places,
+               input.rows(first, row_starts[1]), {}, output.rows(first, row_starts[1]));
   }
   return output.data;
 }

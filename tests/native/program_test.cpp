@@ -11,16 +11,16 @@ namespace {
 
 constexpr int32_t kVocab = 131, kWidth = 50, kLength = 60, kTop = 3;
 
-struct Picked {
+struct Sampled {
   std::vector<int32_t> token_ids = std::vector<int32_t>(kLength), ranks = token_ids;
   std::vector<int32_t> top_ids = std::vector<int32_t>(kLength * kTop);
   Floats logprobs = Floats(kLength), top_logprobs = Floats(kLength * kTop);
 
-  bool operator==(const Picked&) const = default;
+  bool operator==(const Sampled&) const = default;
 };
 
-// Uses every operation and every option of the sampler, picking after each token.
-Picked run_model(const std::string& kernel_set, Format format, int num_threads, int32_t chunk) {
+// Uses every operation and every option of the sampler, sampling after each token.
+Sampled run_model(const std::string& kernel_set, Format format, int num_threads, int32_t chunk) {
   Program program(kernel_set, num_threads, Format::f16);
   const auto matrix = [&](Index num_rows, Index num_columns,
                           bool is_gated = false) -> const Matrix& {
@@ -30,75 +30,80 @@ Picked run_model(const std::string& kernel_set, Format format, int num_threads, 
     return program.pack({{&tensor, 1}, {}, {}, is_gated}, format);
   };
   const Matrix& table = matrix(kVocab, kWidth);
-  Value hidden = program.scale(program.embed_tokens(table), 3, {});
-  hidden = program.add_positions(hidden, matrix(kLength + 2, kWidth), 2);
-  hidden = program.norm(hidden, Floats(kWidth, 1), Floats(kWidth, 0.1f), 1e-5f, true);
+  // A graph that is never run precedes the one that is, and shares its table.
+  program.logits(program.sampled_rows(program.embed(Input::token_ids, table, 0, {})), table, 0);
+  Value hidden = program.scale(program.embed(Input::token_ids, table, 0, {}), 3, {});
+  hidden = program.embed(Input::positions, matrix(kLength + 2, kWidth), 2, hidden);
+  hidden = program.normalize(hidden, Floats(kWidth, 1), Floats(kWidth, 0.1f), 1e-5f, true);
   const Value qkv = program.matmul(hidden, matrix(40, kWidth), Activation::none, {});
-  const Value attended = program.attention(
+  const Value attended = program.paged_attention(
       qkv, program.rope_angles({1, 0.1f}, 1.1f),
       {.num_heads = 2, .num_kv_heads = 1, .head_size = 10, .has_adjacent_pairs = true});
   hidden = program.matmul(attended, matrix(2 * kWidth, 20, true), Activation::silu, hidden);
   const Matrix *up = &matrix(18, kWidth, true), *down = &matrix(kWidth, 9);
   const Value logits = program.matmul(hidden, matrix(3, kWidth), Activation::none, {});
-  const Routing routing{.num_chosen = 2};
+  const RouterConfig routing{.num_chosen = 2};
   const ExpertsLayer experts{routing, {up, up, up}, {down, down, down}, Activation::silu};
   hidden = program.mix_experts(hidden, logits, experts, hidden);
-  program.sample(program.picked_rows(program.scale(hidden, 0.5f, hidden)), table, 5);
-  program.allocate_cache(5);
+  const size_t graph =
+      program.logits(program.sampled_rows(program.scale(hidden, 0.5f, hidden)), table, 5);
+  program.allocate_cache(5, 2, kLength);
 
   std::vector<int32_t> token_ids(kLength);
   std::iota(token_ids.rbegin(), token_ids.rend(), kVocab - kLength);
-  const int32_t page_ids[] = {3, 0, 4, 1}, page_starts[] = {0, 4}, copies[] = {3, 2}, bias_id = 7;
+  const PageWrite writes[] = {{1, 0, 0, 3}, {1, 0, 1, 0}, {1, 0, 2, 4}, {1, 0, 3, 1}};
+  const PageCopy copy{3, 2};
+  const int32_t slot = 1, bias_id = 7;
   const float bias = 2;
-  Picked picked;
+  BatchSampler sampler(kernel_set, num_threads, kVocab, 2);
+  sampler.reset_slot(slot, {&bias_id, 1}, {&bias, 1}, {token_ids.data(), 1});
+  Sampled sampled;
   for (int32_t first = 0; first < kLength; first += chunk) {
     const int32_t row_starts[] = {0, chunk};
-    std::vector<Pick> picks;
+    std::vector<SampleRow> samples;
     for (int32_t row = 0, position = first + 1; row < chunk; ++row, ++position) {
-      picks.push_back({.seed = 9,
-                       .choice = 0,
-                       .position = position,
-                       .row = row,
-                       .is_given = position % 7 == 0,
-                       .given_id = kVocab - 1,
-                       .wants_logprobs = 1,
-                       .num_top = kTop,
-                       .temperature = float(position % 3),
-                       .top_p = 0.9f,
-                       .min_p = 0.01f,
-                       .typical_p = position % 5 ? 1 : 0.8f,
-                       .top_k = 40,
-                       .repetition_penalty = 1.2f,
-                       .frequency_penalty = 0.1f,
-                       .presence_penalty = 0.1f,
-                       .history_start = 0,
-                       .output_start = 1,
-                       .history_end = position,
-                       .bias_start = 0,
-                       .bias_end = 1,
-                       .is_masked = 1});
+      samples.push_back({.seed = 9,
+                         .choice = 0,
+                         .position = position,
+                         .row = row,
+                         .slot = slot,
+                         .is_given = position % 7 == 0,
+                         .given_id = kVocab - 1,
+                         .wants_logprobs = 1,
+                         .num_top = kTop,
+                         .temperature = float(position % 3),
+                         .top_p = 0.9f,
+                         .min_p = 0.01f,
+                         .typical_p = position % 5 ? 1 : 0.8f,
+                         .top_k = 40,
+                         .repetition_penalty = 1.2f,
+                         .frequency_penalty = 0.1f,
+                         .presence_penalty = 0.1f,
+                         .drafts_start = first + 1,
+                         .drafts_end = position,
+                         .banned_start = 0,
+                         .banned_end = 1,
+                         .is_masked = 1});
     }
     const std::vector<uint32_t> masks(size_t(chunk * divide_up(kVocab, 32)), 0xfffffffe);
     const auto at = size_t(first);
-    program.run({{&token_ids[at], size_t(chunk)},
-                 row_starts,
-                 {&first, 1},
-                 page_starts,
-                 page_ids,
-                 copies,
-                 picks,
-                 token_ids,
-                 {&bias_id, 1},
-                 {&bias, 1},
-                 masks},
-                {&picked.token_ids[at], &picked.logprobs[at], &picked.ranks[at],
-                 &picked.top_ids[at * kTop], &picked.top_logprobs[at * kTop], kTop});
+    // A chunk's first token is counted as generated, and the rest as drafts.
+    std::vector<GeneratedToken> generated;
+    for (int32_t i = std::max(first - chunk + 1, 1); i <= first; ++i) {
+      generated.push_back({slot, token_ids[size_t(i)]});
+    }
+    program.run(
+        graph,
+        {{&token_ids[at], size_t(chunk)}, row_starts, {&first, 1}, {&slot, 1}, writes, {&copy, 1}},
+        sampler, {generated, samples, token_ids, masks},
+        {&sampled.token_ids[at], &sampled.logprobs[at], &sampled.ranks[at],
+         &sampled.top_ids[at * kTop], &sampled.top_logprobs[at * kTop], kTop});
   }
-  return picked;
+  return sampled;
 }
 
 // Expert e passes on only column e of a row of ones, so an output spells out the chosen weights.
-Floats mix(Machine& machine, const Routing& routing, const Floats& logits) {
+Floats mix(Machine& machine, const RouterConfig& routing, const Floats& logits) {
   constexpr Index kExperts = 6;
   Arena arena;
   std::deque<Matrix> matrices;
@@ -125,7 +130,8 @@ Floats mix(Machine& machine, const Routing& routing, const Floats& logits) {
 
 void test_rows_get_the_experts_they_choose(const std::string& kernel_set) {
   Machine machine{find_kernel_set(kernel_set), ThreadPool(2)};
-  const auto expect = [&](const Routing& routing, const Floats& logits, const Floats& weights) {
+  const auto expect = [&](const RouterConfig& routing, const Floats& logits,
+                          const Floats& weights) {
     check(std::ranges::equal(mix(machine, routing, logits), PaddedRows(weights, 6).data,
                              [](float a, float b) { return std::abs(a - b) < 1e-6f; }),
           "the experts or their weights are off");
@@ -146,8 +152,8 @@ void test_rows_get_the_experts_they_choose(const std::string& kernel_set) {
 
 void test_a_whole_step_is_the_same_however_it_is_split(const std::string& kernel_set) {
   for (const Format format : {Format::f32, Format::f16, Format::bf16, Format::int8, Format::int4}) {
-    const Picked whole = run_model(kernel_set, format, 1, kLength);
-    check(std::ranges::all_of(whole.logprobs, [](float p) { return p < 0; }), "a pick failed");
+    const Sampled whole = run_model(kernel_set, format, 1, kLength);
+    check(std::ranges::all_of(whole.logprobs, [](float p) { return p < 0; }), "a sample failed");
     check(run_model(kernel_set, format, 3, 4) == whole, "a step depends on chunks or threads");
   }
 }

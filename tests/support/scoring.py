@@ -6,6 +6,13 @@ import numpy as np
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tokenmill import LLM, SamplingParams
+from tokenmill.backends.base import BackendConfig, ForwardBatch
+from tokenmill.backends.cache_layout import CacheLayout
+from tokenmill.backends.formats import plan_formats
+from tokenmill.backends.reference.backend import ReferenceBackend
+from tokenmill.checkpoints.locate import locate
+from tokenmill.core.config import ModelConfig
+from tokenmill.models.families import describe
 
 
 def random_ids(length, seed=0):
@@ -25,6 +32,42 @@ def our_scores(llm, token_ids):
 def score_errors(expected, model, token_ids=TOKEN_IDS, **settings):
     with LLM(model, **{"threads": 1} | settings) as llm:
         return np.abs(our_scores(llm, token_ids) - expected)
+
+
+def reference_scores(model, token_ids=TOKEN_IDS, change=lambda spec: spec, context=None):
+    """From the numpy backend, which needs neither torch nor the extension."""
+    checkpoint = locate(ModelConfig(model=str(model)), vet=lambda checkpoint: None)
+    spec = change(describe(checkpoint.read_config(), context))
+    tensors = checkpoint.open_tensors(spec.optional_prefix)
+    config = backend_config(spec.bind(tensors), tensors, len(token_ids))
+    backend = ReferenceBackend(config)
+    backend.allocate_cache(len(page_writes(config)))
+    backend.forward(forward_batch(token_ids, 0, page_writes(config)))
+    logits = backend.logits[:-1] - backend.logits[:-1].max(1, keepdims=True)
+    return logits[range(len(logits)), token_ids[1:]] - np.log(np.exp(logits).sum(1))
+
+
+def backend_config(model, tensors, context, **settings):
+    settings = ModelConfig(model="", max_num_seqs=1, threads=1, **settings)
+    return BackendConfig(
+        model=model,
+        formats=plan_formats(model, tensors, settings),
+        cache=CacheLayout.plan(model.caches, context),
+        open_tensors=lambda: tensors,
+        settings=settings,
+        context=context,
+    )
+
+
+def page_writes(config):
+    """They give slot 0 a whole context in every group, in pages of 16 tokens."""
+    entries = np.ndindex(len(config.cache.windows), -(-config.context // 16))
+    return [(0, *entry, page) for page, entry in enumerate(entries)]
+
+
+def forward_batch(token_ids, first_position, writes):
+    arrays = token_ids, [0, len(token_ids)], [first_position], [0], writes, [], []
+    return ForwardBatch(*(np.array(values, np.int32) for values in arrays))
 
 
 def oracle_scores(model, token_ids, alter=lambda oracle: None):

@@ -1,5 +1,7 @@
 """Configs of tiny models with awkward sizes, and with every option of a family made to matter."""
 
+from tokenmill.models.families import describe
+
 VOCAB_SIZE = 211
 
 _LLAMA = {
@@ -110,3 +112,7 @@ TINY = FAMILIES | {
     | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": True}
     | {"use_sliding_window": True, "sliding_window": 20},
 }
+
+
+def first_attention(config):
+    return describe(config).blocks[0][0].branch

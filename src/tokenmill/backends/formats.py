@@ -47,9 +47,9 @@ class FormatPlan:
         return int(sum(own.num_bytes for modules in self.modules.values() for own in modules))
 
     def format_of(self, matrix: Matrix) -> str:
-        """The format of its modules. On a CPU, some may keep GGUF's types instead."""
-        loaded = [own.loaded for own in self.modules[matrix]]
-        return next((name for name in loaded if name in (*DTYPES, "int8", "int4")), loaded[0])
+        """The format of its modules, but for those that keep one of GGUF's types on a CPU."""
+        loaded = (own.loaded for own in self.modules[matrix])
+        return next((name for name in loaded if name in (*DTYPES, "int8", "int4")), self.dtype_name)
 
     def describe_conversions(self) -> list[str]:
         """One line for each stored type and each other format that some of it becomes."""

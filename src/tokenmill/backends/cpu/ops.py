@@ -1,0 +1,123 @@
+"""Records a graph's ops into a native program, packing each matrix as it is first used."""
+
+import numpy as np
+
+from tokenmill.backends.base import BackendConfig
+from tokenmill.backends.cpu import _native
+from tokenmill.checkpoints.tensors import DTYPES, Tensor, dtype_name_of, to_float32
+from tokenmill.models.cache import KvCache
+from tokenmill.models.ops import Activation, AttentionConfig, Experts
+from tokenmill.models.rope import Rope
+from tokenmill.models.weights import Matrix, Norm
+
+Value = _native.Value
+
+
+class CpuOps:
+    def __init__(self, program: _native.Program, config: BackendConfig) -> None:
+        self.packed: dict[Matrix, _native.Matrix] = {}
+        self._program = program
+        self._tensors = config.open_tensors()
+        self._formats = config.formats
+        self._cache_places = config.cache.places
+
+    def embed(
+        self, ids: _native.Input, table: Matrix, offset: int, residual: Value | None
+    ) -> Value:
+        return self._program.embed(ids, self._pack(table), offset, residual)
+
+    def rope_angles(self, rope: Rope) -> Value:
+        return self._program.rope_angles(rope.frequencies, rope.magnitude)
+
+    def scale(self, rows: Value, factor: float, residual: Value | None) -> Value:
+        return self._program.scale(rows, factor, residual)
+
+    def normalize(self, rows: Value, norm: Norm) -> Value:
+        weight, bias = norm.read(self._tensors)
+        return self._program.normalize(
+            rows, weight.tolist(), bias.tolist(), norm.epsilon, norm.kind == "layer"
+        )
+
+    def matmul(
+        self, rows: Value, matrix: Matrix, activation: Activation, residual: Value | None
+    ) -> Value:
+        packed = self._pack(matrix)
+        return self._program.matmul(rows, packed, _native.Activation[activation], residual)
+
+    def paged_attention(
+        self,
+        qkv: Value,
+        angles: Value | None,
+        config: AttentionConfig,
+        rope: Rope | None,
+        head_norms: tuple[Norm, Norm] | None,
+        cache: KvCache,
+    ) -> Value:
+        norms = [norm.read(self._tensors)[0].tolist() for norm in head_norms or ()] or [[], []]
+        layer = _native.AttentionLayer(
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_size=config.head_size,
+            scale=config.scale,
+            window=config.window or 0,
+            soft_cap=config.soft_cap or 0,
+            alibi_slopes=config.alibi_slopes,
+            log_scaling_start=config.log_scaling_start or 0,
+            has_adjacent_pairs=bool(rope and rope.has_adjacent_pairs),
+            query_norm=norms[0],
+            key_norm=norms[1],
+            norm_epsilon=head_norms[0].epsilon if head_norms else 0,
+            cache_place=_native.CachePlace(*self._cache_places[cache]),
+        )
+        return self._program.paged_attention(qkv, angles, layer)
+
+    def mix_experts(
+        self, rows: Value, logits: Value, experts: Experts, residual: Value | None
+    ) -> Value:
+        routing, bias = experts.routing, experts.selection_bias
+        layer = _native.ExpertsLayer(
+            _native.RouterConfig(
+                num_chosen=routing.num_chosen,
+                is_sigmoid=routing.scoring == "sigmoid",
+                is_normalized=routing.is_normalized,
+                scale=routing.scale,
+                num_groups=routing.num_groups,
+                num_chosen_groups=routing.num_chosen_groups,
+                selection_bias=bias.read(self._tensors).tolist() if bias else [],
+            ),
+            [self._pack(matrix) for matrix in experts.inputs],
+            [self._pack(matrix) for matrix in experts.outputs],
+            _native.Activation[experts.activation],
+        )
+        return self._program.mix_experts(rows, logits, layer, residual)
+
+    def sampled_rows(self, rows: Value) -> Value:
+        return self._program.sampled_rows(rows)
+
+    def logits(self, rows: Value, head: Matrix, soft_cap: float | None) -> int:
+        """Ends the graph, and returns its number in the program."""
+        return self._program.logits(rows, self._pack(head), soft_cap or 0)
+
+    def _pack(self, matrix: Matrix) -> _native.Matrix:
+        if matrix in self.packed:
+            return self.packed[matrix]
+        stored, bias = matrix.read(self._tensors)
+        is_uniform = len({part.dtype for part in stored}) == 1
+
+        def as_source(part: Tensor, loaded: str) -> Tensor:
+            """The runtime takes blocks that it keeps, and floats that are all of one type."""
+            name = dtype_name_of(part)
+            return part if (is_uniform if name in DTYPES else name == loaded) else to_float32(part)
+
+        modules = self._formats.modules[matrix]
+        parts = [as_source(part, own.loaded) for part, own in zip(stored, modules, strict=True)]
+        norm = matrix.input_norm
+        self.packed[matrix] = self._program.pack(
+            [p.view(f"u{p.itemsize if dtype_name_of(p) in DTYPES else 1}") for p in parts],
+            [_native.Format[dtype_name_of(part)] for part in parts],
+            bias,
+            np.abs(norm.read(self._tensors)[0]) if norm else np.empty(0, np.float32),
+            _native.Format[self._formats.format_of(matrix)],
+            matrix.is_gated,
+        )
+        return self.packed[matrix]
