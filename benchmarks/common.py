@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import statistics
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -68,6 +69,11 @@ def describe_machine() -> str:
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
     return f"{name}, {usable_cores()} cores, kernel set `{_native.usable_kernel_sets()[0]}`"
+
+
+def median_and_range(values: Sequence[float], form: str) -> str:
+    spread = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{spread}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -31,8 +32,17 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[Served]:
-    command = [sys.executable, "-m", "tokenmill", "serve", model, "--port", "0", *flags]
+def serving(model: str, *flags: str, python: Path | None = None) -> Iterator[Served]:
+    command = [
+        str(python or sys.executable),
+        "-m",
+        "tokenmill",
+        "serve",
+        model,
+        "--port",
+        "0",
+        *flags,
+    ]
     command.append("--disable-log-requests")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

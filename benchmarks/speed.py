@@ -22,6 +22,7 @@ from benchmarks.common import (
     PEER_FORMATS,
     ROOT,
     describe_machine,
+    median_and_range,
     start_peer,
     table,
     write_section,
@@ -71,9 +72,11 @@ class Contest:
         return statistics.median(self.rates[engine, heading])
 
     def lead(self, heading: str) -> float:
-        """Over the peer that was better in each round."""
-        rounds = zip(*(self.rates[engine, heading] for engine in (US, *PEERS)), strict=True)
-        return float(statistics.median(ours / max(theirs) for ours, *theirs in rounds))
+        return self.rate(US, heading) / max(self.rate(peer, heading) for peer in PEERS)
+
+    def cell(self, engine: str, heading: str) -> str:
+        rates = median_and_range(self.rates[engine, heading], ".1f")
+        return f"{rates}, **{self.lead(heading):.2f}x**" if engine == US else rates
 
     def run_ours(self, server: LocalServer, workload: Workload) -> Rates:
         plan = Plan(workloads=[workload.name], num_repeats=1)
@@ -116,15 +119,19 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
 def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
     rows, shares = [], []
     for quantization, contest in contests.items():
-        for peer in PEERS:
-            cells = [f"{contest.rate(peer, heading):.1f}" for heading in section.columns]
-            rows.append([peer, PEER_FORMATS[quantization], *cells])
-        cells = [f"**{contest.rate(US, h):.1f}** ({contest.lead(h):.2f}x)" for h in section.columns]
-        rows.append([f"**{US}**", quantization, *cells])
+        for engine in (*PEERS, US):
+            names = (
+                [f"**{US}**", quantization]
+                if engine == US
+                else [engine, PEER_FORMATS[quantization]]
+            )
+            rows.append([*names, *(contest.cell(engine, heading) for heading in section.columns)])
         if contest.bandwidths:
             share, bytes_per_s = sorted(contest.bandwidths)[len(contest.bandwidths) // 2]
             shares.append(f"{quantization} {share:.0%} of {bytes_per_s / 1e9:.1f} GB/s")
-    runs = f"Median of {section.num_repeats} runs" if section.num_repeats > 1 else "One run"
+    runs = (
+        f"Median and range of {section.num_repeats} runs" if section.num_repeats > 1 else "One run"
+    )
     method = f"{runs} on {describe_machine()}; {' and '.join(contest.versions)}."
     if shares:
         method += f" Share of the read bandwidth that our solo decode reaches: {', '.join(shares)}."
