@@ -26,6 +26,10 @@ class UnknownModelError(InvalidRequestError):
     """A request names a model that is not served."""
 
 
+class OverloadedError(TokenmillError):
+    """The server has no capacity for a request now. The same request may pass later."""
+
+
 class GenerationError(TokenmillError):
     """A valid request failed while it ran."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenmill.core.errors import LoadError
+from tokenmill.core.resources import total_memory_bytes
 from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes
 
 
@@ -68,6 +69,19 @@ class ServerConfig:
     max_concurrent_requests: int | None = setting(
         None, "Answer requests beyond this many with 429. Default: they all queue."
     )
+    max_request_memory: str | int | None = setting(
+        None,
+        "Most memory that one request may take outside the model, such as 1GiB. "
+        "Default: 1/128 of the machine's, from 256MiB to 2GiB.",
+    )
+    request_memory_pool: str | int | None = setting(
+        None,
+        "Memory that requests share outside the model. Further ones wait. "
+        "Default: 1/128 of the machine's, at least 128MiB.",
+    )
+    root_path: str | None = setting(
+        None, "A prefix such as /llm that a proxy leaves on paths. Routes answer without it too."
+    )
     disable_log_requests: bool = setting(False, "Log no line for each request.")
     disable_log_stats: bool = setting(False, "Log no throughput line.")
     memory_budget: str | int | None = setting(
@@ -92,9 +106,27 @@ class ServerConfig:
     def memory_budget_bytes(self) -> int | None:
         return size_bytes(self, "memory_budget")
 
+    @property
+    def max_request_bytes(self) -> int:
+        default = min(max(_default_request_bytes(), 256 * 2**20), 2 * 2**30)
+        return size_bytes(self, "max_request_memory") or default
+
+    @property
+    def request_pool_bytes(self) -> int:
+        return size_bytes(self, "request_memory_pool") or max(_default_request_bytes(), 128 * 2**20)
+
     def __post_init__(self) -> None:
         check_choices(self)
         check_seconds(self, "swap_timeout")
         if (most := self.max_concurrent_requests) is not None and most < 1:
             raise LoadError(f"--max-concurrent-requests must be at least 1, not {most}.")
+        for name in ("max_request_memory", "request_memory_pool"):
+            if (num_bytes := size_bytes(self, name)) is not None and num_bytes < 2**20:
+                raise LoadError(f"{flag(name)} must be at least 1MiB, not {getattr(self, name)!r}.")
+        if self.root_path and not self.root_path.startswith("/"):
+            raise LoadError(f"--root-path starts with a slash, unlike {self.root_path!r}.")
         _ = self.memory_budget_bytes
+
+
+def _default_request_bytes() -> int:
+    return total_memory_bytes() // 128

@@ -1,5 +1,6 @@
 """JSON on the wire: reading bodies into pydantic models, and writing replies."""
 
+import sys
 from typing import Annotated, Any, TypeVar
 
 import pydantic_core
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Candidate
 from tokenmill.core.sampling_params import MAX_CHOICES
@@ -84,6 +86,12 @@ def validate(kind: type[Body], fields: Json) -> Body:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def charge_repeats(text: str, num_choices: int, field: str) -> None:
+    """For a client's text that each choice of the reply repeats, however it was truncated."""
+    num_bytes = sys.getsizeof(text) + 2 * len(to_json(text))  # the JSON grows by doubling
+    charge(num_bytes * min(num_choices, MAX_CHOICES), f"{field} repeated in each choice", field)
 
 
 def check_repeats(prompt: str, num_choices: int, field: str) -> None:
