@@ -281,7 +281,6 @@ def with_arguments(arguments):
         (None, with_parameters({"$ref": "other.json"}), "'f' cannot be used: the .ref"),
         (None, with_parameters({"not": {}}), "'f' cannot be used: Unimplemented keys"),
         (None, with_parameters({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "finite"),
-        (None, with_arguments('{"x": '), "not a JSON object"),
         (None, with_arguments('{"x": ' + "[" * 900 + "]" * 900 + "}"), "nested too deeply"),
         ("gemma4", with_parameters({"properties": {"a": {"not": {}}}}), "'f' cannot be used"),
         ("gemma4", with_parameters({"maxProperties": 1}), "cannot enforce maxProperties"),

@@ -54,6 +54,7 @@ class Tool:
     # Whether a keyword that cannot be enforced refuses the request. If not, the rest is enforced.
     strict: bool = False
     grammar: ToolGrammar | None = None  # of a custom tool
+    is_listed: bool = True  # False: the messages define it, so the prompt's list leaves it out
 
     def __post_init__(self) -> None:
         if not re.fullmatch(f"{TOOL_NAME_CHARACTER}{{1,{MAX_TOOL_NAME_CHARACTERS}}}", self.name):
@@ -155,6 +156,10 @@ class Chat:
             raise InvalidRequestError(
                 "thinking_token_budget must be 0 or more.", "thinking_token_budget"
             )
+
+    @property
+    def listed_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if tool.is_listed]
 
     @property
     def offers_tools(self) -> bool:

@@ -10,7 +10,7 @@ from tokenmill.pipeline.tool_calls.prompting import add_to_system, describe
 
 
 def _list_functions(chat: Chat) -> str:
-    functions = [describe(tool)["function"] for tool in chat.tools]
+    functions = [describe(tool)["function"] for tool in chat.listed_tools]
     return json.dumps(functions, indent=4, ensure_ascii=False)
 
 

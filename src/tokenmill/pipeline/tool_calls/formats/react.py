@@ -11,12 +11,12 @@ from tokenmill.pipeline.tool_calls.prompting import describe, text_of
 
 
 def _instruct(chat: Chat) -> Chat:
-    functions = "\n".join(to_json(describe(tool)["function"]) for tool in chat.tools)
+    functions = "\n".join(to_json(describe(tool)["function"]) for tool in chat.listed_tools)
     instructions = (
         f"Answer the question. You can use these tools:\n\n{functions}\n\n"
         "Write your reply in this format:\n\n"
         "Thought: what to do next\n"
-        f"Action: one of [{', '.join(tool.name for tool in chat.tools)}]\n"
+        f"Action: one of [{', '.join(tool.name for tool in chat.listed_tools)}]\n"
         "Action Input: its arguments, as a JSON object\n"
         "Observation: its result\n"
         "(Repeat these four lines as often as needed, or leave them out.)\n"
@@ -46,7 +46,7 @@ def _write_step(message: Message) -> str:
     if message.role == "tool":
         return f"\nObservation: {text_of(message)}\nThought:"
     if message.tool_calls:
-        thought = message.reasoning or text_of(message) or "I need a tool."
+        thought = " ".join(filter(None, [message.reasoning, text_of(message)])) or "I need a tool."
         return f" {thought}{REACT.write(message.tool_calls)}"
     return f" {message.reasoning or 'I know the answer.'}\nFinal Answer: {text_of(message)}"
 

@@ -10,7 +10,7 @@ def _instruct(chat: Chat) -> Chat:
     return add_to_system(
         chat,
         "You can call functions to answer a question. These are the tools that you have:\n"
-        f"<tools>{to_json(list(map(describe, chat.tools)))}</tools>\n\n"
+        f"<tools>{to_json(list(map(describe, chat.listed_tools)))}</tools>\n\n"
         "To call them, write this and nothing else:\n"
         '<tool_call>[{"name": "function_name", "arguments": {"argument": "value"}}]</tool_call>\n'
         "If no function fits, or you already have its result, answer in plain words.",
