@@ -2,14 +2,16 @@
 
 import functools
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import jinja2
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
-from tokenmill.core.request import Chat, Message, Tool, ToolCall
+from tokenmill.core.request import Chat, Message, ToolCall
+from tokenmill.pipeline.input.chat_adapter import adapt
+from tokenmill.pipeline.input.chat_shapes import PROBE_TOOL, probe_chat
 from tokenmill.pipeline.input.jinja import compile_template
 from tokenmill.pipeline.reasoning import (
     declines_thinking,
@@ -24,14 +26,8 @@ from tokenmill.pipeline.tool_calls.registry import find_tool_format
 _Form = Literal["object", "string"]
 
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
-# To try out what a template does with tools.
-_TOOL = Tool("probe_tool", "probe-description")
-_CALL = ToolCall("probecall", _TOOL.name, '{"key": "probe-value"}')
-_HISTORY = (
-    Message("user", "question"),
-    Message("assistant", "", tool_calls=[_CALL]),
-    Message("tool", "probe-result", {"name": _TOOL.name}, tool_call_id=_CALL.id),
-)
+_NUM_REMEMBERED_SHAPES = 1024
+_PROBE_TOOLS = [prompting.describe(PROBE_TOOL)]
 
 
 class ChatTemplate:
@@ -51,6 +47,7 @@ class ChatTemplate:
         self._variables = {"tools": None, "documents": None, **named_tokens}
         self._names_developer = "developer" in source
         self._accepted_forms: dict[tuple[str, bool], bool] = {}
+        self._keeps = functools.lru_cache(_NUM_REMEMBERED_SHAPES)(self._probe)
 
     def render(self, chat: Chat) -> str:
         if reserved := _RESERVED_VARIABLES & chat.template_kwargs.keys():
@@ -64,13 +61,12 @@ class ChatTemplate:
                 "continue_final_message",
             )
         chat = self._write_in_tools(chat)
-        messages = [self._to_dict(message) for message in chat.messages]
         variables = {**thinking_variables(chat), **chat.template_kwargs}
         if chat.offers_tools and self._lists_tools:
             variables["tools"] = list(map(prompting.describe, chat.tools))
         if chat.continue_final_message:
-            return self._run_to_continue(messages, variables)
-        prompt = self._run(messages, chat.add_generation_prompt, variables)
+            return self._render_to_continue(chat.messages, variables)
+        prompt = self._render_adapted(chat.messages, chat.add_generation_prompt, variables)
         if self.reasoning and self.reasoning.is_open_after(prompt) and declines_thinking(chat):
             return f"{prompt}{self.reasoning.closing}\n\n"  # the template has no switch
         return prompt
@@ -79,32 +75,56 @@ class ChatTemplate:
         """As text, whatever of the tools and the calls the template would leave out."""
         format = self.tool_format
         has_calls = any(message.tool_calls for message in chat.messages)
-        if has_calls:
+        if has_calls or any(message.role == "tool" for message in chat.messages):
             chat = replace(chat, messages=fit_history(format, chat.messages))
         if chat.offers_tools and not self._lists_tools:
             chat = prompting.instruct(format, chat)
-            if not (self._accepts("system", False) or self._accepts("system", True)):
-                chat = prompting.without_system(chat)
         return prompting.retell(format, chat) if has_calls and not self._argument_form else chat
 
-    def _run_to_continue(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    def _render_to_continue(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Cuts where the last text ends.
 
         If the template trimmed the marker's space, it would have trimmed the text's too.
         """
         marker = f"END{secrets.token_hex(16)}"
-        content = messages[-1]["content"] = messages[-1]["content"] or ""
-        holder, key = (
-            (messages[-1], "content") if isinstance(content, str) else (content[-1], "text")
-        )
-        holder[key] += f"{marker} "
-        before, found, after = self._run(messages, False, variables).rpartition(marker)
+        *earlier, last = messages
+        *parts, ending = last.texts
+        ending += f"{marker} "
+        last = replace(last, content=ending if isinstance(last.content, str) else [*parts, ending])
+        prompt = self._render_adapted([*earlier, last], False, variables)
+        before, found, after = prompt.rpartition(marker)
         if not found:
             raise InvalidRequestError(
                 "The chat template leaves out the final message, so it cannot be continued.",
                 "continue_final_message",
             )
         return before if after.startswith(" ") else before.rstrip()
+
+    def _render_adapted(
+        self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
+        has_tools = "tools" in variables
+        adapted = adapt(messages, lambda shape: self._keeps(shape, has_tools))
+        return self._render(adapted, add_generation_prompt, variables)
+
+    def _render(
+        self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
+        dicts = list(map(self._to_dict, messages))
+        with_both = [i for i, m in enumerate(messages) if m.tool_calls and any(m.texts)]
+        if not (with_both and self._has_no_place_for_text_beside_calls):
+            return self._run(dicts, add_generation_prompt, variables)
+        # A marker on the first call's name shows where the text goes: before the calls open.
+        marker, trigger = secrets.token_hex(16), self.tool_format.triggers[0]
+        for index in with_both:
+            function = dicts[index]["tool_calls"][0]["function"]
+            function["name"] = f"{marker}{index}{marker}{function['name']}"
+        pieces = self._run(dicts, add_generation_prompt, variables).split(marker)
+        for position in range(1, len(pieces), 2):
+            before, found, after = pieces[position - 1].rpartition(trigger)
+            text = prompting.text_of(messages[int(pieces[position])])
+            pieces[position - 1 : position + 1] = before + text, found + after
+        return "".join(pieces)
 
     def _run(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, extras: Mapping[str, Any]
@@ -141,21 +161,37 @@ class ChatTemplate:
                 fields["thinking"] = message.reasoning
         return fields
 
+    def _probe(self, shape: str, has_tools: bool) -> bool:
+        messages, texts = probe_chat(shape)
+        try:
+            prompt = self._render(messages, True, {"tools": _PROBE_TOOLS} if has_tools else {})
+        except InvalidRequestError:
+            return False
+        return all(text in prompt for text in texts)
+
     @functools.cached_property
     def _lists_tools(self) -> bool:
         """A template that does so in a format which we do not know never gets to see them."""
-        rendered = self._try([self._to_dict(_HISTORY[0])], tools=[prompting.describe(_TOOL)])
-        return "probe-description" in rendered and self.tool_format is not GENERIC
+        rendered = self._try([self._to_dict(Message("user", "question"))], tools=_PROBE_TOOLS)
+        return str(PROBE_TOOL.description) in rendered and self.tool_format is not GENERIC
 
     @functools.cached_property
     def _argument_form(self) -> _Form | None:
         """How it takes the arguments of earlier calls. None if it leaves out calls or results."""
-        for form in () if self.tool_format is GENERIC else get_args(_Form):
-            messages = [self._to_dict(message, form) for message in _HISTORY]
-            rendered = self._try(messages, tools=[prompting.describe(_TOOL)])
-            if "probe-value" in rendered and "probe-result" in rendered:
-                return cast(_Form, form)
-        return None
+        forms: Sequence[_Form] = () if self.tool_format is GENERIC else get_args(_Form)
+        return next((form for form in forms if self._shows_calls("uCt", form)), None)
+
+    @functools.cached_property
+    def _has_no_place_for_text_beside_calls(self) -> bool:
+        """It drops such text, and refuses it as a message of its own too, as Mistral's do."""
+        form = self._argument_form
+        is_shown = any(self._shows_calls(shape, form) for shape in ("uct", "uaCtau"))
+        return bool(self.tool_format.triggers) and not is_shown
+
+    def _shows_calls(self, shape: str, form: _Form | None) -> bool:
+        messages, texts = probe_chat(shape)
+        prompt = self._try([self._to_dict(m, form) for m in messages], tools=_PROBE_TOOLS)
+        return all(text in prompt for text in texts)
 
     def _try(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         try:

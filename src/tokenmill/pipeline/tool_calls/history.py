@@ -2,42 +2,47 @@
 
 import hashlib
 import json
-import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Message, ToolCall
 from tokenmill.pipeline.tool_calls.arguments.json import to_json
 from tokenmill.pipeline.tool_calls.format import NUM_ID_CHARACTERS, ToolFormat
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Templates take only an object, so any other text, as of a call that was cut off, gets one."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
-    except ValueError:
+        to_json(arguments).encode()  # an escape can spell half of a surrogate pair
+    except (ValueError, RecursionError):
         arguments = None
-    if not isinstance(arguments, dict):
-        raise InvalidRequestError(
-            f"The arguments of an earlier call of {reprlib.repr(call.name)} are not a JSON object. "
-            "If the call was cut off, leave it out.",
-            "messages",
-        )
-    return arguments
+    return arguments if isinstance(arguments, dict) else {"raw_arguments": call.arguments}
 
 
 def fit_history(format: ToolFormat, messages: Sequence[Message]) -> list[Message]:
     fitted = _complete(messages)
     if format.separator is None:
         fitted = _one_call_a_turn(fitted)
-    if format.needs_reply_to_results:
-        fitted = _reply_to_results(fitted)
+    if format.needs_reply_to_results and any(message.tool_calls for message in fitted):
+        fitted = reply_before_user(fitted, lambda last: last.role == "tool")
     return list(map(_shorten_ids, fitted)) if format.has_short_ids else fitted
 
 
+def reply_before_user(
+    messages: Sequence[Message], needs_reply: Callable[[Message], bool]
+) -> list[Message]:
+    replied: list[Message] = []
+    for message in messages:
+        if message.role == "user" and replied and needs_reply(replied[-1]):
+            replied.append(Message("assistant", "OK."))  # an empty one is refused too
+        replied.append(message)
+    return replied
+
+
 def _complete(messages: Sequence[Message]) -> list[Message]:
-    """Arguments are checked and written plainly, and each result gets its tool's name."""
+    """Arguments are written as a plain object, and each result gets its tool's name."""
     names: dict[str | None, str] = {}
     named = []
     for message in messages:
@@ -67,20 +72,11 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return [message for turn in turns for message in turn]
 
 
-def _reply_to_results(messages: Sequence[Message]) -> list[Message]:
-    replied: list[Message] = []
-    for message in messages:
-        if message.role == "user" and replied and replied[-1].role == "tool":
-            replied.append(Message("assistant", "OK."))  # an empty one is refused too
-        replied.append(message)
-    return replied
-
-
 def _shorten_ids(message: Message) -> Message:
     return replace(
         message,
         tool_calls=[replace(call, id=_shorten(call.id)) for call in message.tool_calls],
-        tool_call_id=message.tool_call_id and _shorten(message.tool_call_id),
+        tool_call_id=_shorten(message.tool_call_id or "") if message.role == "tool" else None,
     )
 
 

@@ -44,29 +44,29 @@ def add_to_system(chat: Chat, text: str) -> Chat:
     return replace(chat, messages=[replace(first, content=f"{text_of(first)}\n\n{text}"), *others])
 
 
-def without_system(chat: Chat) -> Chat:
-    """For a template that has no such role: the text goes in front of the next message's."""
-    system, *others = chat.messages
-    first, *others = others or [Message("user", "")]
-    first = replace(first, content=f"{text_of(system)}\n\n{text_of(first)}")
-    return replace(chat, messages=[first, *others])
+def result_as_user(result: Message) -> Message:
+    return Message("user", f"<tool_response>\n{text_of(result)}\n</tool_response>")
 
 
 def retell(format: ToolFormat, chat: Chat) -> Chat:
     """Results become the user's words, in one message, since some templates insist on turns."""
     if format.retell:
         return format.retell(chat)
-    messages: list[Message] = []
+    turns: list[list[Message]] = []
     follows_result = False
     for message in chat.messages:
         is_result = message.role == "tool"
         if is_result:
-            message = Message("user", f"<tool_response>\n{text_of(message)}\n</tool_response>")
+            message = result_as_user(message)
         elif message.tool_calls:
             content = f"{text_of(message)}\n{format.write(message.tool_calls)}".removeprefix("\n")
             message = replace(message, content=content, tool_calls=())
-        if follows_result and message.role == "user":
-            message = replace(message, content=f"{text_of(messages.pop())}\n{text_of(message)}")
-        messages.append(message)
+        if not (follows_result and message.role == "user"):
+            turns.append([])
+        turns[-1].append(message)
         follows_result = is_result
+    messages = [
+        replace(turn[-1], content="\n".join(map(text_of, turn))) if turn[1:] else turn[0]
+        for turn in turns
+    ]
     return replace(chat, messages=messages)
