@@ -1,7 +1,8 @@
 import pytest
 import transformers
 
-from tests.support.checkpoints import SHARED, SMOLLM
+from tests.support.checkpoints import SMOLLM
+from tests.support.templates import TEMPLATES, source_of
 from tokenmill import InvalidRequestError, LoadError, SamplingParams
 from tokenmill.core.jobs import Job, Prefilled, Sampling
 from tokenmill.core.request import Chat, Message, Request, Text
@@ -36,9 +37,14 @@ def encoder(tokenizer, source=CHATML, **settings):
     return PromptEncoder(tokenizer, template, vocab_size=50_000, **defaults | settings)
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("templates/*.jinja")), ids=lambda p: p.stem)
-def test_real_templates_render_as_in_transformers(path):
-    theirs, source = transformers.AutoTokenizer.from_pretrained(SMOLLM), path.read_text()
+@pytest.fixture(scope="module")
+def theirs():
+    return transformers.AutoTokenizer.from_pretrained(SMOLLM)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_templates_render_as_in_transformers(name, theirs):
+    source = source_of(name)
     ours = ChatTemplate(source, theirs.special_tokens_map)
 
     def expected(messages, **options):
@@ -54,7 +60,8 @@ def test_real_templates_render_as_in_transformers(path):
     assert (
         all(message.content.strip() in as_parts for message in TURNS) and "'text'" not in as_parts
     )
-    unfinished = [*TURNS, Message("assistant", "It is ")]
+    # With no system message, which Mistral Nemo's template drops if the assistant speaks last.
+    unfinished = [*TURNS[1:], Message("assistant", "It is ")]
     continued = Chat(unfinished, add_generation_prompt=False, continue_final_message=True)
     assert ours.render(continued) == expected(unfinished, continue_final_message=True)
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from pathlib import Path
 
 from tests.support.original_layouts import LAYOUTS
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
@@ -12,7 +11,6 @@ from tokenmill.core.config import ModelConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-SHARED = Path(__file__).parents[3] / "shared"
 
 
 def make_tiny(name, **changes):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from tests.support.checkpoints import SHARED
+from tests.support.templates import source_of
 from tokenmill import SamplingParams
 from tokenmill.core.events import fold
 from tokenmill.core.jobs import Generated, GeneratedText, Prefilled
@@ -167,11 +167,11 @@ class ScriptedModel:
         return np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.source.vocab_size] > 0
 
 
-def real_model(name, tokenizer=None):
-    path = SHARED / f"templates/{name}.jinja"
-    if not path.exists():
-        pytest.skip("needs the real templates")
-    return ScriptedModel(path.read_text(), tokenizer=tokenizer)
+def family_model(name, tokenizer=None):
+    return ScriptedModel(source_of(name), tokenizer=tokenizer)
+
+
+real_model = family_model
 
 
 def splits_of(text, num_random=3):

@@ -76,13 +76,13 @@ def _fit_late_instructions(messages: Sequence[Message], keeps: Keeps) -> Sequenc
 
 
 def _fit_orphaned_results(messages: Sequence[Message], keeps: Keeps) -> Sequence[Message]:
-    """A result that does not follow a call becomes the user's words."""
+    """A result that does not follow its call becomes the user's words."""
     fitted, follows_call = [], False
     for message in messages:
         if message.role != "tool":
             follows_call = bool(message.tool_calls)
-        elif not follows_call and not keeps("utatau"):
-            message = result_as_user(message)
+        elif not keeps(("uC{}" if follows_call else "u{0}a{0}au").format(shape_of([message]))):
+            message, follows_call = result_as_user(message), False
         fitted.append(message)
     return fitted
 

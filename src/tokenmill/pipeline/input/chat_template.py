@@ -163,6 +163,7 @@ class ChatTemplate:
 
     def _probe(self, shape: str, has_tools: bool) -> bool:
         messages, texts = probe_chat(shape)
+        texts += [str(PROBE_TOOL.description)] * has_tools
         try:
             prompt = self._render(messages, True, {"tools": _PROBE_TOOLS} if has_tools else {})
         except InvalidRequestError:
