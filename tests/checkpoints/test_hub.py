@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import pytest
+from huggingface_hub import constants
 
 from tests.support.bin_files import save_as_bin
 from tests.support.checkpoints import copy_with, save_tiny
@@ -46,6 +49,39 @@ def test_passing_failures_are_retried_and_a_cut_transfer_resumes(hub, fetch, tin
     assert fetch().commit == commit
     starts = [start for name, start in hub.downloads if name == "model.safetensors"]
     assert len(starts) == 2 and starts[1] > 0
+
+
+@pytest.mark.parametrize("header", [("RateLimit", '"api";r=0;t={}'), ("Retry-After", "{}")])
+def test_a_rate_limit_is_waited_out_unless_that_takes_too_long(
+    hub, fetch, tiny, monkeypatch, header
+):
+    name, value, waits = *header, []
+    monkeypatch.setattr("tokenmill.checkpoints.hub.time", SimpleNamespace(sleep=waits.append))
+    commit = hub.publish(tiny("llama"))
+    hub.faults = {"/main": [{name: value.format(seconds)} for seconds in (3600, 55)]}
+    with pytest.raises(LoadError, match=r"resets in 3600 s.*HF_TOKEN"):
+        fetch()
+    assert (fetch().commit, waits) == (commit, [55])
+
+
+def test_a_file_too_large_for_plain_http_names_the_cure(hub, fetch, tiny, monkeypatch):
+    hub.publish(tiny("llama"))
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 10_000)
+    with pytest.raises(LoadError, match=r"model.safetensors is over 50 GB.*hf_xet"):
+        fetch()
+
+
+def test_the_token_goes_with_every_request(hub, fetch, tiny):
+    hub.publish(tiny("llama"))
+    fetch(hf_token="made-up")
+    assert hub.authorizations == {"Bearer made-up"}
+
+
+def test_the_tokenizer_can_come_from_another_revision(hub, fetch, tiny):
+    commit = hub.publish(tiny("llama"))
+    hub.publish(tiny("llama"), "v2", **{"tokenizer.model": train_sentencepiece()})
+    model = fetch(tokenizer_revision="v2")
+    assert (model.commit, model.prompts.tokenizer.backend.get_vocab_size()) == (commit, 900)
 
 
 @pytest.mark.parametrize("fault", ["hang", 503])

@@ -15,8 +15,9 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # commit -> {file name: bytes}
         self.branches = {}
-        self.faults = {}  # end of a path -> statuses, "cut" or "hang", for its next GETs
+        self.faults = {}  # end of a path -> for its next GETs: status, 429's headers, "cut", "hang"
         self.downloads = []  # (file name, first byte)
+        self.authorizations = set()
         self.is_closing = threading.Event()
 
     def publish(self, folder, branch="main", **extra_files):
@@ -37,6 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, fault):
         hub = self.server
+        hub.authorizations.add(self.headers.get("Authorization"))
+        if isinstance(fault, dict):
+            return self.send(429, fault)
         if fault == "hang":
             return hub.is_closing.wait(60)
         if isinstance(fault, int):

@@ -135,7 +135,7 @@ _LLAMA3 = """
 _TOOL_LIST = "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
 _SYSTEM_PROMPT = "{% if system is not none %}[SYSTEM_PROMPT]{{ system }}[/SYSTEM_PROMPT]{% endif %}"
 _CHECK_IDS = """
-    {% for id in m.tool_calls | map(attribute='id') | list + [m.tool_call_id] * (m.role == 'tool') %}
+    {% for id in ([m.tool_call_id] if m.role == 'tool' else m.tool_calls | map(attribute='id')) %}
         {{ raise_exception('An id has nine characters.') if id | length != 9 }}
     {% endfor %}
 """
@@ -222,7 +222,8 @@ _GEMMA4 = """
             {% endfor %}
             {% for next in (turns[loop.index:] if m.tool_calls else []) %}
                 {% if next.role != 'tool' %}{% break %}{% endif %}
-                <|tool_response>{{ 'response:' + next.name }}{{ write(next.content) }}<tool_response|>
+                <|tool_response>{{ 'response:' + next.name }}
+                {{ write(next.content) }}<tool_response|>
             {% endfor %}
             {{ '<|tool_response>' if m.tool_calls and loop.last else '<turn|>\\n' }}
         {% endif %}
@@ -345,7 +346,7 @@ TEMPLATES = {
     ),
     "mistralai-Ministral-3-14B-Reasoning-2512": _mistral(
         """
-        {{ raise_exception('The assistant must say something.') if not (m.content or m.tool_calls) }}
+        {{ raise_exception('This turn is empty.') if not (m.content or m.tool_calls) }}
         {% for part in ([{'text': m.content}] if m.content is string else m.content) %}
             {{ '[THINK]' + part.thinking + '[/THINK]' if part.thinking else part.text }}
         {% endfor %}

@@ -1,7 +1,7 @@
 """A model's files in Hugging Face's layout, as which every other format is presented too."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import tokenizers
 
 from tokenmill.checkpoints import safetensors_file, torch_file
 from tokenmill.checkpoints.folder import Folder, damaged
+from tokenmill.checkpoints.overrides import override_config
 from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
 from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.core.errors import LoadError
@@ -33,12 +34,13 @@ class Checkpoint(Folder):
         self.commit = commit  # None for local files
         self.weights_name = weights_name  # of their file or index, which may not be fetched
         self.tokenizer_home = self  # which has the tokenizer and the chat template
+        self.config_overrides: Mapping[str, Any] = {}
 
     def read_config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
         if not config and not self.find("config.json"):
             raise no_config(self.folder)
-        return config
+        return override_config(config, self.config_overrides)
 
     def build_tokenizer(self) -> tokenizers.Tokenizer | None:
         return build_tokenizer(self)

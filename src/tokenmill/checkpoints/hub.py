@@ -17,7 +17,7 @@ from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, util
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.selection import Files, Needs, select
-from tokenmill.checkpoints.transfers import download_blob, open_download
+from tokenmill.checkpoints.transfers import download_blob, open_download, request_headers
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
@@ -32,6 +32,7 @@ T = TypeVar("T")
 _CACHED_PATIENCE_S = 0.5
 _REQUEST_TIMEOUT_S = 10
 _RETRY_DELAYS_S = (0.5, 1, 2, 4)
+_MAX_RATE_LIMIT_WAIT_S = 300  # the length of the hub's window
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -44,6 +45,7 @@ class HubModel:
     def __init__(self, repo_id: str, config: ModelConfig) -> None:
         self._repo_id = repo_id
         self._revision = config.revision or constants.DEFAULT_REVISION
+        self._token = config.hf_token
         self._cache_dir = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser()
         self._storage = self._cache_dir / f"models--{repo_id.replace('/', '--')}"
 
@@ -79,7 +81,7 @@ class HubModel:
         revision = urllib.parse.quote(self._revision, safe="")
         response = utils.get_session().get(
             f"{constants.ENDPOINT}/api/models/{self._repo_id}/revision/{revision}",
-            headers=utils.build_hf_headers(library_name="tokenmill"),
+            headers=request_headers(self._token),
             timeout=_REQUEST_TIMEOUT_S,
         )
         utils.hf_raise_for_status(response)
@@ -108,7 +110,7 @@ class HubModel:
         """Every file comes from one commit, even if the branch moves. Cached files cost nothing."""
         commit = listing.commit
         folder = self._storage / "snapshots" / commit
-        checkpoint = select(_HubFiles(self._repo_id, folder, listing.files, commit), needs)
+        checkpoint = select(_HubFiles(self._repo_id, folder, listing, self._token), needs)
         # Last, so that an interrupted update leaves the branch on its whole, older copy. So does
         # an update that takes no weights.
         ref = self._storage / "refs" / self._revision
@@ -141,6 +143,11 @@ class HubModel:
                     f"{name} is not a folder, and the hub does not offer it at revision "
                     f"{self._revision!r}. Check the name; for a private model, set HF_TOKEN."
                 )
+            case _ if (reset_s := _rate_limit_reset_s(error)) is not None:
+                return (
+                    f"Cannot download {name}: the hub's rate limit resets in {reset_s} s. Run the "
+                    "command again then, or set HF_TOKEN for a higher limit."
+                )
             case OSError(filename=str()):
                 return f"Cannot store {name}: {error}. Choose another --download-dir."
         return (
@@ -152,16 +159,22 @@ class HubModel:
 class _HubFiles(Files):
     """Those of one commit, whose `folder` is in the cache."""
 
+    def __init__(self, repo_id: str, folder: Path, listing: _Listing, token: str | None) -> None:
+        super().__init__(repo_id, folder, listing.files, listing.commit)
+        self._token = token
+
     def fetch(self, name: str, is_large: bool = False) -> None:
         if (self.folder / name).exists():
             return
         storage = self.folder.parents[1]
         if is_large:
             url = hf_hub_url(self.origin, name, revision=self.commit)
-            _with_retries(lambda: download_blob(url, storage / "blobs", _REQUEST_TIMEOUT_S))
+            _with_retries(
+                lambda: download_blob(url, storage / "blobs", self._token, _REQUEST_TIMEOUT_S)
+            )
         _with_retries(
             lambda: hf_hub_download(
-                self.origin, name, revision=self.commit, cache_dir=storage.parent
+                self.origin, name, revision=self.commit, cache_dir=storage.parent, token=self._token
             )
         )
 
@@ -173,7 +186,7 @@ class _HubFiles(Files):
         )
 
         def read() -> "Header":
-            with open_download(url, _REQUEST_TIMEOUT_S) as stream:
+            with open_download(url, self._token, _REQUEST_TIMEOUT_S) as stream:
                 return parse_header(stream, path)
 
         return _with_retries(read)
@@ -189,8 +202,10 @@ def _with_retries(call: Callable[[], T]) -> T:
         try:
             return call()
         except (OSError, httpx2.HTTPError) as error:
-            if not _is_passing(error):
+            reset_s = _rate_limit_reset_s(error) or 0
+            if not _is_passing(error) or reset_s > _MAX_RATE_LIMIT_WAIT_S:
                 raise
+            delay_s += reset_s
             logger.warning("The hub failed (%s); retrying in %g s.", type(error).__name__, delay_s)
             time.sleep(delay_s)
     return call()
@@ -202,3 +217,14 @@ def _is_passing(error: BaseException | None) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in _PASSING_STATUSES
     return isinstance(error, httpx2.TransportError)
+
+
+def _rate_limit_reset_s(error: BaseException | None) -> int | None:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return _rate_limit_reset_s(error.__cause__)
+    if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code != 429:
+        return None
+    if limit := utils.parse_ratelimit_headers(error.response.headers):
+        return limit.reset_in_seconds
+    retry_after = error.response.headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdecimal() else None

@@ -13,22 +13,29 @@ from tokenmill.core.errors import LoadError
 
 def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
     """`vet` sees a hub model before its weights are downloaded, and may refuse it by raising."""
+
+    def with_overrides(checkpoint: Checkpoint) -> Checkpoint:
+        checkpoint.config_overrides = config.hf_overrides or {}
+        return checkpoint
+
+    is_tokenizer_apart = bool(config.tokenizer or config.tokenizer_revision)
     needs = Needs(
         weights=config.load_format != "dummy",
         only_safetensors=config.load_format == "safetensors",
-        tokenizer=config.tokenizer is None,
+        tokenizer=not is_tokenizer_apart,
         code=config.trust_remote_code,
-        vet=vet,
+        vet=lambda checkpoint: vet(with_overrides(checkpoint)),
     )
     # First, since a mistake in it should not cost a download of the weights.
-    tokenizer_home = config.tokenizer and locate_tokenizer(replace(config, revision=None))
-    checkpoint = _find(config.model, config, needs)
-    checkpoint.tokenizer_home = tokenizer_home or checkpoint
+    home = locate_tokenizer(replace(config, revision=None)) if is_tokenizer_apart else None
+    checkpoint = with_overrides(_find(config.model, config, needs))
+    checkpoint.tokenizer_home = home or checkpoint
     return checkpoint
 
 
 def locate_tokenizer(config: ModelConfig) -> Checkpoint:
     """The files of `config.tokenizer`, which need include neither weights nor a config.json."""
+    config = replace(config, revision=config.tokenizer_revision or config.revision)
     return _find(config.tokenizer or config.model, config, Needs(model=False, weights=False))
 
 
@@ -40,7 +47,10 @@ def _find(name: str, config: ModelConfig, needs: Needs) -> Checkpoint:
         path, needs = path.rpartition(":")[0], replace(needs, tag=tag or None)
     if os.path.exists(path):  # noqa: PTH110
         if config.revision is not None:
-            raise LoadError(f"--revision is for hub models, and {path} is local. Leave it out.")
+            flag = "--tokenizer-revision" if config.tokenizer_revision and not needs.model else ""
+            raise LoadError(
+                f"{flag or '--revision'} is for hub models, and {path} is local. Leave it out."
+            )
         return _find_locally(Path(path), needs)
     names_a_file = name.lower().endswith(".gguf") and not needs.tag
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or names_a_file:

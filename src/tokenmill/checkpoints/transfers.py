@@ -5,19 +5,33 @@ import hashlib
 import io
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
-from huggingface_hub import errors, file_download, utils
+from huggingface_hub import constants, errors, file_download, utils
+
+from tokenmill.core.errors import LoadError
 
 
-def download_blob(url: str, blobs: Path, timeout_s: float) -> None:
+def request_headers(token: str | None) -> dict[str, str]:
+    return utils.build_hf_headers(token=token, library_name="tokenmill")
+
+
+def download_blob(url: str, blobs: Path, token: str | None, timeout_s: float) -> None:
     """Leaves the file in the cache's `blobs` folder, where the library will find it.
 
     A later run takes up where this one stopped. The library resumes only within one call.
     """
-    metadata = file_download.get_hf_file_metadata(url, timeout=timeout_s)
+    metadata = file_download.get_hf_file_metadata(url, token=token, timeout=timeout_s)
+    if (metadata.size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
+        if metadata.xet_file_data and find_spec("hf_xet") and not constants.HF_HUB_DISABLE_XET:
+            return  # the library fetches it over Xet
+        raise LoadError(
+            f"{url} is over 50 GB, and the hub sends such a file only over Xet. Run `pip install "
+            "hf_xet`, and unset HF_HUB_DISABLE_XET and HF_ENDPOINT. Or name a split copy of it."
+        )
     digest = metadata.etag or ""
     if not re.fullmatch("[0-9a-f]{64}", digest):
         return  # without a SHA-256, pieces cannot be shown to fit together
@@ -31,7 +45,7 @@ def download_blob(url: str, blobs: Path, timeout_s: float) -> None:
                 url,
                 file,
                 resume_size=file.tell(),
-                headers=utils.build_hf_headers(library_name="tokenmill"),
+                headers=request_headers(token),
                 expected_size=metadata.size,
                 displayed_filename=url.rpartition("/")[2],
             )
@@ -44,9 +58,9 @@ def download_blob(url: str, blobs: Path, timeout_s: float) -> None:
 
 
 @contextlib.contextmanager
-def open_download(url: str, timeout_s: float) -> Iterator[IO[bytes]]:
+def open_download(url: str, token: str | None, timeout_s: float) -> Iterator[IO[bytes]]:
     """Transfers little more than is read."""
-    headers = utils.build_hf_headers(library_name="tokenmill")
+    headers = request_headers(token)
     with utils.get_session().stream(
         "GET", url, headers=headers, timeout=timeout_s, follow_redirects=True
     ) as response:

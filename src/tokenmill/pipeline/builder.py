@@ -1,5 +1,6 @@
 """Loads a checkpoint's text handling, and joins it to any source of tokens."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Self
@@ -38,14 +39,18 @@ class PipelineBuilder:
             logger.info("Chat format: %s, built in.", chat_format.name)
         template = tool_template = None
         if chat_format and tokenizer:
-            settings = (tokenizer.named_tokens, config.tool_call_parser)
-            template = tool_template = ChatTemplate(chat_format.source, *settings)
+            load_template = functools.partial(
+                ChatTemplate,
+                named_tokens=tokenizer.named_tokens,
+                tool_call_parser=config.tool_call_parser,
+                default_kwargs=config.default_chat_template_kwargs,
+                content_format=config.chat_template_content_format,
+            )
+            template = tool_template = load_template(chat_format.source)
             if chat_format.tool_source:
-                tool_template = ChatTemplate(chat_format.tool_source, *settings)
+                tool_template = load_template(chat_format.tool_source)
         stop_tokens = chat_format.stop_tokens if chat_format else ()
-        defaults = GenerationDefaults.load(
-            checkpoint, tokenizer, vocab_size, stop_tokens, config.override_generation_config
-        )
+        defaults = GenerationDefaults.load(config, checkpoint, tokenizer, vocab_size, stop_tokens)
         return cls(config, checkpoint.commit, tokenizer, template, tool_template, defaults)
 
     @property

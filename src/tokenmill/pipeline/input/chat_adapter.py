@@ -106,12 +106,16 @@ def _fit_alternation(messages: Sequence[Message], keeps: Keeps) -> Sequence[Mess
 
 
 def _fit_text_beside_calls(messages: Sequence[Message], keeps: Keeps) -> Sequence[Message]:
-    """It becomes a message of its own. Some templates drop it only once an answer follows."""
+    """It becomes a message of its own.
+
+    Some templates drop it only once an answer follows, and some only after the first call.
+    """
     shape = shape_of(messages)
-    last_answer = max(map(shape.rfind, "aAR"))
+    first_call, last_answer = shape.lower().find("c"), max(map(shape.rfind, "aAR"))
     fitted = []
     for index, message in enumerate(messages):
-        is_lost = shape[index] == "c" and not keeps("uctau" if index < last_answer else "uct")
+        before, after = "Ct" * (index > first_call), "au" * (index < last_answer)
+        is_lost = shape[index] == "c" and not keeps(f"u{before}ct{after}")
         if is_lost:
             fitted.append(Message(message.role, message.content))
         fitted.append(replace(message, content="") if is_lost else message)

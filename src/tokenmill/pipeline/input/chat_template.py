@@ -32,8 +32,18 @@ _PROBE_TOOLS = [prompting.describe(PROBE_TOOL)]
 
 class ChatTemplate:
     def __init__(
-        self, source: str, named_tokens: Mapping[str, str], tool_call_parser: str | None = None
+        self,
+        source: str,
+        named_tokens: Mapping[str, str],
+        tool_call_parser: str | None = None,
+        default_kwargs: Mapping[str, Any] | None = None,
+        content_format: Literal["auto", "string", "openai"] = "auto",
     ) -> None:
+        if reserved := _RESERVED_VARIABLES.intersection(default_kwargs or ()):
+            raise LoadError(
+                f"--default-chat-template-kwargs cannot set {min(reserved)}, which each request "
+                "brings. Leave it out."
+            )
         self.source = source
         self.tool_format = find_tool_format(source, tool_call_parser)
         self.reasoning = find_reasoning_format(source)
@@ -45,6 +55,8 @@ class ChatTemplate:
                 "Give a working one with --chat-template."
             ) from error
         self._variables = {"tools": None, "documents": None, **named_tokens}
+        self._variables.update(default_kwargs or {})
+        self._content_format = content_format
         self._names_developer = "developer" in source
         self._accepted_forms: dict[tuple[str, bool], bool] = {}
         self._keeps = functools.lru_cache(_NUM_REMEMBERED_SHAPES)(self._probe)
@@ -63,7 +75,7 @@ class ChatTemplate:
         chat = self._write_in_tools(chat)
         variables = {**thinking_variables(chat), **chat.template_kwargs}
         if chat.offers_tools and self._lists_tools:
-            variables["tools"] = list(map(prompting.describe, chat.tools))
+            variables["tools"] = list(map(prompting.describe, chat.listed_tools))
         if chat.continue_final_message:
             return self._render_to_continue(chat.messages, variables)
         prompt = self._render_adapted(chat.messages, chat.add_generation_prompt, variables)
@@ -138,12 +150,9 @@ class ChatTemplate:
             ) from error
 
     def _to_dict(self, message: Message, argument_form: _Form | None = None) -> dict[str, Any]:
-        """Keeps the content's form where the template takes it, and else converts it."""
         is_renamed = message.role == "developer" and not self._names_developer
         role = "system" if is_renamed else message.role
-        as_parts = self._accepts(role, as_parts=True) and not (
-            isinstance(message.content, str) and self._accepts(role, as_parts=False)
-        )
+        as_parts = self._takes_parts(role, message)
         fields = {**message.extras, "role": role, "content": _content(message.texts, as_parts)}
         if message.tool_call_id is not None:
             fields["tool_call_id"] = message.tool_call_id
@@ -160,6 +169,14 @@ class ChatTemplate:
             if not (message.tool_calls and any(message.texts)):  # gpt-oss refuses all three
                 fields["thinking"] = message.reasoning
         return fields
+
+    def _takes_parts(self, role: str, message: Message) -> bool:
+        """Keeps the content's form where the template takes it, and else converts it."""
+        if self._content_format != "auto":
+            return self._content_format == "openai"
+        return self._accepts(role, as_parts=True) and not (
+            isinstance(message.content, str) and self._accepts(role, as_parts=False)
+        )
 
     def _probe(self, shape: str, has_tools: bool) -> bool:
         messages, texts = probe_chat(shape)
@@ -192,7 +209,7 @@ class ChatTemplate:
     def _shows_calls(self, shape: str, form: _Form | None) -> bool:
         messages, texts = probe_chat(shape)
         prompt = self._try([self._to_dict(m, form) for m in messages], tools=_PROBE_TOOLS)
-        return all(text in prompt for text in texts)
+        return all(text in prompt for text in texts[1:])
 
     def _try(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         try:

@@ -27,7 +27,7 @@ def text_of(message: Message) -> str:
 def instruct(format: ToolFormat, chat: Chat) -> Chat:
     if format.instruct:
         return format.instruct(chat)
-    functions = "\n".join(to_json(describe(tool)["function"]) for tool in chat.tools)
+    functions = "\n".join(to_json(describe(tool)["function"]) for tool in chat.listed_tools)
     return add_to_system(
         chat,
         f"You can call these tools:\n{functions}\n\n"
