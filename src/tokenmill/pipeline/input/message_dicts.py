@@ -6,13 +6,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Message, NamedTool, Tool, ToolCall, ToolChoice
+from tokenmill.core.log_once import warn_once
+from tokenmill.core.request import (
+    CUSTOM_TOOL_PARAMETER,
+    Message,
+    NamedTool,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolGrammar,
+)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _READ_KEYS = frozenset(
-    {"role", "content", "reasoning", "reasoning_content"}
+    {"role", "content", "refusal", "reasoning", "reasoning_content"}
     | {"tool_calls", "tool_call_id", "function_call"}
 )
+# By the type of a content part: the key of its text.
+_TEXT_KEYS = dict.fromkeys(
+    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
+) | {"refusal": "refusal"}
+_MEDIA = ("image", "audio", "video", "document", "file")
 _REQUIRED: Any = object()
 
 
@@ -34,6 +48,22 @@ class Node:
     def text(self, default: Any = _REQUIRED) -> Any:
         return self._expect(str, "a string", default)
 
+    def flag(self) -> bool:
+        return bool(self._expect(bool, "true or false", False))
+
+    def one_of(self, choices: Sequence[str], default: Any = _REQUIRED) -> Any:
+        if self.value is None and default is not _REQUIRED:
+            return default
+        if self.value not in choices:
+            self.refuse(f"this must be one of {', '.join(choices)}")
+        return self.value
+
+    def to_json(self) -> str:
+        try:
+            return json.dumps(self.value, ensure_ascii=False)
+        except (TypeError, ValueError):
+            self.refuse("this must hold only what JSON can")
+
     def mapping(self, default: Any = _REQUIRED) -> Any:
         return self._expect(Mapping, "an object", default)
 
@@ -53,24 +83,24 @@ class Node:
 def to_messages(messages: Any) -> list[Message]:
     converted = []
     last_call_id = None  # a legacy function's result answers the call before it
-    for index, node in enumerate(Node(messages, "messages").items()):
-        role = node["role"].value
-        if role not in _ROLES:
-            node["role"].refuse(f"the roles are {', '.join(_ROLES)}")
+    nodes = Node(messages, "messages").items()
+    roles = [node["role"].one_of(_ROLES) for node in nodes]
+    opening = opening_index(roles)
+    for index, (node, role) in enumerate(zip(nodes, roles, strict=True)):
         calls = [
-            to_call(call["function"], call["id"].text(f"call_{index}_{position}"))
+            _read_call(call, f"call_{index}_{position}")
             for position, call in enumerate(node["tool_calls"].items())
         ]
-        if node["function_call"].value is not None:
-            calls.append(to_call(node["function_call"], f"call_{index}"))
+        if (legacy := node["function_call"]).value is not None:
+            calls.append(to_call(legacy, f"call_{index}", legacy["name"].text()))
         last_call_id = calls[-1].id if calls else last_call_id
         is_legacy = role == "function"
         converted.append(
             Message(
                 "tool" if is_legacy else role,
-                to_content(node["content"], ("text",)),
+                to_content(node["content"], role, index == opening) or node["refusal"].text(""),
                 {k: v for k, v in node.value.items() if k not in _READ_KEYS and v is not None},
-                reasoning=node["reasoning"].text("") or node["reasoning_content"].text(""),
+                reasoning=_reasoning_of(node),
                 tool_calls=tuple(calls),
                 tool_call_id=last_call_id if is_legacy else node["tool_call_id"].text(None),
             )
@@ -78,47 +108,132 @@ def to_messages(messages: Any) -> list[Message]:
     return converted
 
 
+def opening_index(roles: Sequence[object]) -> int | None:
+    """Of the user's last message, if the model has not spoken yet.
+
+    Only there is an image refused. Clients keep their history, so a later refusal would recur on
+    every turn and end the conversation.
+    """
+    if "assistant" in roles:
+        return None
+    return max((index for index, role in enumerate(roles) if role == "user"), default=None)
+
+
+def to_content(content: Node, role: str, is_opening: bool = False) -> str | list[str]:
+    if isinstance(content.value, Mapping) and role == "tool":
+        return content.to_json()
+    if not isinstance(content.value, list | tuple):
+        return str(content.text(""))
+    texts = []
+    for part in content.items():
+        if isinstance(part.value, str):
+            texts.append(part.value)
+        elif key := _TEXT_KEYS.get(kind := part["type"].text("text")):
+            texts.append(part[key].text())
+        elif not (kind == "thinking" and role == "assistant"):
+            texts += replace_unreadable(part, role, is_opening)
+    return texts
+
+
+def replace_unreadable(part: Node, role: str, is_opening: bool) -> list[str]:
+    """The texts that stand for a part that is not text."""
+    kind = part["type"].text()
+    if is_opening:
+        part["type"].refuse("this model reads only text, so this must be 'text'")
+    warn_once(f"Content of the type {kind!r:.60} is left out, since the model reads only text.")
+    if role == "assistant":  # the model would imitate a notice in its own turns
+        return []
+    noun = next((noun for noun in _MEDIA if noun in kind), "content")
+    return [f"[The {noun} here was left out, because this model reads only text.]"]
+
+
+def to_call(function: Node, call_id: str, name: str) -> ToolCall:
+    """The arguments are JSON text, or, as in transformers, data."""
+    arguments = function["arguments"]
+    if isinstance(arguments.value, str | None):
+        return ToolCall(call_id, name, arguments.value or "{}")
+    return ToolCall(call_id, name, arguments.to_json())
+
+
+def to_custom_call(custom: Node, call_id: str, name: str) -> ToolCall:
+    arguments = {CUSTOM_TOOL_PARAMETER: custom["input"].text("")}
+    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
+
+
 def to_tools(tools: Any) -> list[Tool]:
-    functions = map(_function_of, Node(tools, "tools").items())
-    return [
-        Tool(f["name"].text(), f["description"].text(None), f["parameters"].mapping(None))
-        for f in functions
-    ]
+    return list(map(to_tool, Node(tools, "tools").items()))
+
+
+def to_tool(tool: Node, name_prefix: str = "") -> Tool:
+    fields = _fields_of(tool)
+    name, description = name_prefix + fields["name"].text(), fields["description"].text(None)
+    if is_custom(tool):
+        return Tool.custom(name, description, _to_grammar(fields["format"]))
+    return Tool(name, description, fields["parameters"].mapping(None), fields["strict"].flag())
+
+
+def is_custom(tool: Node) -> bool:
+    return bool(tool["type"].value == "custom")
+
+
+def name_of(tool: Node) -> str:
+    return str(_fields_of(tool)["name"].text())
 
 
 def to_tool_choice(choice: Any) -> ToolChoice:
     node = Node(choice, "tool_choice")
-    if isinstance(choice, Mapping):
-        return NamedTool(_function_of(node)["name"].text())
-    if choice not in (None, "none", "auto", "required"):
+    mode: ToolChoice
+    if limit := allowed_tools_in(choice):
+        mode = limit["mode"].one_of(("auto", "required"), "auto")
+    elif isinstance(choice, Mapping):
+        mode = NamedTool(name_of(node))
+    elif choice in (None, "none", "auto", "required"):
+        mode = choice or "auto"
+    else:
         node.refuse("this must be 'none', 'auto', 'required' or an object that names a function")
-    mode: ToolChoice = choice or "auto"
     return mode
 
 
-def to_content(content: Node, text_types: Sequence[str]) -> str | list[str]:
-    if not isinstance(content.value, list | tuple):
-        return str(content.text(""))
-    parts = content.items()
-    for part in parts:
-        if part["type"].value not in text_types:
-            part["type"].refuse(f"this model reads only text, so this must be {text_types[0]!r}")
-    return [part["text"].text() for part in parts]
+def to_allowed_tools(choice: Any) -> list[str] | None:
+    limit = allowed_tools_in(choice)
+    return list(map(name_of, limit["tools"].items())) if limit else None
 
 
-def to_call(function: Node, call_id: str) -> ToolCall:
-    arguments = function["arguments"]
-    if not isinstance(arguments.value, Mapping):  # which is transformers' form
-        return ToolCall(call_id, function["name"].text(), arguments.text("") or "{}")
-    try:
-        encoded = json.dumps(arguments.value, ensure_ascii=False)
-    except (TypeError, ValueError):
-        arguments.refuse("this must hold only what JSON can")
-    return ToolCall(call_id, function["name"].text(), encoded)
+def allowed_tools_in(choice: Any) -> Node | None:
+    """The `mode` and `tools` of a tool_choice of that type."""
+    is_limit = isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
+    return _nested(Node(choice, "tool_choice"), "allowed_tools") if is_limit else None
 
 
-def _function_of(tool: Node) -> Node:
-    """Chat nests a function's keys. Responses and the legacy `functions` do not."""
-    if tool["type"].value not in (None, "function"):
-        tool["type"].refuse("the only type that is supported is 'function'")
-    return tool if tool["function"].value is None else tool["function"]
+def _read_call(call: Node, default_id: str) -> ToolCall:
+    read = to_custom_call if is_custom(call) else to_call
+    return read(_fields_of(call), call["id"].text(default_id), name_of(call))
+
+
+def _reasoning_of(message: Node) -> str:
+    """Mistral's clients and vLLM's also put it among the content's parts."""
+    content = message["content"]
+    parts = content.items() if isinstance(content.value, list | tuple) else []
+    thoughts = (
+        "".join(to_content(part["thinking"], "assistant"))
+        for part in parts
+        if isinstance(part.value, Mapping) and part["type"].value == "thinking"
+    )
+    given = message["reasoning"].text("") or message["reasoning_content"].text("")
+    return str(given) or "\n".join(thoughts)
+
+
+def _to_grammar(format: Node) -> ToolGrammar | None:
+    if format.value is None or format["type"].one_of(("text", "grammar")) == "text":
+        return None
+    grammar = _nested(format, "grammar")
+    return ToolGrammar(grammar["syntax"].one_of(("lark", "regex")), grammar["definition"].text())
+
+
+def _fields_of(tool: Node) -> Node:
+    return _nested(tool, tool["type"].one_of(("function", "custom"), "function"))
+
+
+def _nested(node: Node, key: str) -> Node:
+    """Chat nests an object's fields under its type. Responses and the legacy `functions` do not."""
+    return node if node[key].value is None else node[key]

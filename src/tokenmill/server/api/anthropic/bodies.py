@@ -5,10 +5,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, NamedTool, Request, Tool, ToolChoice
+from tokenmill.core.request import Chat, NamedTool, Request, ToolChoice
 from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
-from tokenmill.server.api.anthropic.messages import TextBlock, Turn, to_messages
-from tokenmill.server.api.wire import Unsupported, WireList, WireModel
+from tokenmill.pipeline.input.message_dicts import Node
+from tokenmill.server.api.anthropic.messages import Conversation, Effort
+from tokenmill.server.api.anthropic.tools import declare_tools
+from tokenmill.server.api.wire import Json, Unsupported, WireList, WireModel
 
 THREAD_LOST = "thread_not_found"
 SENT_AS = {
@@ -17,13 +19,6 @@ SENT_AS = {
     "reasoning_effort": "output_config.effort",
     "truncate_prompt_tokens": "the server's --truncate",
 }
-
-
-class CustomTool(WireModel):
-    type: Literal["custom"] = "custom"  # the other types run on Anthropic's servers
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any]
 
 
 class ToolPolicy(WireModel):
@@ -41,8 +36,9 @@ class ToolPolicy(WireModel):
 
 class Thinking(WireModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=2, lt=2**31)
-    display: Literal["summarized", "omitted"] = "summarized"
+    budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    # "updates" and "titles" ask for less than the text, and we have nothing shorter to give.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputFormat(WireModel):
@@ -52,7 +48,7 @@ class OutputFormat(WireModel):
 
 class OutputConfig(WireModel):
     format: OutputFormat | None = None
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class Thread(WireModel):
@@ -61,16 +57,15 @@ class Thread(WireModel):
 
 class ConversationBody(WireModel):
     model: str | None = None
-    messages: WireList[Turn]
-    system: str | WireList[TextBlock] = ""
-    tools: WireList[CustomTool] = Field(default_factory=list)
+    messages: WireList[Json]
+    system: str | WireList[Json] = ""
+    tools: WireList[Json] = Field(default_factory=list)
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     thread: Thread | None = None
     compaction: Unsupported = None
-    container: Unsupported = None
-    mcp_servers: Unsupported = None
+    mcp_servers: WireList[Json] = Field(default_factory=list)
 
     def to_chat(self) -> Chat:
         if self.thread and self.thread.type == "continue":
@@ -78,24 +73,27 @@ class ConversationBody(WireModel):
             raise InvalidRequestError(
                 "Threads are not stored here. Send the whole conversation.", "thread", THREAD_LOST
             )
-        if not self.messages:
+        tools = declare_tools(Node(self.tools, "tools"))
+        if self.mcp_servers:
+            tools.leave_out("mcp_servers")
+        conversation = Conversation(self.system, self.messages, tools)
+        messages = conversation.messages
+        if not (self.messages and messages):
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-        messages = to_messages(self.system, self.messages)
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not any(messages[-1].texts):
             messages, is_prefilled = messages[:-1], False
-        effort = self.output_config.effort
-        return Chat(
+        effort = conversation.effort or self.output_config.effort
+        chat = Chat(
             messages,
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
-            tools=[Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
-            tool_choice=self.tool_choice.to_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled" if self.thinking else effort is not None,
             reasoning_effort=effort,
             thinking_budget_tokens=self.thinking.budget_tokens if self.thinking else None,
         )
+        return tools.offer(chat, self.tool_choice.to_choice())
 
 
 class MessageBody(ConversationBody):
@@ -106,6 +104,7 @@ class MessageBody(ConversationBody):
     top_p: float | None = None
     top_k: int | None = None
     cache_salt: str | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
 
     def to_requests(self) -> list[Request]:
@@ -119,4 +118,4 @@ class MessageBody(ConversationBody):
             cache_salt=self.cache_salt,
             structured_outputs=StructuredOutputsParams(json=form.json_schema) if form else None,
         )
-        return [Request(self.to_chat(), params)]
+        return [Request(self.to_chat(), params, priority=self.priority)]

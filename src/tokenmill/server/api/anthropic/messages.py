@@ -1,99 +1,123 @@
 """Conversations as blocks of content."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
 
-import pydantic_core
-from pydantic import Field
-
-from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Message, ToolCall
+from tokenmill.pipeline.input.message_dicts import Node, opening_index, replace_unreadable
+from tokenmill.pipeline.input.tool_set import ToolSet
 from tokenmill.server.api.anthropic.signatures import thinking_in
-from tokenmill.server.api.wire import WireList, WireModel
+from tokenmill.server.api.anthropic.tools import change_tools
+from tokenmill.server.api.wire import Json, to_json
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+_ROLES = ("user", "assistant", "system")
+_ONLY_FROM = {
+    "thinking": "assistant",
+    "redacted_thinking": "assistant",
+    "tool_use": "assistant",
+    "tool_result": "user",
+}
+# Claude Code starts its system prompt with this line, which is meant for Anthropic's servers. It
+# changes between requests, so with it no prefix would ever be reused.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class TextBlock(WireModel):
-    type: Literal["text"]
-    text: str
+class Conversation:
+    """Reads the turns into `messages`, and their changes of tools into `tools`."""
+
+    def __init__(self, system: str | list[Json], turns: list[Json], tools: ToolSet) -> None:
+        self.messages: list[Message] = []
+        self.effort: Effort | None = None  # as the latest system turn set it
+        self._tools = tools
+        texts = self._texts(_blocks(Node(system, "system")), "system")
+        self._add_system([_BILLING_HEADER.sub("", text) for text in texts])
+        self._read(Node(turns, "messages").items())
+
+    def _read(self, turns: Sequence[Node]) -> None:
+        """Neighbouring turns of one role count as one."""
+        roles = [turn["role"].one_of(_ROLES) for turn in turns]
+        opening = opening_index(roles)
+        last_user = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+        for role, same in itertools.groupby(range(len(turns)), key=roles.__getitem__):
+            indexes = list(same)
+            if role == "system":
+                self._read_system([turns[i] for i in indexes], is_past=indexes[0] < last_user)
+            else:
+                blocks = [block for i in indexes for block in _blocks(turns[i]["content"])]
+                self._read_turn(role, blocks, is_opening=opening in indexes)
+
+    def _read_system(self, turns: Sequence[Node], is_past: bool) -> None:
+        texts = []
+        for turn in turns:
+            if turn["output_config"].value is not None:
+                self.effort = turn["output_config"]["effort"].one_of(get_args(Effort), self.effort)
+            own = self._texts(_blocks(turn["content"]), "system")
+            if not (is_past and turn["clear_at"].value == "next_user_message"):
+                texts += own
+        self._add_system(texts)
+
+    def _add_system(self, texts: list[str]) -> None:
+        if any(texts):
+            self.messages.append(Message("system", list(filter(None, texts))))
+
+    def _read_turn(self, role: str, blocks: Sequence[Node], is_opening: bool) -> None:
+        """Chat templates want each tool result as a message of its own, right after the calls."""
+        thoughts, calls, others = [], [], []
+        for block in blocks:
+            kind = block["type"].text()
+            if (owner := _ONLY_FROM.get(kind, role)) != role:
+                block["type"].refuse(f"only the role {owner} has such blocks, so use another type")
+            if kind == "tool_result":
+                self.messages.append(self._result(block))
+            elif kind == "tool_use":
+                arguments = to_json(block["input"].value or {}).decode()
+                calls.append(ToolCall(block["id"].text(), block["name"].text(), arguments))
+            elif kind in ("thinking", "redacted_thinking"):
+                thinking = block["thinking"].text("") or thinking_in(block["signature"].text(""))
+                thoughts.append(thinking)
+            else:
+                others.append(block)
+        if others or not blocks or role == "assistant":
+            texts = self._texts(others, role, is_opening)
+            self.messages.append(Message(role, texts, reasoning="".join(thoughts), tool_calls=calls))
+
+    def _result(self, block: Node) -> Message:
+        text = "\n".join(self._texts(_blocks(block["content"]), "tool"))
+        # Templates have no place for the flag, so the model is told in words.
+        content = f"Error: {text}" if block["is_error"].flag() else text
+        return Message("tool", content, tool_call_id=block["tool_use_id"].text())
+
+    def _texts(self, blocks: Iterable[Node], role: str, is_opening: bool = False) -> list[str]:
+        return [text for block in blocks for text in self._texts_of(block, role, is_opening)]
+
+    def _texts_of(self, block: Node, role: str, is_opening: bool) -> list[str]:
+        def labelled(keys: Sequence[str], content: Node) -> list[str]:
+            labels = [f"{key.title()}: {text}" for key in keys if (text := block[key].text(""))]
+            return labels + self._texts(_blocks(content), role, is_opening)
+
+        match block["type"].text():
+            case "text":
+                return [block["text"].text()]
+            case "document" if (form := block["source"]["type"].value) in ("text", "content"):
+                content = block["source"]["data" if form == "text" else "content"]
+                return labelled(("title", "context"), content)
+            case "search_result":
+                return labelled(("title", "source"), block["content"])
+            case "compaction":  # a summary that another server wrote
+                return labelled((), block["content"])
+            case "tool_reference":
+                return [self._tools.load(block["tool_name"].text())]
+            case "tool_addition" | "tool_removal":
+                return change_tools(block, self._tools)
+            case _:
+                return replace_unreadable(block, role, is_opening)
 
 
-class ThinkingBlock(WireModel):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-    signature: str = ""
-
-    @property
-    def reasoning(self) -> str:
-        return self.thinking or thinking_in(self.signature)
-
-
-class ToolUseBlock(WireModel):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class ToolResultBlock(WireModel):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | WireList[TextBlock] = ""
-    is_error: bool = False
-
-
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
-
-_ONLY_FROM = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
-
-
-class Turn(WireModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | WireList[Annotated[Block, Field(discriminator="type")]]
-
-
-def to_messages(system: str | Sequence[TextBlock], turns: Sequence[Turn]) -> list[Message]:
-    """Neighbouring turns of one role count as one."""
-    messages = [Message("system", _texts(_as_blocks(system)))] if system else []
-    for role, same in itertools.groupby(turns, key=lambda turn: turn.role):
-        blocks = [block for turn in same for block in _as_blocks(turn.content)]
-        messages += _split_turn(role, blocks)
-    return messages
-
-
-def _split_turn(role: str, blocks: Sequence[Block]) -> Iterator[Message]:
-    """Chat templates want each tool result as a message of its own, right after the calls."""
-    for block in blocks:
-        if (owner := _ONLY_FROM.get(type(block), role)) != role:
-            raise InvalidRequestError(
-                f"A {block.type} block is in a turn of the role {role}. Give it the role {owner}.",
-                "messages",
-            )
-    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-    yield from map(_result_message, results)
-    if not results or len(results) < len(blocks):
-        yield Message(
-            role,
-            _texts(blocks),
-            reasoning="".join(b.reasoning for b in blocks if isinstance(b, ThinkingBlock)),
-            tool_calls=[
-                ToolCall(block.id, block.name, pydantic_core.to_json(block.input).decode())
-                for block in blocks
-                if isinstance(block, ToolUseBlock)
-            ],
-        )
-
-
-def _result_message(result: ToolResultBlock) -> Message:
-    text = "\n".join(_texts(_as_blocks(result.content)))
-    # Templates have no place for the flag, so the model is told in words.
-    content = f"Error: {text}" if result.is_error else text
-    return Message("tool", content, tool_call_id=result.tool_use_id)
-
-
-def _as_blocks(content: str | Sequence[Block]) -> Sequence[Block]:
-    return [TextBlock(type="text", text=content)] if isinstance(content, str) else content
-
-
-def _texts(blocks: Sequence[Block]) -> list[str]:
-    return [block.text for block in blocks if isinstance(block, TextBlock)]
+def _blocks(content: Node) -> list[Node]:
+    if isinstance(content.value, str):
+        return [Node({"type": "text", "text": content.value}, "messages")]
+    return content.items()

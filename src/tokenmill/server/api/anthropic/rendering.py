@@ -35,7 +35,7 @@ class MessageRenderer:
         self._model = model
         self._usage = Usage()
         self._call: Json = {}  # the block of the latest call
-        self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
+        self._omits_thinking = bool(body.thinking and body.thinking.display != "summarized")
 
     def whole(self, events: Sequence[Event]) -> Json:
         pieces: list[_Piece] = []
@@ -67,9 +67,10 @@ class MessageRenderer:
                         index, open_block, texts = index + 1, block, []
                         yield _frame("content_block_start", index=index, content_block=block)
                     texts.append(text)
-                    if text and not (self._omits_thinking and block is _THINKING):
+                    if text:  # hidden thinking still has deltas, as clients time out without
                         kind, key = _DELTAS[block["type"]]
-                        delta = {"type": kind, key: text}
+                        is_hidden = self._omits_thinking and block is _THINKING
+                        delta = {"type": kind, key: "" if is_hidden else text}
                         yield _frame("content_block_delta", index=index, delta=delta)
             else:
                 if open_block:
@@ -110,9 +111,11 @@ class MessageRenderer:
         }
 
     def _counts(self) -> Json:
-        # Clients add any count of cached tokens to `input_tokens`, so none is given.
+        """The three counts of input add up to the prompt."""
         return {
-            "input_tokens": self._usage.num_prompt_tokens,
+            "input_tokens": self._usage.num_prompt_tokens - self._usage.num_cached_tokens,
+            "cache_read_input_tokens": self._usage.num_cached_tokens,
+            "cache_creation_input_tokens": 0,
             "output_tokens": self._usage.num_completion_tokens,
             "output_tokens_details": {"thinking_tokens": self._usage.num_reasoning_tokens},
         }
@@ -122,8 +125,8 @@ class MessageRenderer:
         if finished.reason == "tool_calls":
             reason = "tool_use"
         elif finished.reason == "length":
-            room = self._model.source.max_model_len - self._usage.num_prompt_tokens
-            is_full = room <= self._usage.num_completion_tokens < self._body.max_tokens
+            num_free = self._model.source.max_model_len - self._usage.num_prompt_tokens
+            is_full = num_free <= self._usage.num_completion_tokens < self._body.max_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif isinstance(finished.stop_reason, str):
             reason, sequence = "stop_sequence", finished.stop_reason

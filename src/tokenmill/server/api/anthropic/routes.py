@@ -28,6 +28,7 @@ from tokenmill.server.api.http import (
 )
 from tokenmill.server.api.wire import Json
 
+_TOO_LONG = "prompt is too long"  # on these words, Claude Code compacts its conversation
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -87,7 +88,10 @@ def _has_version_header(http: HttpRequest, fields: Json) -> bool:
 
 def _error_body(failure: Failure) -> Json:
     usual = "invalid_request_error" if failure.status < 500 else "api_error"
-    error = {"type": _ERROR_TYPES.get(failure.status, usual), "message": failure.message}
+    message = failure.message
+    if failure.code == "context_length_exceeded" and _TOO_LONG not in message:
+        message = f"The {_TOO_LONG}. {message}"
+    error = {"type": _ERROR_TYPES.get(failure.status, usual), "message": message}
     return {"type": "error", "error": error}
 
 

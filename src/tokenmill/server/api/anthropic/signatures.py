@@ -5,8 +5,6 @@ Clients send it back even where the text was omitted, and some drop a block that
 
 import base64
 
-from tokenmill.core.errors import InvalidRequestError
-
 _PREFIX = "tokenmill/AA"  # so that the whole is base64, as Anthropic's are
 
 
@@ -15,12 +13,10 @@ def sign(thinking: str) -> str:
 
 
 def thinking_in(signature: str) -> str:
-    """Nothing, if another server wrote it."""
+    """Nothing, if another server wrote it, or if it is damaged."""
     if not signature.startswith(_PREFIX):
         return ""
     try:
         return base64.b64decode(signature.removeprefix(_PREFIX), validate=True).decode()
     except ValueError:
-        raise InvalidRequestError(
-            "A thinking block's signature is damaged. Send it back as it came.", "messages"
-        ) from None
+        return ""

@@ -24,6 +24,7 @@ class GenerationBody(SamplingFields):
     stream: bool = False
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     async def prepare(
         self, model: Pipeline, to_requests: Callable[[], list[Request]]

@@ -41,7 +41,8 @@ class CompletionBody(ChoicesBody):
         if self.echo and params.logprobs is not None:
             num_top = max(params.logprobs, params.prompt_logprobs or 0)
             params = replace(params, prompt_logprobs=num_top)
-        return [Request(self._to_prompt(item), params, self.echo) for item in self._list_prompts()]
+        prompts = map(self._to_prompt, self._list_prompts())
+        return [Request(prompt, params, self.echo, self.priority) for prompt in prompts]
 
     def _list_prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):

@@ -52,6 +52,8 @@ class StructuredOutputs(WireModel):
     choice: WireList[str] | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
+    disable_fallback: bool = False  # there is only one grammar backend
 
     def to_options(self) -> dict[str, Any]:
         extras = self.model_extra or {}
@@ -62,7 +64,10 @@ class StructuredOutputs(WireModel):
                 "structured_outputs",
                 "unsupported_parameter",
             )
-        return self.model_dump(by_alias=True, exclude_none=True, exclude=set(extras))
+        is_json = self.json_ is not None or self.json_object
+        spacing = {"whitespace_pattern": ""} if self.disable_any_whitespace and is_json else {}
+        switches = {"disable_any_whitespace", "disable_fallback", *extras}
+        return spacing | self.model_dump(by_alias=True, exclude_none=True, exclude=switches)
 
 
 class ConstraintFields(WireModel):

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, Message
-from tokenmill.pipeline.input.message_dicts import to_tool_choice, to_tools
+from tokenmill.pipeline.input.message_dicts import to_allowed_tools, to_tool_choice, to_tools
 from tokenmill.server.api.wire import Json, WireList, WireModel
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MAX_THINKING_BUDGET = 2**31 - 1  # tokens; a larger one is never reached
 
 
 class ChatOptions(WireModel):
@@ -22,20 +23,25 @@ class ChatOptions(WireModel):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: int = Field(-1, ge=-1)  # -1 sets no limit
+    documents: WireList[Json] = Field(default_factory=list)
 
     def to_chat(self, messages: Sequence[Message], effort: ReasoningEffort | None = None) -> Chat:
         opens_turn = self.add_generation_prompt
         if opens_turn is None:
             opens_turn = not self.continue_final_message
         effort = effort or self.reasoning_effort
+        budget = self.thinking_token_budget
+        documents = {"documents": self.documents} if self.documents else {}
         return Chat(
             messages,
             add_generation_prompt=opens_turn,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=documents | self.chat_template_kwargs,
             thinking=None if effort is None else effort != "none",
             reasoning_effort=None if effort == "none" else effort,
+            thinking_budget_tokens=None if budget == -1 else min(budget, MAX_THINKING_BUDGET),
             **self._tool_options(),
         )
 
@@ -43,6 +49,7 @@ class ChatOptions(WireModel):
         return {
             "tools": to_tools(self.tools),
             "tool_choice": to_tool_choice(self.tool_choice),
+            "allowed_tools": to_allowed_tools(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
 

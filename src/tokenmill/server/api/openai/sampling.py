@@ -5,7 +5,7 @@ from typing import Any, Literal
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.server.api.openai.constraints import ConstraintFields
-from tokenmill.server.api.openai.unsupported import refuse_unsupported
+from tokenmill.server.api.openai.unsupported import refuse_unsupported, unsupported
 from tokenmill.server.api.wire import WireDict, WireList
 
 
@@ -38,6 +38,7 @@ class SamplingFields(ConstraintFields):
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
 
     @property
@@ -52,6 +53,8 @@ class SamplingFields(ConstraintFields):
 
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         refuse_unsupported(self)
+        if self.truncation_side == "right" and self.truncate_prompt_tokens is not None:
+            raise unsupported("truncation_side")
         sent = {name: getattr(self, name) for name in self.model_fields_set & _PASSED_ON}
         if self.logit_bias:
             if not all(key.isdecimal() and len(key) <= 10 for key in self.logit_bias):
@@ -70,4 +73,4 @@ class SamplingFields(ConstraintFields):
             )
 
 
-_PASSED_ON = SamplingFields.model_fields.keys() - ConstraintFields.model_fields.keys()
+_PASSED_ON = SamplingFields.model_fields.keys() - {*ConstraintFields.model_fields, "truncation_side"}

@@ -7,12 +7,14 @@ from pydantic import Field
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Message, Request
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.pipeline.input.message_dicts import Node
 from tokenmill.server.api.openai.bodies import GenerationBody
 from tokenmill.server.api.openai.constraints import ResponseFormat
 from tokenmill.server.api.openai.messages import ChatOptions, ReasoningEffort
-from tokenmill.server.api.openai.responses.items import items_to_messages
-from tokenmill.server.api.openai.unsupported import refuse_unsupported, unsupported
-from tokenmill.server.api.wire import Json, WireDict, WireList, WireModel
+from tokenmill.server.api.openai.responses.items import Conversation
+from tokenmill.server.api.openai.responses.tools import ResponseTools
+from tokenmill.server.api.openai.unsupported import unsupported
+from tokenmill.server.api.wire import Json, WireDict, WireList, WireModel, validate
 
 _REPEATED = (
     "instructions",
@@ -37,6 +39,10 @@ class ReasoningOptions(WireModel):
     effort: ReasoningEffort | None = None
 
 
+class CacheOptions(WireModel):
+    prewarm: bool = False  # only fill the prefix cache
+
+
 class ResponseBody(GenerationBody, ChatOptions):
     input: str | WireList[Json] = Field(default_factory=list)
     instructions: str | None = None
@@ -48,6 +54,7 @@ class ResponseBody(GenerationBody, ChatOptions):
     truncation: Literal["auto", "disabled"] = "disabled"
     include: WireList[str] = Field(default_factory=list)
     metadata: WireDict[str] = Field(default_factory=dict)
+    prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
 
     @property
     def items(self) -> list[Json]:
@@ -72,11 +79,18 @@ class ResponseBody(GenerationBody, ChatOptions):
         options = self.text.format and self.text.format.to_options("text.format")
         return super().constraints() | ({"text.format": options} if options else {})
 
-    def to_requests(self, earlier_items: list[Json]) -> list[Request]:
-        messages = [*items_to_messages(earlier_items), *items_to_messages(self.items)]
-        if self.instructions:
-            messages.insert(0, Message("system", self.instructions))
-        return [Request(self.to_chat(messages, self.reasoning.effort), self._params())]
+    def to_request(self, earlier: list[Json], items: list[Json], tools: ResponseTools) -> Request:
+        """`items` is the input with its references resolved. `tools` learns of every tool."""
+        tools.declare(Node(self.tools, "tools"))
+        conversation = Conversation(tools)
+        conversation.extend(earlier)
+        conversation.extend(items)
+        if conversation.format is not None:
+            self.text = validate(TextOptions, {"format": conversation.format})
+        instructions = [Message("system", self.instructions)] if self.instructions else []
+        effort = conversation.effort or self.reasoning.effort
+        chat = self.to_chat([*instructions, *conversation.messages], effort)
+        return Request(tools.offer(chat, self.tool_choice), self._params(), priority=self.priority)
 
     def settings(self) -> Json:
         """What a response repeats of its request."""
@@ -87,12 +101,14 @@ class ResponseBody(GenerationBody, ChatOptions):
             "reasoning": self.reasoning.model_dump(),
         }
 
+    def _tool_options(self) -> dict[str, Any]:
+        return {"parallel_tool_calls": self.parallel_tool_calls}  # `ResponseTools` has the rest
+
     @property
     def _wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
 
     def _params(self) -> SamplingParams:
-        refuse_unsupported(self.text)
         for name, is_asked in {
             "n": self.num_choices != 1,
             "logprobs": bool((self.model_extra or {}).get("logprobs")),
@@ -104,7 +120,9 @@ class ResponseBody(GenerationBody, ChatOptions):
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         if limit == 0:
             raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
-        overrides: dict[str, int | None] = {"max_tokens": limit}
+        overrides: dict[str, int | None] = {
+            "max_tokens": 0 if self.prompt_cache_options.prewarm else limit
+        }
         if self._wants_logprobs:
             overrides["logprobs"] = self.top_logprobs or 0
         if self.truncation == "auto" and self.truncate_prompt_tokens is None:

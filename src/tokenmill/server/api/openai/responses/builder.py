@@ -10,16 +10,18 @@ from tokenmill.server.api.failures import Failure
 from tokenmill.server.api.openai.errors import error_object
 from tokenmill.server.api.openai.logprobs import LogprobWriter
 from tokenmill.server.api.openai.responses.output import (
+    CALL_ITEMS,
     CallItem,
     MessageItem,
     OutputItem,
     ReasoningItem,
 )
+from tokenmill.server.api.openai.responses.tools import ResponseTools
 from tokenmill.server.api.wire import Json
 
 
 class ResponseBuilder:
-    def __init__(self, model_name: str, settings: Json, logprobs: LogprobWriter) -> None:
+    def __init__(self, model_name: str, settings: Json, logprobs: LogprobWriter, tools: ResponseTools) -> None:
         self.response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -31,6 +33,7 @@ class ResponseBuilder:
             **settings,
         }
         self._logprobs = logprobs
+        self._tools = tools
         self._items: list[OutputItem] = []  # only the last is open
         self._usage = Usage()
         self._unshown_tokens: list[Token] = []  # their text is still held back
@@ -56,21 +59,23 @@ class ResponseBuilder:
 
     def _extend(self, delta: Delta) -> Iterator[Json]:
         self._unshown_tokens += delta.tokens
+        response_id = self.response["id"]
         item = self._items[-1] if self._items else None
         if delta.reasoning:
             if not isinstance(item, ReasoningItem):
-                yield from self._open(item := ReasoningItem(len(self._items)))
+                yield from self._open(item := ReasoningItem(response_id, len(self._items)))
             yield item.extend(delta.reasoning)
         if delta.text:
             if not isinstance(item, MessageItem):
-                yield from self._open(item := MessageItem(len(self._items)))
+                yield from self._open(item := MessageItem(response_id, len(self._items)))
             yield item.extend_scored(delta.text, self._logprobs.entries(self._unshown_tokens))
         for piece in delta.calls:
             if piece.name is not None or not isinstance(item, CallItem):
-                item = CallItem(len(self._items), piece.id or "", piece.name or "")
+                origin = self._tools.origin_of(piece.name or "")
+                item = CALL_ITEMS[origin.type](response_id, len(self._items), piece.id or "", origin)
                 yield from self._open(item)
             if piece.arguments:
-                yield item.extend(piece.arguments)
+                yield from item.extend(piece.arguments)
         if delta.reasoning or delta.text or delta.calls:
             self._unshown_tokens.clear()
 

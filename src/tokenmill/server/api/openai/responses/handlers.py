@@ -10,32 +10,38 @@ from starlette.responses import Response
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Event, Finished
 from tokenmill.core.request import Request
+from tokenmill.pipeline.input.message_dicts import Node
 from tokenmill.server.api.failures import Failure
 from tokenmill.server.api.http import EventStream, WholeResponse, find_model, typed_sse_frame
 from tokenmill.server.api.openai.responses.body import ResponseBody
 from tokenmill.server.api.openai.responses.builder import ResponseBuilder
+from tokenmill.server.api.openai.responses.output import response_id_of
 from tokenmill.server.api.openai.responses.store import Record, ResponseStore
+from tokenmill.server.api.openai.responses.tools import ResponseTools
 from tokenmill.server.api.openai.unsupported import unsupported
 from tokenmill.server.api.wire import Json
 
 
 async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
     model, store = await find_model(http, body.model), _store_of(http)
-    earlier_items: list[Json] = []
+    tools = ResponseTools()
+    history: list[Json] = []  # the earlier items and the input
 
     def to_requests() -> list[Request]:
-        if body.previous_response_id is not None:
-            earlier_items.extend(_conversation(store, body.previous_response_id))
-        return body.to_requests(earlier_items)
+        previous_id = body.previous_response_id
+        earlier = [] if previous_id is None else _conversation(store, previous_id)
+        items = _resolve_references(store, body.items)
+        history.extend([*earlier, *items])
+        return [body.to_request(earlier, items, tools)]
 
     generation = await body.prepare(model, to_requests)
-    builder = ResponseBuilder(model.name, body.settings(), body.logprob_writer(http))
+    builder = ResponseBuilder(model.name, body.settings(), body.logprob_writer(http), tools)
 
     def add(event: Event) -> list[Json]:
         """Stores the response before its client can hear that it has ended."""
         built = builder.add(event)
         if isinstance(event, Finished) and body.store:
-            items = [*earlier_items, *body.items, *builder.response["output"]]
+            items = [*history, *builder.response["output"]]
             store.add(builder.response["id"], Record(to_json(builder.response), to_json(items)))
         return built
 
@@ -89,6 +95,34 @@ def _conversation(store: ResponseStore, response_id: str) -> list[Json]:
             "previous_response_not_found",
         )
     return list(from_json(record.items))
+
+
+def _resolve_references(store: ResponseStore, items: list[Json]) -> list[Json]:
+    """Each stored item can be used once, so the result is no larger than the store."""
+    outputs: dict[str, dict[str, Json]] = {}  # by the response's id, then the item's
+
+    def resolve(item_id: str) -> Json:
+        if (response_id := response_id_of(item_id)) not in outputs:
+            record = store.get(response_id)
+            output = from_json(record.response)["output"] if record else []
+            outputs[response_id] = {item["id"]: item for item in output}
+        if item_id not in outputs[response_id]:
+            raise InvalidRequestError(
+                f"The item {item_id!r:.80} is not stored, or is referred to twice. Send the item "
+                "itself, as clients do when store is false.",
+                "input",
+            )
+        return outputs[response_id].pop(item_id)
+
+    return [
+        resolve(node["id"].text()) if _is_reference(node.value) else node.value
+        for node in Node(items, "input").items()
+    ]
+
+
+def _is_reference(item: Json) -> bool:
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
 
 
 def _not_stored(response_id: str) -> str:

@@ -1,9 +1,17 @@
 """The items of a response's output, each with the stream events that build it."""
 
-import uuid
 from collections.abc import Iterator
 
+from pydantic_core import from_json
+
+from tokenmill.server.api.openai.custom_input import CustomInputDecoder
+from tokenmill.server.api.openai.responses.tools import Origin
 from tokenmill.server.api.wire import Json
+
+
+def response_id_of(item_id: str) -> str:
+    """An item's id holds its response's, so that a reference finds it in the store."""
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 class OutputItem:
@@ -11,8 +19,8 @@ class OutputItem:
 
     id_prefix: str
 
-    def __init__(self, index: int) -> None:
-        self.id = f"{self.id_prefix}_{uuid.uuid4().hex}"
+    def __init__(self, response_id: str, index: int) -> None:
+        self.id = f"{self.id_prefix}_{response_id.removeprefix('resp_')}_{index}"
         self._index = index
         self._pieces: list[str] = []
         self._status = "in_progress"
@@ -39,24 +47,79 @@ class OutputItem:
 
 
 class CallItem(OutputItem):
+    def __init__(self, response_id: str, index: int, call_id: str, origin: Origin) -> None:
+        super().__init__(response_id, index)
+        self._call_id = call_id
+        self._origin = origin
+
+    def extend(self, arguments: str) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def _fields(self) -> Json:
+        _, name, namespace = self._origin
+        call = {"call_id": self._call_id, "name": name}
+        return call | {"namespace": namespace} if namespace else call
+
+
+class FunctionCallItem(CallItem):
     id_prefix = "fc"
 
-    def __init__(self, index: int, call_id: str, name: str) -> None:
-        super().__init__(index)
-        self._call_id = call_id
-        self._name = name
-
-    def extend(self, arguments: str) -> Json:
+    def extend(self, arguments: str) -> Iterator[Json]:
         self._pieces.append(arguments)
-        return self._event("function_call_arguments.delta", delta=arguments)
+        yield self._event("function_call_arguments.delta", delta=arguments)
 
     def close(self, status: str) -> Iterator[Json]:
-        yield self._event("function_call_arguments.done", name=self._name, arguments=self._text)
+        name = self._origin.name
+        yield self._event("function_call_arguments.done", name=name, arguments=self._text)
         yield from super().close(status)
 
     def _fields(self) -> Json:
-        call = {"call_id": self._call_id, "name": self._name, "arguments": self._text}
-        return {"type": "function_call", **call}
+        return {"type": "function_call", **super()._fields(), "arguments": self._text}
+
+
+class CustomCallItem(CallItem):
+    id_prefix = "ctc"
+
+    def __init__(self, response_id: str, index: int, call_id: str, origin: Origin) -> None:
+        super().__init__(response_id, index, call_id, origin)
+        self._decoder = CustomInputDecoder()
+
+    def extend(self, arguments: str) -> Iterator[Json]:
+        if text := self._decoder.decode(arguments):
+            self._pieces.append(text)
+            yield self._event("custom_tool_call_input.delta", delta=text)
+
+    def close(self, status: str) -> Iterator[Json]:
+        yield self._event("custom_tool_call_input.done", input=self._text)
+        yield from super().close(status)
+
+    def _fields(self) -> Json:
+        return {"type": "custom_tool_call", **super()._fields(), "input": self._text}
+
+
+class SearchCallItem(CallItem):
+    """A search among the client's own tools. Its arguments are data, and have no deltas."""
+
+    id_prefix = "tsc"
+
+    def extend(self, arguments: str) -> Iterator[Json]:
+        self._pieces.append(arguments)
+        yield from ()
+
+    def _fields(self) -> Json:
+        try:
+            arguments = from_json(self._text or "{}", allow_partial=True)
+        except ValueError:  # a fronted server may take no grammar
+            arguments = self._text
+        call = {"call_id": self._call_id, "execution": "client", "arguments": arguments}
+        return {"type": "tool_search_call", **call}
+
+
+CALL_ITEMS: dict[str, type[CallItem]] = {
+    "function": FunctionCallItem,
+    "custom": CustomCallItem,
+    "tool_search": SearchCallItem,
+}
 
 
 class _TextItem(OutputItem):
@@ -98,8 +161,8 @@ class MessageItem(_TextItem):
     id_prefix = "msg"
     part_type = "output_text"
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
+    def __init__(self, response_id: str, index: int) -> None:
+        super().__init__(response_id, index)
         self._logprobs: list[Json] = []
 
     def extend_scored(self, text: str, logprobs: list[Json]) -> Json:
