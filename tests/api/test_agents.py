@@ -187,7 +187,10 @@ def test_codex_loads_tools_without_losing_its_prefix(served):
     items = [{"type": "additional_tools", "role": "developer", "tools": [READ, SEARCH]}, *OPENING]
     (search,) = codex(served, items, [])["output"]
     assert (search["type"], search["arguments"]) == ("tool_search_call", {"path": "notes"})
-    items += [search, {"type": "tool_search_output", "call_id": search["call_id"], "tools": [NOTES]}]
+    items += [
+        search,
+        {"type": "tool_search_output", "call_id": search["call_id"], "tools": [NOTES]},
+    ]
     assert codex(served, items, [])["output"][0]["namespace"] == "notes"
     assert "Kept for a day." in last_prompt(served)
     assert_each_prompt_is_reused(served)
@@ -277,7 +280,9 @@ def test_claude_code_loads_tools_without_losing_its_prefix(served, way):
     assert last_prompt(served).count("Rings.") == 1
     assert_each_prompt_is_reused(served)
     with pytest.raises(anthropic.APIStatusError, match="grammar"):
-        claude_code(served, [*QUESTION, *turns, system({"type": "tool_removal", "tool": reference})])
+        claude_code(
+            served, [*QUESTION, *turns, system({"type": "tool_removal", "tool": reference})]
+        )
 
 
 def test_a_system_turn_that_clears_lasts_until_the_next_user_turn(served):
@@ -329,7 +334,11 @@ def blocks(role, *content):
         ("responses", [blocks("assistant", {"type": "refusal", "refusal": "No way."})], "No way."),
         ("messages", [DONE, blocks("user", IMAGE)], NOTICE),
         ("messages", [blocks("assistant", {"type": "server_tool_use"}), DONE], "Done."),
-        ("messages", [blocks("assistant", {"type": "compaction", "content": "So far."})], "So far."),
+        (
+            "messages",
+            [blocks("assistant", {"type": "compaction", "content": "So far."})],
+            "So far.",
+        ),
         (
             "messages",
             [blocks("assistant", {"type": "thinking", "signature": "tokenmill/AA?"}), DONE],

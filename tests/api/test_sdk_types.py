@@ -210,7 +210,9 @@ def test_what_the_sdk_can_send_is_accepted_or_refused_by_name(post, route):
     assert matched == set(refused_paths)
 
 
-@pytest.mark.parametrize(("route", "fields"), [(CHAT, VLLM_CHAT_VALUES), (COMPLETIONS, VLLM_VALUES)])
+@pytest.mark.parametrize(
+    ("route", "fields"), [(CHAT, VLLM_CHAT_VALUES), (COMPLETIONS, VLLM_VALUES)]
+)
 def test_vllms_fields_are_accepted(post, route, fields):
     for field, values in fields.items():
         for value in [*values, None]:

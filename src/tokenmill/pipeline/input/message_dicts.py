@@ -16,11 +16,16 @@ from tokenmill.core.request import (
     ToolChoice,
     ToolGrammar,
 )
+from tokenmill.core.unknown_fields import warn_of_unknown
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _READ_KEYS = frozenset(
     {"role", "content", "refusal", "reasoning", "reasoning_content"}
     | {"tool_calls", "tool_call_id", "function_call"}
+)
+_TOOL_KEYS = frozenset(
+    {"type", "name", "description", "parameters", "strict", "format"}
+    | {"allowed_callers", "async", "defer_loading", "output_schema"}  # which are ignored
 )
 # By the type of a content part: the key of its text.
 _TEXT_KEYS = dict.fromkeys(
@@ -66,6 +71,10 @@ class Node:
 
     def mapping(self, default: Any = _REQUIRED) -> Any:
         return self._expect(Mapping, "an object", default)
+
+    def warn_of_unknown(self, known: frozenset[str], where: str) -> None:
+        given = (key for key, value in self.mapping().items() if value is not None)
+        warn_of_unknown((str(key) for key in given if key not in known), where)
 
     def refuse(self, cause: str) -> NoReturn:
         raise InvalidRequestError(
@@ -140,7 +149,7 @@ def replace_unreadable(part: Node, role: str, is_opening: bool) -> list[str]:
     kind = part["type"].text()
     if is_opening:
         part["type"].refuse("this model reads only text, so this must be 'text'")
-    warn_once(f"Content of the type {kind!r:.60} is left out, since the model reads only text.")
+    warn_once(f"content of the type {kind!r:.60} is left out, since the model reads only text.")
     if role == "assistant":  # the model would imitate a notice in its own turns
         return []
     noun = next((noun for noun in _MEDIA if noun in kind), "content")
@@ -166,6 +175,7 @@ def to_tools(tools: Any) -> list[Tool]:
 
 def to_tool(tool: Node, name_prefix: str = "") -> Tool:
     fields = _fields_of(tool)
+    fields.warn_of_unknown(_TOOL_KEYS, "tools[]")
     name, description = name_prefix + fields["name"].text(), fields["description"].text(None)
     if is_custom(tool):
         return Tool.custom(name, description, _to_grammar(fields["format"]))

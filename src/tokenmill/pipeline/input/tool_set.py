@@ -36,7 +36,7 @@ class ToolSet:
 
     def leave_out(self, kind: str) -> None:
         """A tool that only its provider can run or describe, such as a web search."""
-        warn_once(f"Tools of the type {kind!r:.60} are left out, since only their host has them.")
+        warn_once(f"tools of the type {kind!r:.60} are left out, since only their host has them.")
         self._has_hosted = True
 
     def add(self, tool: Tool) -> str:

@@ -1,6 +1,6 @@
 """The bodies of /v1/messages and /v1/messages/count_tokens."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -35,6 +35,8 @@ class ToolPolicy(WireModel):
 
 
 class Thinking(WireModel):
+    ignored_fields: ClassVar = frozenset({"block_binding"})
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     # "updates" and "titles" ask for less than the text, and we have nothing shorter to give.
@@ -47,15 +49,26 @@ class OutputFormat(WireModel):
 
 
 class OutputConfig(WireModel):
+    ignored_fields: ClassVar = frozenset({"task_budget"})
+
     format: OutputFormat | None = None
     effort: Effort | None = None
 
 
 class Thread(WireModel):
+    ignored_fields: ClassVar = frozenset({"previous_message_id"})
+
     type: Literal["create", "continue"]
 
 
 class ConversationBody(WireModel):
+    # Hints, and settings of a hosted service.
+    ignored_fields: ClassVar = frozenset(
+        {"billing_policy", "cache_control", "container", "context_management", "diagnostics"}
+        | {"fallback_credit_token", "fallbacks", "inference_geo", "metadata", "resumption"}
+        | {"server_timeout_minutes", "service_tier", "speed"}
+    )
+
     model: str | None = None
     messages: WireList[Json]
     system: str | WireList[Json] = ""

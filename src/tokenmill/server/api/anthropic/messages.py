@@ -83,7 +83,9 @@ class Conversation:
                 others.append(block)
         if others or not blocks or role == "assistant":
             texts = self._texts(others, role, is_opening)
-            self.messages.append(Message(role, texts, reasoning="".join(thoughts), tool_calls=calls))
+            self.messages.append(
+                Message(role, texts, reasoning="".join(thoughts), tool_calls=calls)
+            )
 
     def _result(self, block: Node) -> Message:
         text = "\n".join(self._texts(_blocks(block["content"]), "tool"))

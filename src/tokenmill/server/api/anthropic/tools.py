@@ -6,6 +6,11 @@ from tokenmill.core.request import Tool
 from tokenmill.pipeline.input.message_dicts import Node
 from tokenmill.pipeline.input.tool_set import ToolSet
 
+_TOOL_KEYS = frozenset(
+    {"type", "name", "description", "input_schema", "input_examples", "strict", "defer_loading"}
+    | {"allowed_callers", "cache_control", "eager_input_streaming"}  # which are ignored
+)
+
 
 def declare_tools(definitions: Node) -> ToolSet:
     tools, nodes = ToolSet(), definitions.items()
@@ -37,6 +42,7 @@ def _to_tool(definition: Node, tools: ToolSet) -> Tool | None:
     if (kind := _type_of(definition)) != "custom":
         tools.leave_out(kind)
         return None
+    definition.warn_of_unknown(_TOOL_KEYS, "tools[]")
     description = definition["description"].text(None)
     if examples := [example.mapping() for example in definition["input_examples"].items()]:
         listed = json.dumps(examples, ensure_ascii=False)

@@ -1,7 +1,7 @@
 """What the bodies of the generating routes share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
@@ -20,11 +20,17 @@ from tokenmill.server.api.wire import Json, WireModel
 
 
 class GenerationBody(SamplingFields):
+    # Hints, and settings of a hosted service.
+    ignored_fields: ClassVar = frozenset(
+        {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"}
+        | {"media_io_kwargs", "mm_processor_kwargs", "request_id", "session_id", "stream_interval"}
+    )
+
     model: str | None = None
     stream: bool = False
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     async def prepare(
         self, model: Pipeline, to_requests: Callable[[], list[Request]]
@@ -42,6 +48,8 @@ class GenerationBody(SamplingFields):
 
 
 class StreamOptions(WireModel):
+    ignored_fields: ClassVar = frozenset({"include_obfuscation"})
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

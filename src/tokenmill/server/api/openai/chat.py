@@ -15,7 +15,7 @@ from tokenmill.server.api.openai.custom_input import CustomInputDecoder
 from tokenmill.server.api.openai.logprobs import LogprobWriter
 from tokenmill.server.api.openai.messages import LegacyChatOptions
 from tokenmill.server.api.openai.rendering import finish_fields, respond
-from tokenmill.server.api.wire import Json, WireList
+from tokenmill.server.api.wire import Json, WireList, charge_repeats
 
 
 class ChatBody(ChoicesBody, LegacyChatOptions):
@@ -28,9 +28,17 @@ class ChatBody(ChoicesBody, LegacyChatOptions):
     def sent_as(self) -> dict[str, str]:
         return super().sent_as | self.tools_sent_as
 
+    @property
+    def echoed_text(self) -> str:
+        """As in vLLM, a chat echoes its last message if that is the assistant's."""
+        last = to_messages(self.messages[-1:]) if self.echo else []
+        return "\n".join(last[0].texts) if last and last[0].role == "assistant" else ""
+
     def to_requests(self) -> list[Request]:
         params = self.sampling_params(max_tokens=self.max_tokens)  # None fills the context
-        return [Request(self.to_chat(to_messages(self.messages)), params, priority=self.priority)]
+        messages = to_messages(self.messages)
+        charge_repeats(self.echoed_text, params.n, "echo")
+        return [Request(self.to_chat(messages), params, priority=self.priority)]
 
 
 async def create_chat_completion(body: ChatBody, http: HttpRequest) -> Response:
@@ -56,9 +64,7 @@ class _ChatRenderer:
         tools = Node(body.tools, "tools").items()
         self._custom_names = set(map(name_of, filter(is_custom, tools)))
         self._decoders: dict[int, CustomInputDecoder] = {}  # by choice, while in a custom call
-        # As in vLLM, a chat echoes its last message if that is the assistant's.
-        is_echoed = body.echo and body.messages[-1]["role"] == "assistant"
-        self._echoed = "\n".join(to_messages(body.messages[-1:])[0].texts) if is_echoed else ""
+        self._echoed = body.echoed_text
 
     def whole(self, replies: list[Reply]) -> Json:
         (reply,) = replies

@@ -6,6 +6,7 @@ from dataclasses import replace
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Delta, Event, Finished, Reply, Started, Token
 from tokenmill.core.request import Infill, Prompt, Request, Text, TokenIds
@@ -17,6 +18,7 @@ from tokenmill.server.api.openai.rendering import finish_fields, respond
 from tokenmill.server.api.wire import Json, WireList
 
 MAX_CHOICES_IN_ALL = 4096
+_BYTES_PER_ID = 16  # in a reply as JSON
 _GAP = "<FILL_ME>"
 
 
@@ -41,8 +43,11 @@ class CompletionBody(ChoicesBody):
         if self.echo and params.logprobs is not None:
             num_top = max(params.logprobs, params.prompt_logprobs or 0)
             params = replace(params, prompt_logprobs=num_top)
-        prompts = map(self._to_prompt, self._list_prompts())
-        return [Request(prompt, params, self.echo, self.priority) for prompt in prompts]
+        items = self._list_prompts()
+        if self.return_token_ids:
+            num_bytes = _BYTES_PER_ID * params.n * sum(map(len, items))
+            charge(num_bytes, "prompt_token_ids in each choice", "return_token_ids")
+        return [Request(self._to_prompt(item), params, self.echo, self.priority) for item in items]
 
     def _list_prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):

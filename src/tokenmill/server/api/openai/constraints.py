@@ -1,6 +1,6 @@
 """The several ways in which a request can say what form its reply must have."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,8 @@ _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
 class JsonSchema(WireModel):
+    ignored_fields: ClassVar = frozenset({"description", "name", "strict"})
+
     body: dict[str, Any] | None = Field(None, alias="schema")
 
 
@@ -46,6 +48,8 @@ class ResponseFormat(JsonSchema):
 
 
 class StructuredOutputs(WireModel):
+    ignored_fields: ClassVar = frozenset({"disable_additional_properties", "disable_fallback"})
+
     json_: str | dict[str, Any] | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -53,12 +57,12 @@ class StructuredOutputs(WireModel):
     grammar: str | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool = False
-    disable_fallback: bool = False  # there is only one grammar backend
 
     def to_options(self) -> dict[str, Any]:
         extras = self.model_extra or {}
         # vLLM's clients send the options that they do not use, as false.
-        if used := [name for name, value in extras.items() if value is not False]:
+        used = [name for name, value in extras.items() if value is not False]
+        if used := [name for name in used if name != "disable_fallback"]:  # we have one backend
             raise InvalidRequestError(
                 f"structured_outputs: {used[0]!r:.60} is not supported. Leave it out.",
                 "structured_outputs",
@@ -66,11 +70,13 @@ class StructuredOutputs(WireModel):
             )
         is_json = self.json_ is not None or self.json_object
         spacing = {"whitespace_pattern": ""} if self.disable_any_whitespace and is_json else {}
-        switches = {"disable_any_whitespace", "disable_fallback", *extras}
+        switches = {"disable_any_whitespace", *extras}
         return spacing | self.model_dump(by_alias=True, exclude_none=True, exclude=switches)
 
 
 class ConstraintFields(WireModel):
+    ignored_fields: ClassVar = frozenset({"guided_decoding_backend"})
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None

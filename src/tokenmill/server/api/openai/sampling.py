@@ -1,16 +1,20 @@
 """vLLM's flat sampling fields."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.server.api.openai.constraints import ConstraintFields
-from tokenmill.server.api.openai.unsupported import refuse_unsupported, unsupported
+from tokenmill.server.api.openai.unsupported import UNSUPPORTED, refuse_unsupported, unsupported
 from tokenmill.server.api.wire import WireDict, WireList
 
 
 class SamplingFields(ConstraintFields):
     """Only types are checked here. `SamplingParams` has the defaults and the ranges."""
+
+    ignored_fields: ClassVar = frozenset(UNSUPPORTED)  # or refused
 
     n: int | None = None
     best_of: int | None = None
@@ -40,6 +44,7 @@ class SamplingFields(ConstraintFields):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     @property
     def num_choices(self) -> int:
@@ -73,4 +78,8 @@ class SamplingFields(ConstraintFields):
             )
 
 
-_PASSED_ON = SamplingFields.model_fields.keys() - {*ConstraintFields.model_fields, "truncation_side"}
+_PASSED_ON = SamplingFields.model_fields.keys() - {
+    *ConstraintFields.model_fields,
+    "priority",
+    "truncation_side",
+}

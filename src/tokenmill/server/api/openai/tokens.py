@@ -3,6 +3,7 @@
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from tokenmill.core.budget import charge, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, Text
 from tokenmill.pipeline.input.message_dicts import to_messages
@@ -12,6 +13,9 @@ from tokenmill.server.api.http import find_model, off_loop
 from tokenmill.server.api.openai.messages import LegacyChatOptions
 from tokenmill.server.api.openai.unsupported import refuse_unsupported
 from tokenmill.server.api.wire import Json, WireList, WireModel
+
+_BYTES_PER_SPELLING = 120
+_BYTES_PER_DECODED_TOKEN = 300
 
 
 class TokenizeBody(LegacyChatOptions):
@@ -44,7 +48,10 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
 def _tokenize(body: TokenizeBody, model: Pipeline) -> Json:
     with renaming(body.tools_sent_as):
         token_ids = model.prompts.encode(body.to_prompt())
-    spellings = model.prompts.tokenizer.spellings(token_ids) if body.return_token_strs else None
+    spellings = None
+    if body.return_token_strs:
+        charge(_BYTES_PER_SPELLING * len(token_ids), "token_strs", "return_token_strs")
+        spellings = model.prompts.tokenizer.spellings(token_ids)
     return {
         "count": len(token_ids),
         "max_model_len": model.source.max_model_len,
@@ -59,8 +66,9 @@ async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
 
 
 def _detokenize(body: DetokenizeBody, model: Pipeline) -> Json:
-    model.prompts.check_ids(body.tokens, "tokens")
-    return {"prompt": model.prompts.tokenizer.decode(body.tokens)}
+    with scratch(_BYTES_PER_DECODED_TOKEN * len(body.tokens), "detokenizing", "tokens"):
+        model.prompts.check_ids(body.tokens, "tokens")
+        return {"prompt": model.prompts.tokenizer.decode(body.tokens)}
 
 
 async def describe_tokenizer(http: HttpRequest) -> Json:

@@ -6,7 +6,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.api.wire import WireModel
 
 # Each with the values that ask for nothing. A body that declares one of these supports it.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "background": (False,),
@@ -21,7 +21,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "modalities": ([], ["text"]),
     "moderation": (),
-    "priority": (0,),
     "prompt_embeds": (),
     "reasoning_effort": ("none",),
     "repetition_detection": ({},),
@@ -38,7 +37,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 def refuse_unsupported(body: WireModel) -> None:
     for name, value in (body.model_extra or {}).items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+        if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
             raise unsupported(name)
 
 

@@ -1,9 +1,10 @@
 """The body of POST /v1/responses."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Message, Request
 from tokenmill.core.sampling_params import SamplingParams
@@ -14,8 +15,9 @@ from tokenmill.server.api.openai.messages import ChatOptions, ReasoningEffort
 from tokenmill.server.api.openai.responses.items import Conversation
 from tokenmill.server.api.openai.responses.tools import ResponseTools
 from tokenmill.server.api.openai.unsupported import unsupported
-from tokenmill.server.api.wire import Json, WireDict, WireList, WireModel, validate
+from tokenmill.server.api.wire import Json, WireDict, WireList, WireModel, to_json, validate
 
+_NUM_SNAPSHOTS = 6  # of the response as JSON at once: two events, joined, with room to grow
 _REPEATED = (
     "instructions",
     "max_output_tokens",
@@ -32,18 +34,29 @@ _REPEATED = (
 
 
 class TextOptions(WireModel):
+    ignored_fields: ClassVar = frozenset({"verbosity"})
+
     format: ResponseFormat | None = None
 
 
 class ReasoningOptions(WireModel):
+    ignored_fields: ClassVar = frozenset({"context", "generate_summary", "mode", "summary"})
+
     effort: ReasoningEffort | None = None
 
 
 class CacheOptions(WireModel):
+    ignored_fields: ClassVar = frozenset({"comparison_response_id", "mode", "ttl"})
+
     prewarm: bool = False  # only fill the prefix cache
 
 
 class ResponseBody(GenerationBody, ChatOptions):
+    ignored_fields: ClassVar = frozenset(
+        {"access_programs", "background_options", "client_metadata", "context_management"}
+        | {"image", "logprobs", "max_tool_calls", "storage_routing", "stream_options"}
+    )
+
     input: str | WireList[Json] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -90,6 +103,8 @@ class ResponseBody(GenerationBody, ChatOptions):
         instructions = [Message("system", self.instructions)] if self.instructions else []
         effort = conversation.effort or self.reasoning.effort
         chat = self.to_chat([*instructions, *conversation.messages], effort)
+        num_bytes = _NUM_SNAPSHOTS * len(to_json(self.settings()))
+        charge(num_bytes, "the settings that a response repeats", "tools")
         return Request(tools.offer(chat, self.tool_choice), self._params(), priority=self.priority)
 
     def settings(self) -> Json:

@@ -21,7 +21,9 @@ from tokenmill.server.api.wire import Json
 
 
 class ResponseBuilder:
-    def __init__(self, model_name: str, settings: Json, logprobs: LogprobWriter, tools: ResponseTools) -> None:
+    def __init__(
+        self, model_name: str, settings: Json, logprobs: LogprobWriter, tools: ResponseTools
+    ) -> None:
         self.response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -72,7 +74,9 @@ class ResponseBuilder:
         for piece in delta.calls:
             if piece.name is not None or not isinstance(item, CallItem):
                 origin = self._tools.origin_of(piece.name or "")
-                item = CALL_ITEMS[origin.type](response_id, len(self._items), piece.id or "", origin)
+                item = CALL_ITEMS[origin.type](
+                    response_id, len(self._items), piece.id or "", origin
+                )
                 yield from self._open(item)
             if piece.arguments:
                 yield from item.extend(piece.arguments)

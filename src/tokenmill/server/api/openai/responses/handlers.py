@@ -1,12 +1,14 @@
 """Creating, retrieving and deleting responses."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 
 from pydantic_core import from_json, to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Event, Finished
 from tokenmill.core.request import Request
@@ -21,6 +23,8 @@ from tokenmill.server.api.openai.responses.tools import ResponseTools
 from tokenmill.server.api.openai.unsupported import unsupported
 from tokenmill.server.api.wire import Json
 
+_PARSED_BYTES_PER_BYTE = 12
+
 
 async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
     model, store = await find_model(http, body.model), _store_of(http)
@@ -28,10 +32,11 @@ async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
     history: list[Json] = []  # the earlier items and the input
 
     def to_requests() -> list[Request]:
+        nonlocal tools, history  # made anew, since a budget can make this run twice
         previous_id = body.previous_response_id
         earlier = [] if previous_id is None else _conversation(store, previous_id)
         items = _resolve_references(store, body.items)
-        history.extend([*earlier, *items])
+        tools, history = ResponseTools(), [*earlier, *items]
         return [body.to_request(earlier, items, tools)]
 
     generation = await body.prepare(model, to_requests)
@@ -94,7 +99,7 @@ def _conversation(store: ResponseStore, response_id: str) -> list[Json]:
             "previous_response_id",
             "previous_response_not_found",
         )
-    return list(from_json(record.items))
+    return list(_parse_stored(record.items, "previous_response_id"))
 
 
 def _resolve_references(store: ResponseStore, items: list[Json]) -> list[Json]:
@@ -104,7 +109,7 @@ def _resolve_references(store: ResponseStore, items: list[Json]) -> list[Json]:
     def resolve(item_id: str) -> Json:
         if (response_id := response_id_of(item_id)) not in outputs:
             record = store.get(response_id)
-            output = from_json(record.response)["output"] if record else []
+            output = _parse_stored(record.response, "input")["output"] if record else []
             outputs[response_id] = {item["id"]: item for item in output}
         if item_id not in outputs[response_id]:
             raise InvalidRequestError(
@@ -118,6 +123,11 @@ def _resolve_references(store: ResponseStore, items: list[Json]) -> list[Json]:
         resolve(node["id"].text()) if _is_reference(node.value) else node.value
         for node in Node(items, "input").items()
     ]
+
+
+def _parse_stored(content: bytes, field: str) -> Any:
+    charge(_PARSED_BYTES_PER_BYTE * len(content), "the stored conversation", field)
+    return from_json(content)
 
 
 def _is_reference(item: Json) -> bool:

@@ -85,7 +85,7 @@ class Conversation:
             case "compaction_trigger":
                 item["type"].refuse("this server compacts nothing, so send a summary as a message")
             case _:
-                warn_once(f"Input items of the type {kind!r:.60} are left out of the prompt.")
+                warn_once(f"input items of the type {kind!r:.60} are left out of the prompt.")
 
     def _configure(self, update: Node) -> None:
         if update["reasoning"].value is not None:

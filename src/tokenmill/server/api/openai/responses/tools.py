@@ -106,7 +106,9 @@ class ResponseTools:
                     yield tool
         elif kind == SEARCH_TOOL and node["execution"].value == "client":
             self._origins[SEARCH_TOOL] = Origin("tool_search", SEARCH_TOOL)
-            yield Tool(SEARCH_TOOL, node["description"].text(None), node["parameters"].mapping(None))
+            yield Tool(
+                SEARCH_TOOL, node["description"].text(None), node["parameters"].mapping(None)
+            )
         else:
             self._set.leave_out(kind)
 
