@@ -1,7 +1,7 @@
 """Requests of the shapes that coding agents send, through the real grammar and prefix cache."""
 
+import itertools
 import json
-import logging
 import re
 
 import anthropic
@@ -59,12 +59,12 @@ def last_prompt(served):
 def assert_each_prompt_is_reused(served):
     exchanges = served.engine.exchanges
     assert len(exchanges) > 1
-    for earlier, later in zip(exchanges, exchanges[1:], strict=False):
+    for earlier, later in itertools.pairwise(exchanges):
         assert later.num_cached_tokens >= 0.9 * earlier.num_prompt_tokens
 
 
 def codex(served, items, tools=CODEX_TOOLS, **options):
-    """The last event's response."""
+    """The response, as it ended."""
     usual = {
         "reasoning": {"effort": "medium", "summary": "auto"},
         "text": {"verbosity": "low"},
@@ -73,14 +73,15 @@ def codex(served, items, tools=CODEX_TOOLS, **options):
         "prompt_cache_key": "thread",
         "client_metadata": {"turn": str(len(items))},
     }
-    return stream_of(served, input=items, tools=tools, **usual | options)[-1]["response"]
+    events = stream_of(served, input=items, tools=tools, **usual | options)
+    return [event["response"] for event in events if "response" in event][-1]
 
 
 def result_of(call, output):
     return {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": output}
 
 
-def test_a_turn_of_codex(served, caplog):
+def test_a_turn_of_codex(served):
     calls = f"{call_text('notes__read', path='a')}\n{call_text('edit', input=EDIT)}"
     served.engine.say(f"<think>Two steps.</think>{calls}", "Done.")
     first = codex(served, OPENING)
@@ -103,11 +104,10 @@ def test_a_turn_of_codex(served, caplog):
 
 def test_a_hosted_tool_is_left_out_with_one_warning_unless_it_is_forced(served, caplog):
     served.engine.say("Done.")
-    hosted = {"type": "image_generation"}
-    with caplog.at_level(logging.WARNING):
-        for _ in range(2):
-            assert codex(served, OPENING, [hosted])["status"] == "completed"
-    assert len(caplog.messages) <= 1  # another test may have sent it first
+    hosted = {"type": "weather_service"}
+    for _ in range(2):
+        served.post("/v1/responses", input="Hi", tools=[hosted]).raise_for_status()
+    assert caplog.text.count("weather_service") == 1
     for choice in (hosted, "required"):
         response = served.post("/v1/responses", input="Hi", tools=[hosted], tool_choice=choice)
         assert response.status_code == 400 and "Hosted tools" in response.text

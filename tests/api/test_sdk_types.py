@@ -1,4 +1,4 @@
-"""Every field and branch of the SDKs' request types, and vLLM's fields, at the ends of each range."""
+"""Every field and branch of the SDKs' request types, and vLLM's, at the ends of each range."""
 
 import collections.abc
 import re
@@ -25,6 +25,10 @@ INT64_ENDS = [-(2**63), 2**63 - 1]
 SCHEMA = {"type": "object", "properties": {}}
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
 FUNCTION = {"type": "function", "name": "a"}
+# The types of hosted tools and of their calls. Only the type is read, so one value of each is sent.
+LEFT_OUT = re.compile(
+    r"_\d{8}|mcp|web_|file_search|computer|code_|image_gen|shell|apply_patch|video|clock|advisor"
+)
 
 # By a field's name, where its type says too little. The ranges are from the SDKs' docstrings.
 VALUES = {
@@ -150,11 +154,12 @@ def object_variants(kind, seen):
         if "Required[" in str(marked[key])[:30] or key in ("type", "schema")
     }
     yield f":{kind.__name__}", least
-    if kind not in seen:
-        seen.add(kind)
+    if kind.__name__ not in seen and not LEFT_OUT.search(str(least.get("type"))):
+        seen.add(kind.__name__)
         for key, hint in hints.items():
             for path, value in [*variants(hint, key, seen), *nulls(hint)]:
-                yield f":{kind.__name__}.{key}{path}", least | {key: value}
+                if least | {key: value} != least:
+                    yield f":{kind.__name__}.{key}{path}", least | {key: value}
 
 
 def nulls(hint):
@@ -192,7 +197,7 @@ def post(tmp_path_factory):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_what_the_sdk_can_send_is_accepted_or_refused_by_name(post, route):
+def test_what_the_sdk_can_send_is_accepted_or_refused_by_name(post, route, caplog):
     kind, least, refused_paths = ROUTES[route]
     seen, faults, matched = set(), [], set()
     for field, hint in get_type_hints(kind).items():
@@ -206,8 +211,9 @@ def test_what_the_sdk_can_send_is_accepted_or_refused_by_name(post, route):
                 is_right = response.status_code == 200
             if not is_right:
                 faults.append(f"{field}{path}: {response.status_code} {response.text:.200}")
-    assert not faults, "\n".join(faults)
+    assert faults == []
     assert matched == set(refused_paths)
+    assert [message for message in caplog.messages if "unknown field" in message] == []
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@
 
 CLIENT is one of codex, claude, aider, litellm, langchain and agents. BIN_FOLDER holds its command,
 or the `python` that has it installed. Each client gets a scratch home, and runs in a network
-namespace with only loopback. The replies are scripted. SmolLM3's tokenizer and template, the grammar
-and the prefix cache are real.
+namespace with only loopback. The replies are scripted. SmolLM3's tokenizer and template, the
+grammar and the prefix cache are real.
 
 The clients are too large for CI. tests/api/test_agents.py replays requests of the same shapes.
 """
 
+import itertools
 import os
 import re
 import subprocess
@@ -143,7 +144,7 @@ def run_trial(trial, bin_folder, stand_in):
             assert result in exchanges[-1].prompt, exchanges[-1].prompt[-3000:]
         for name, text in trial.files.items():
             assert (project / name).read_text() == text
-        for earlier, later in zip(exchanges, exchanges[1:], strict=False):
+        for earlier, later in itertools.pairwise(exchanges):
             assert later.num_cached_tokens >= MIN_REUSE * earlier.num_prompt_tokens
 
 

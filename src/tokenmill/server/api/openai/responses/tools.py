@@ -62,7 +62,7 @@ class ResponseTools:
         notices = list(map(self._set.remove, removed))
         for node in added.items():
             if node["reference"].value is None:
-                notices += self._add(node)
+                notices += self._add(node["definition"])
             else:
                 notices += map(self._set.load, self._resolve(node["reference"]))
         return notices
