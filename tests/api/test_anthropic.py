@@ -11,7 +11,6 @@ from tests.support.servers import serve_in_thread
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import UpstreamError
 from tokenmill.loader.load import load
-from tokenmill.server.api.anthropic.signatures import sign
 
 HI = [{"role": "user", "content": "Hi"}]
 PLACE = {
@@ -22,7 +21,7 @@ PLACE = {
 }
 WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": PLACE}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-DAMAGED = {"type": "thinking", "thinking": "", "signature": sign("Hm.")[:-1]}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 # Hermes calls and <think> tags, with a switch for thinking.
 TEMPLATE = """
 {%- if tools %}<|im_start|>system
@@ -233,17 +232,18 @@ def test_models(served):
         ({"max_tokens": -1}, "max_tokens must be"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages is empty"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]: "),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0].type: this model reads"),
         ({"messages": [{"role": "user", "content": [{"type": "x" * 9999}]}]}, "content[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "role assistant"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context length"),
-        ({"messages": [*HI, {"role": "assistant", "content": [DAMAGED]}, *HI]}, "signature"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences takes"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "Hosted"),
+        ({"tools": [{"name": "weather"}]}, "tools[0].input_schema"),
+        ({"tools": [WEATHER, WEATHER]}, "two tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "needs a name"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "other"),
-        ({"mcp_servers": [{"name": "mine"}]}, "mcp_servers: this is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction: this is not supported"),
     ],
     ids=lambda value: str(value)[:24],
 )

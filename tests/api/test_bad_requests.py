@@ -13,7 +13,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 EITHER_ROUTE = {
     "temperature": [-1, 2.1, NAN, INF, 10**400, "hot", True],
-    "top_p": [0, 1.1, NAN],
+    "top_p": [-0.1, 1.1, NAN],
     "top_k": [-2, 1.5, 10**30],
     "min_p": [-0.1, 2],
     "seed": [2**64, "1"],
@@ -56,7 +56,9 @@ EITHER_ROUTE = {
     "infilling": [True],
     "guided_whitespace_pattern": [" "],
     "suffix_first": [True],
-    "prediction": [{"type": "content", "content": "a"}],
+    "modalities": [["audio"]],
+    "priority": [2**63, "first"],
+    "thinking_token_budget": [-2],
 }
 ONE_ROUTE = [
     *(
@@ -67,7 +69,7 @@ ONE_ROUTE = [
     (COMPLETIONS, "logprobs", 21),
     (CHAT, "logprobs", 2),
     *((CHAT, "messages", value) for value in [None, [], "Hi", [{}], [{"role": "<|im_end|>"}]]),
-    *((CHAT, "messages", [{"role": "user", "content": value}]) for value in [1, [IMAGE], ["a"]]),
+    *((CHAT, "messages", [{"role": "user", "content": value}]) for value in [1, [IMAGE], [1]]),
     (CHAT, "messages", [{"role": "user", "content": "word " * 600}]),
     (CHAT, "messages", [{"role": "assistant", "tool_calls": [{"id": "a"}]}]),
     (CHAT, "chat_template_kwargs", {"messages": []}),

@@ -211,8 +211,12 @@ def to_allowed_tools(choice: Any) -> list[str] | None:
 
 def allowed_tools_in(choice: Any) -> Node | None:
     """The `mode` and `tools` of a tool_choice of that type."""
-    is_limit = isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
-    return _nested(Node(choice, "tool_choice"), "allowed_tools") if is_limit else None
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return None
+    limit = _nested(Node(choice, "tool_choice"), "allowed_tools")
+    if limit["tools"].value is None:
+        limit["tools"].refuse("this must be a list")
+    return limit
 
 
 def _read_call(call: Node, default_id: str) -> ToolCall:
