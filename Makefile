@@ -17,13 +17,18 @@ CACHED := CMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache) CCACHE_BASEDIR=
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
-.PHONY: test-cluster test-gpu soak bench bench-gpu $(BENCHMARKS:%=bench-%) clean
+.PHONY: test-large test-cluster test-gpu soak pins bench bench-gpu gpu-report bench-regression
+.PHONY: $(BENCHMARKS:%=bench-%) clean
 
 serve: .venv/installed
 	.venv/bin/tokenmill serve $(MODEL) $(ARGS)
 
 test: .venv-dev/installed $(TRITON_SERVER)
 	$(DEV) OMP_NUM_THREADS=1 pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Downloads SmolLM3-3B, which is 6 GB.
+test-large: .venv-dev/installed
+	$(DEV) LARGE_MODELS=1 pytest tests/large $(ARGS)
 
 # Twenty kills, two nodes, autoscaling and more, in a quarter of an hour. It needs root, or
 # `unshare -r -n make test-cluster`.
@@ -71,16 +76,27 @@ bench-accuracy bench-gguf: .venv-peers/installed
 $(BENCHMARKS:%=bench-%): bench-%: .venv-dev/installed
 	$(DEV) python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
+# These two compare bits and speed with another version. BASELINE is a Python that has it.
+pins: .venv-dev/installed
+	$(DEV) python -m benchmarks.pins $(BASELINE) $(ARGS)
+
+bench-regression: .venv-dev/installed
+	$(DEV) python -m benchmarks.regression $(BASELINE) $(ARGS)
+
 # Ten minutes of mixed load, which fails on any wrong reply or leak.
 soak: .venv-dev/installed
 	$(DEV) python -m benchmarks.soak $(ARGS)
 
-# These two need a GPU, and build nothing. docs/gpu.md lists what $(PYTHON) must have.
+# These three need a GPU, and build nothing. docs/gpu.md lists what $(PYTHON) must have.
 test-gpu:
 	ALL_GPU_CASES=1 PYTHONPATH=src $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Tests, benchmark, profile and sweep, into build/gpu-report or $(OUT).
+gpu-report:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu.report $(if $(OUT),--out $(OUT)) $(ARGS)
 
 clean:
 	rm -rf .venv .venv-dev .venv-peers .venv-triton build
