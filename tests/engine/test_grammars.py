@@ -1,14 +1,18 @@
 """Constraints in the engine, on the scripted backend, whose ids are the letters "abcxyz"."""
 
 import re
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import tokenizers
 
-from tests.support.harness import END_ID, LETTERS, Harness, constraint
+from tests.support.harness import END_ID, GRAMMARS, LETTERS, Harness, constraint
 from tests.support.scripted_backend import NUM_PICKED_IDS
 from tokenmill.core.errors import GenerationError, InvalidRequestError
+from tokenmill.core.grammar_cost import compiled_bytes
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
+from tokenmill.engine.grammar import compiled
 from tokenmill.engine.grammar.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
 from tokenmill.pipeline.tokenizer import Tokenizer
 
@@ -135,13 +139,70 @@ def test_a_model_without_a_tokenizer_refuses_grammars():
         GrammarCompiler(None, NUM_PICKED_IDS).check(constraint('start: "a"'))
 
 
-def test_a_checked_grammar_outlasts_the_bounded_cache_for_as_long_as_its_job():
-    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
-    constraints = [constraint(f"start: /a{{{count}}}/") for count in range(100)]
-    for each in [*constraints, constraint(constraints[-1].grammar)]:
+@pytest.fixture
+def compile_spy(monkeypatch):
+    spy = Mock(wraps=compiled.CompiledGrammar)
+    monkeypatch.setattr("tokenmill.engine.grammar.compiler.CompiledGrammar", spy)
+    return spy
+
+
+def test_the_cache_evicts_by_size_and_a_checked_grammar_lasts_as_long_as_its_job(
+    compile_spy, monkeypatch
+):
+    monkeypatch.setattr(compiled, "_LEXER_BYTES_PER_S", 0)
+    long = [constraint(f"start: /a{{{count}}}/ //{'.' * 5000}") for count in range(5)]
+    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS, 5 * compiled_bytes(5000) // 2)
+    for each in [*long, constraint(long[-1].grammar), constraint(long[-2].grammar)]:
         compiler.check(each)
-    compiler.start(constraints[0], STOP_AT_END)
-    cache = compiler._compile_cached.cache_info()
-    assert (cache.misses, cache.hits, cache.currsize) == (100, 1, 64)
-    del constraints, each
+    compiler.start(long[0], STOP_AT_END)
+    assert compile_spy.call_count == 5
+    compiler.check(constraint(long[0].grammar))
+    assert compile_spy.call_count == 6
+    del long, each
     assert not compiler._pinned
+
+
+def test_a_cached_grammar_counts_for_more_as_its_lexer_grows():
+    compiler, counted = GrammarCompiler(LETTERS, NUM_PICKED_IDS), constraint("start: /[ab]{999}/")
+    matcher = compiler.start(counted, STOP_AT_END)
+    before_bytes = compiler._cache[counted.grammar].max_bytes
+    for _ in range(900):
+        matcher.advance([0])
+    assert compiler._cache[counted.grammar].max_bytes > before_bytes + 900 * 400
+
+
+def allowed_by(matcher):
+    mask = np.zeros(matcher.num_mask_words, np.uint32)
+    matcher.fill_mask(mask, may_stop=True, banned_ids=())
+    return LETTERS.decode(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")))
+
+
+def test_forks_never_disturb_each_other():
+    first = GRAMMARS.start(constraint("start: /z(ax+|by+)/"), STOP_AT_END)
+    first.advance([5])
+    second, third = first.fork(), first.fork()
+    first.advance([0])
+    second.advance([1])
+    assert list(map(allowed_by, [first, second, third])) == ["x", "y", "ab"]
+
+
+def test_a_lexer_that_runs_out_of_states_fails_only_the_reply_that_needs_them(monkeypatch):
+    monkeypatch.setattr(compiled, "MAX_LEXER_STATES", 256)
+    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    # Each mask makes four states, of which a reply uses one.
+    counted = "start: /([abc]|xa|yb|zc){1,3000}/"
+    long, short = (compiler.start(constraint(counted), STOP_AT_END) for _ in range(2))
+    for length in range(1, 300):
+        long.advance([0])
+        if long.error:
+            break
+        assert allowed_by(long) == "abcxyz<end>"
+        if length % 10 == 0:
+            short.try_draft(4)
+            short.advance([3])
+            assert allowed_by(short) == "a"
+            short.advance([0])
+    assert length > 200 and "too many states" in long.error
+    late = compiler.start(constraint(counted), STOP_AT_END)
+    late.advance([4])
+    assert allowed_by(late) == "b"

@@ -16,7 +16,7 @@ def build_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> llguidance.LLTok
 
 
 class _Tokens:
-    """Its end of text is one more id, which no model picks. So a grammar can name the real ones."""
+    """Its end of text is one more id, which no model has. So a grammar can name the real ones."""
 
     bos_token_id = None
 
