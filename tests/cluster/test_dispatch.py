@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.harness import Harness, constraint
-from tokenmill.cluster.dispatch import HOLD_S, MAX_LOSSES, MAX_STRANDED_S, Dispatcher, Replica
+from tokenmill.cluster.dispatch import MAX_LOSSES, MIN_REPLACEMENT_S, REFUSAL_S, Dispatcher, Replica
 from tokenmill.cluster.messages import Cancel, Identity, Report, Submit
 from tokenmill.cluster.runs import Run
 from tokenmill.core.errors import EngineStoppedError, GenerationError
@@ -20,7 +20,7 @@ STATS = Stats(num_pages=1000, page_tokens=16)
 class Node:
     """A replica, and what is on the wire from it."""
 
-    def __init__(self, dispatcher, node="a", max_model_len=1000):
+    def __init__(self, dispatcher, node="a", max_model_len=1000, load_s=0):
         self.dispatcher, self.harness = dispatcher, Harness(max_num_seqs=16, max_step_tokens=16)
         self.tasks, self.outbox = {}, []
         identity = Identity(
@@ -30,6 +30,7 @@ class Node:
             vocab_size=7,
             max_model_len=max_model_len,
             summary="",
+            load_s=load_s,
         )
         self.replica = Replica(identity, Report([], STATS, 0), self.obey)
         dispatcher.add(self.replica)
@@ -96,7 +97,7 @@ def holder(nodes, run):
     return next((node for node in nodes if run in node.replica.runs.values()), None)
 
 
-PROMPTS = st.lists(st.integers(0, 5), min_size=1, max_size=30)
+PROMPTS = st.lists(st.integers(0, 5), min_size=1, max_size=20)
 JOBS = st.builds(
     make_job,
     PROMPTS,
@@ -138,7 +139,7 @@ def test_a_reply_is_the_same_wherever_its_replicas_die(jobs, seed):
 
 def test_a_moved_job_keeps_its_cancelled_choices_closed():
     dispatcher = Dispatcher()
-    first, second = Node(dispatcher), Node(dispatcher)
+    first, _, second = Node(dispatcher), Node(dispatcher), Node(dispatcher)
     job = make_job(n=2, num_logprobs=0)
     run, updates = submit(dispatcher, job)
     for _ in range(3):
@@ -163,7 +164,9 @@ def test_a_pause_reaches_the_replica():
         assert node.harness.scheduler.is_idle == is_paused
 
 
-@pytest.mark.parametrize(("num_replicas", "num_good_steps"), [(2, 0), (3, 0), (3, 4), (9, 4)])
+@pytest.mark.parametrize(
+    ("num_replicas", "num_good_steps"), [(2, 0), (2, 4), (3, 0), (3, 4), (9, 4)]
+)
 def test_a_poisonous_request_kills_three_replicas_and_never_the_last(num_replicas, num_good_steps):
     dispatcher = Dispatcher()
     nodes = [Node(dispatcher) for _ in range(num_replicas)]
@@ -180,6 +183,54 @@ def test_a_poisonous_request_kills_three_replicas_and_never_the_last(num_replica
             nodes.append(Node(dispatcher))
     assert num_deaths == 3
     assert type(updates[-1]) is GenerationError and "3 replicas died" in str(updates[-1])
+
+    retry, updates = submit(dispatcher, make_job())
+    assert not holder(nodes, retry) and "this very request" in str(updates[0])
+    assert holder(nodes, submit(dispatcher, make_job(client_id="another"))[0])
+    for _ in range(REFUSAL_S):
+        dispatcher.pass_second()
+    assert holder(nodes, submit(dispatcher, make_job())[0])
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(2, 4), st.lists(st.integers(0, 6), min_size=1, max_size=2), st.integers(0, 2**32)
+)
+def test_poisonous_requests_leave_a_replica_and_their_neighbours_finish(
+    num_replicas, fatal_tokens, seed
+):
+    """They start on one replica, as one request's prompts may. Replacements come late."""
+    generator, dispatcher = random.Random(seed), Dispatcher()
+    nodes = [Node(dispatcher)]
+    job = make_job(range(6), max_tokens=10, num_logprobs=0)
+    others = [submit(dispatcher, job) for _ in range(3)]
+    poisons = [submit(dispatcher, make_job([4] * (i + 1))) for i in range(len(fatal_tokens))]
+    nodes += [Node(dispatcher) for _ in range(num_replicas - 1)]
+    while any(run.open_choices for run, _ in others + poisons):
+        node = generator.choice(nodes)
+        if any(
+            holder([node], run) and len(updates) >= num_tokens
+            for (run, updates), num_tokens in zip(poisons, fatal_tokens, strict=True)
+        ):
+            node.die()
+            nodes.remove(node)
+            assert nodes
+        else:
+            node.step()
+        if len(nodes) < num_replicas and generator.random() < 0.2:
+            nodes.append(Node(dispatcher))
+    assert all(type(updates[-1]) is GenerationError for _, updates in poisons)
+    assert [fold(updates) for _, updates in others] == [alone(job)] * 3
+
+
+def test_a_job_reaches_its_next_replica_with_its_priority_client_and_request():
+    dispatcher, identity = Dispatcher(), {"priority": -3, "client_id": "c", "request_id": "r"}
+    nodes = [Node(dispatcher) for _ in range(3)]
+    run, _ = submit(dispatcher, make_job(**identity))
+    nodes[0].die()
+    for node in (nodes[0], holder(nodes, run)):
+        (task,) = node.tasks.values()
+        assert identity.items() <= vars(task.job).items()
 
 
 def test_the_neighbours_of_a_poisonous_request_finish():
@@ -211,15 +262,26 @@ def test_a_request_that_advances_between_deaths_is_given_up_too():
     assert type(updates[-1]) is GenerationError
 
 
-def test_a_request_without_a_token_takes_the_last_replica_only_after_a_wait():
+def test_a_moved_job_takes_the_last_replica_only_if_no_other_comes():
     dispatcher = Dispatcher()
-    first, second = Node(dispatcher), Node(dispatcher)
+    first, second = Node(dispatcher), Node(dispatcher, load_s=50)
     run, _ = submit(dispatcher, make_job())
-    first.die()
-    for _ in range(HOLD_S):
+    first.step(), first.die()
+    assert holder([second], submit(dispatcher, make_job())[0])
+    for _ in range(MIN_REPLACEMENT_S + 2 * 50 + 1):
         assert not holder([second], run)
         dispatcher.pass_second()
     assert holder([second], run)
+
+
+def test_an_only_replica_is_not_spared():
+    dispatcher = Dispatcher()
+    node = Node(dispatcher)
+    run, _ = submit(dispatcher, make_job())
+    for _ in range(2):
+        node.die()
+        node = Node(dispatcher)
+        assert holder([node], run)
 
 
 def test_with_no_replica_left_a_request_waits_and_then_fails():
@@ -227,7 +289,7 @@ def test_with_no_replica_left_a_request_waits_and_then_fails():
     node = Node(dispatcher)
     _, updates = submit(dispatcher, make_job())
     node.die()
-    for _ in range(MAX_STRANDED_S + 1):
+    for _ in range(MIN_REPLACEMENT_S + 1):
         assert not updates
         dispatcher.pass_second()
     assert [type(update) for update in updates] == [EngineStoppedError]
@@ -236,7 +298,7 @@ def test_with_no_replica_left_a_request_waits_and_then_fails():
 
 def test_a_job_avoids_draining_replicas_short_contexts_and_the_node_that_it_lost():
     dispatcher = Dispatcher()
-    nodes = [Node(dispatcher), Node(dispatcher), Node(dispatcher, "b", max_model_len=10)]
+    nodes = [*(Node(dispatcher) for _ in range(3)), Node(dispatcher, "b", max_model_len=10)]
     nodes += [draining := Node(dispatcher, "b"), fit := Node(dispatcher, "b")]
     draining.replica.is_draining = True
     run, _ = submit(dispatcher, make_job())

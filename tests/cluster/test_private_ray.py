@@ -39,7 +39,7 @@ needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="two replicas ne
 def test_two_replicas_from_start_to_end(single_engine_replies, network):
     """One test, since they share a start of Ray."""
     with serve(SMOLLM, *FLAGS, "--replicas", "2") as server:
-        check_that_only_replicas_listen_beyond_loopback(server, network)
+        check_that_only_loopback_is_listened_on(server, network)
         check_that_a_hang_up_cancels(server)
         check_that_kills_change_no_reply(server, single_engine_replies, 20 if IS_FULL else 1)
         check_the_loss_of_all_replicas(server, single_engine_replies)
@@ -47,22 +47,15 @@ def test_two_replicas_from_start_to_end(single_engine_replies, network):
     assert not network.processes()
 
 
-def check_that_only_replicas_listen_beyond_loopback(server, network):
-    exposed = [
-        (process.pid, socket.laddr.port)
+def check_that_only_loopback_is_listened_on(server, network):
+    listening = [
+        (process.pid, socket.laddr.ip)
         for process in network.processes()
         for socket in process.net_connections()
-        if socket.status == psutil.CONN_LISTEN and not socket.laddr.ip.endswith("127.0.0.1")
+        if socket.status == psutil.CONN_LISTEN
     ]
-    assert sorted(pid for pid, _ in exposed) == sorted(r["pid"] for r in replicas(server))
-    # In its own process, since gRPC's threads would stay in this network.
-    call = f"""
-import grpc
-channel = grpc.insecure_channel("127.0.0.1:{exposed[0][1]}")
-channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=60)
-"""
-    answer = subprocess.run([sys.executable, "-c", call], capture_output=True, text=True)
-    assert "UNAUTHENTICATED" in answer.stderr
+    assert {pid for pid, _ in listening} > {replica["pid"] for replica in replicas(server)}
+    assert [(pid, ip) for pid, ip in listening if not ip.endswith("127.0.0.1")] == []
 
 
 def check_that_kills_change_no_reply(server, expected, num_kills):

@@ -47,7 +47,8 @@ def bind_replicas(
         **_scaling(config),
     )
     single = replace(config, replicas=None, max_replicas=None, ray_address=None)
-    single = replace(single, chat_template=None)  # a file that only the front end needs
+    # Files that only the front end needs.
+    single = replace(single, chat_template=None, generation_config="auto")
     return deployment.bind(replace(recipe, config=replace(single, threads=needs.num_threads)))
 
 

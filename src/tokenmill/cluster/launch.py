@@ -24,7 +24,7 @@ _LOADING_S = 1800  # a download on each node included
 _PRIVATE_PLACING_S = 5  # no node will join it
 _DELETING_S = 10
 _POLL_S = 0.2
-_OWN_ERROR = re.compile(r"^tokenmill\.errors\.\w+: (.+)", re.MULTILINE)
+_OWN_ERROR = re.compile(r"^tokenmill\.core\.errors\.\w+: (.+)", re.MULTILINE)
 
 
 def launch(recipe: Recipe, needs: Needs, cleanup: contextlib.ExitStack) -> Cluster:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from ray import serve
 
 from tokenmill.cluster.host import Host
 from tokenmill.cluster.messages import Command, Identity, Report
+from tokenmill.cluster.ports import listen_only_on_node_address
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.engine.memory_budget import MemoryBudget
@@ -33,7 +35,8 @@ class Recipe:
 
 class EngineReplica:
     async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
-        self._memory_bytes = 0
+        listen_only_on_node_address()
+        self._memory_bytes, start_s = 0, time.monotonic()
         room = recipe.room and replace(recipe.room, reserve=self._note_memory)
         loaded = await asyncio.to_thread(recipe.load, recipe.config, room)
         self._source = loaded.model.source
@@ -46,6 +49,7 @@ class EngineReplica:
             vocab_size=self._source.vocab_size,
             max_model_len=self._source.max_model_len,
             summary=loaded.summary,
+            load_s=time.monotonic() - start_s,
             memory_bytes=self._memory_bytes,
         )
         self._host = Host(self._source, identity)

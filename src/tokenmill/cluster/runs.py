@@ -21,12 +21,19 @@ class Run:
         self.num_losses = 0  # of replicas, while they ran it
         self.num_losses_in_a_row = 0  # with no token between them
         self.lost_node: str | None = None
-        self.has_advanced = False  # on the replica that has it now
-        self.held_s = 0  # for which it is still kept off an only replica
-        self.stranded_s = 0
+        self.spares_last_replica = False  # since its last loss left others alive
+        self.stranded_s = 0  # for which no replica could take it
         self._receiver = receiver
         self._output = [list(ids) for ids in job.generated_ids]
         self._is_prefilled = False
+
+    @property
+    def signature(self) -> int:
+        """The same for a client's retry of the request, whose seed may differ."""
+        job = self.job
+        sizes = job.max_tokens, len(job.generated_ids), job.num_prompt_logprobs
+        grammar = job.constraint and job.constraint.grammar
+        return hash((job.client_id, tuple(job.prompt_ids), sizes, grammar, job.beams))
 
     def blocks_with_reply(self) -> list[int]:
         """How a chat's next prompt will start."""
@@ -59,7 +66,7 @@ class Run:
             if update.choice not in self.open_choices:
                 return
             self._output[update.choice] += update.token_ids
-            self.num_losses_in_a_row, self.has_advanced = 0, True
+            self.num_losses_in_a_row = 0
             if update.ended_by:
                 self.open_choices.remove(update.choice)
         elif isinstance(update, Prefilled):

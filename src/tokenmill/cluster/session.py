@@ -127,7 +127,7 @@ def _start_keeper(cleanup: contextlib.ExitStack) -> subprocess.Popen[str]:
     folder = tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
     logger.info("Starting a private Ray. Its logs are in %s/session_latest/logs.", folder)
     keeper = subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("keeper.py"), folder],
+        [sys.executable, "-P", Path(__file__).with_name("private_ray.py"), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -12,6 +12,7 @@ from tokenmill.cluster.connect import assemble, locate_without_weights, pin
 from tokenmill.cluster.deployment import bind_replicas
 from tokenmill.cluster.launch import wait_for_replicas
 from tokenmill.cluster.needs import Needs
+from tokenmill.cluster.ports import listen_only_on_node_address
 from tokenmill.cluster.remote import attach
 from tokenmill.cluster.replica import Recipe
 from tokenmill.core.config import ModelConfig
@@ -67,6 +68,7 @@ def _resolve(config: ModelConfig) -> ModelConfig:
 
 class FrontEnd:
     def __init__(self, settings: Settings, engines: Mapping[str | None, Any]) -> None:
+        listen_only_on_node_address()
         self._engines = engines  # their handles, by the model's name
         self._app = build_app(settings, self._load)
 
