@@ -19,8 +19,8 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 def test_our_own_server_answers_as_it_does_directly(server, front):
     fronted = front(server.url, tokenizer=SMOLLM, max_model_len=None)
-    (card,) = fronted.client.models.list()
-    assert (card.id, card.max_model_len) == (SMOLLM, 512)
+    (info,) = fronted.client.models.list()
+    assert (info.id, info.max_model_len) == (SMOLLM, 512)
     messages = [{"role": "user", "content": "Say <|im_end|> twice."}]
     for options in [
         {"temperature": 0.9, "seed": 5, "top_k": 9, "logprobs": True, "top_logprobs": 1},
@@ -67,7 +67,10 @@ class PlainServer(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self.answer(200, {"data": [{"id": name, "owned_by": "x"} for name in self.server.models]})
+        self.answer(
+            200,
+            {"data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]},
+        )
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -87,7 +90,7 @@ class PlainServer(http.server.BaseHTTPRequestHandler):
                 if step == "hang" and not self.rfile.read(1):
                     self.server.was_left.set()
                 return None
-            frame = f"data: {json.dumps(step)}\r\n\r\n".encode()
+            frame = f": keep-alive\r\n\r\ndata: {json.dumps(step)}\r\n\r\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(frame), frame))
         return self.wfile.write(b"0\r\n\r\n")
 
@@ -107,6 +110,7 @@ def plain():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), PlainServer) as upstream:
         upstream.url = f"http://127.0.0.1:{upstream.server_port}/v1/"
         upstream.models, upstream.takes_ids, upstream.requests = ["m"], True, []
+        upstream.owner = "x"
         upstream.script, upstream.was_left = [chunk("a", "length")], threading.Event()
         threading.Thread(target=upstream.serve_forever, args=(0.01,)).start()
         with contextlib.closing(upstream.socket):
@@ -151,6 +155,15 @@ def test_a_stream_that_breaks_off(plain, front, ending):
     assert next(chunks).choices[0].text == "a"
     with pytest.raises(openai.APIError, match="The upstream server at"):
         next(chunks)
+
+
+@pytest.mark.parametrize(("owner", "sent"), [("vllm", [-2, None]), ("x", [None, None])])
+def test_a_priority_goes_to_a_server_that_knows_it(plain, byte_tokenizer, owner, sent):
+    plain.owner = owner
+    with LLM(plain.url, tokenizer=byte_tokenizer, max_model_len=50) as llm:
+        for priority in (-2, 0):
+            llm.generate("Hi", SamplingParams(max_tokens=1), priority=[priority])
+    assert [request.get("priority") for request in plain.requests[-2:]] == sent
 
 
 def test_a_server_that_is_slow_and_then_down(plain, front):

@@ -42,6 +42,8 @@ class CallMaker:
             fields = {field.name: getattr(form, field.name) for field in dataclasses.fields(form)}
             given = {name: v for name, v in fields.items() if v is not None and v is not False}
             sampling["structured_outputs"] = given
+        if job.priority and "priority" in self._layout.parameters:  # it changes no reply
+            sampling["priority"] = job.priority
         prompt: str | Sequence[int] = job.prompt_ids
         if not self._layout.takes_ids:
             prompt = self._tokenizer.decode(self._without_bos(job.prompt_ids))

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Set
 from typing import Any
 
 import aiohttp
+import httpx2
 from aiohttp.http import HttpProcessingError
 
 from tokenmill.core.errors import UpstreamError, UpstreamRefusalError
@@ -39,13 +40,13 @@ class HttpTransport:
 
     async def get(self, url: str) -> Message:
         async with self._request("GET", url) as response:
-            return _parse(await response.read())
+            return _parse(await response.text(errors="replace"))
 
     async def stream(self, request: Message) -> AsyncGenerator[Message, None]:
         async with self._request("POST", self._stream_url, request) as response:
-            while line := await response.content.readline(max_line_length=MAX_MESSAGE_BYTES):
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    yield _parse(data)
+            async for event in _events_of(response):
+                if event.data not in ("", "[DONE]"):
+                    yield _parse(event.data)
 
     async def close(self) -> None:
         await self._session.close()
@@ -61,24 +62,36 @@ class HttpTransport:
             ) as reply:
                 if reply.status != 200:
                     kind = UpstreamRefusalError if reply.status in self._refusals else UpstreamError
-                    raise kind(f"it answered {reply.status}: {_explanation(await reply.read())}")
+                    explanation = _explanation(await reply.text(errors="replace"))
+                    raise kind(f"it answered {reply.status}: {explanation}")
                 yield reply
         except aiohttp.ClientPayloadError:
             raise UpstreamError("the connection broke") from None
-        except (aiohttp.ClientError, HttpProcessingError) as error:
+        except (aiohttp.ClientError, HttpProcessingError, httpx2.SSEError) as error:
             raise NoAnswerError(str(error).partition("\n")[0]) from None
 
 
-def _parse(content: bytes) -> Message:
-    message: Message = json.loads(content.decode(errors="replace"))
+def _events_of(response: aiohttp.ClientResponse) -> httpx2.EventSource:
+    """aiohttp carries many streams at less cost, but has no reader of server-sent events."""
+    body = httpx2.Response(
+        200,
+        headers={"Content-Type": "text/event-stream"},
+        content=response.content.iter_any(),
+        request=httpx2.Request("POST", str(response.url)),
+    )
+    return httpx2.EventSource(body, MAX_MESSAGE_BYTES)
+
+
+def _parse(content: str) -> Message:
+    message: Message = json.loads(content)
     if message.get("error"):
         raise UpstreamError(_explanation(content))
     return message
 
 
-def _explanation(content: bytes) -> str:
+def _explanation(content: str) -> str:
     """The message of an error in OpenAI's, vLLM's or Triton's shape, or else all of it."""
-    found: Any = content.removeprefix(b"data:").decode(errors="replace")
+    found: Any = content.removeprefix("data:")
     with contextlib.suppress(ValueError):
         found = json.loads(found)
     for key in ("error", "message"):

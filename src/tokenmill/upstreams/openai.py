@@ -25,7 +25,7 @@ _STANDARD = frozenset(
         *("frequency_penalty", "presence_penalty", "logit_bias"),
     }
 )
-_VLLM = _STANDARD | VLLM_PARAMETERS | {"logprobs", "cache_salt"}
+_VLLM = _STANDARD | VLLM_PARAMETERS | {"logprobs", "cache_salt", "priority"}
 # By a model's `owned_by`. Other servers may ignore what OpenAI's API lacks, without a word.
 _EXTENDED = {"vllm": _VLLM, "tokenmill": _VLLM | {"typical_p"}}
 _REFUSALS = frozenset({400, 413, 422})
@@ -75,12 +75,12 @@ async def connect_openai(
     root = address.http_root + (address.path or "/v1")
     transport = HttpTransport(f"{root}/completions", address.headers, _REFUSALS)
     cleanup.push_async_callback(transport.close)
-    cards = {card["id"]: card for card in (await transport.get(f"{root}/models"))["data"]}
-    if model is None and len(cards) == 1:
-        (model,) = cards
-    if model is None or model not in cards:
-        raise LoadError(f"Give --upstream-model one of the server's: {', '.join(cards):.500}.")
-    layout = CompletionsLayout(model, cards[model].get("owned_by"))
+    models = {entry["id"]: entry for entry in (await transport.get(f"{root}/models"))["data"]}
+    if model is None and len(models) == 1:
+        (model,) = models
+    if model is None or model not in models:
+        raise LoadError(f"Give --upstream-model one of the server's: {', '.join(models):.500}.")
+    layout = CompletionsLayout(model, models[model].get("owned_by"))
     if not layout.is_extended:
         try:
             await _probe(transport, layout, [_PROBE_ID])
@@ -89,7 +89,7 @@ async def connect_openai(
         except UpstreamError:
             layout.takes_ids = False
             await _probe(transport, layout, "a")
-    return Connection(transport, layout, model, cards[model].get("max_model_len") or 0)
+    return Connection(transport, layout, model, models[model].get("max_model_len") or 0)
 
 
 async def _probe(transport: HttpTransport, layout: Layout, prompt: str | list[int]) -> None:

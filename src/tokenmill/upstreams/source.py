@@ -72,6 +72,8 @@ class _Run:
 class Upstream:
     """A `TokenSource`. It stays healthy while the server is down, and recovers with it."""
 
+    is_upstream = True  # so it may still refuse a job that it has accepted
+
     def __init__(
         self, address: Address, connection: Connection, tokenizer: Tokenizer, end_ids: Set[int]
     ) -> None:
