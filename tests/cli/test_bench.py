@@ -1,11 +1,22 @@
+import asyncio
+import contextlib
 import json
 import socket
 
 import pytest
+from typer.testing import CliRunner
 
-from tests.support.servers import run_command
-from tokenmill.cli.bench.client import Timing
+from tests.support.checkpoints import save_babbler
+from tests.support.servers import run_command, serve_in_thread
+from tokenmill.cli.bench.client import Client, Timing, repeated_share
 from tokenmill.cli.bench.workloads import CROWD, PREFILL, SOLO, summarize
+from tokenmill.cli.main import app
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.load import load
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
 
 
 def test_the_figures_follow_their_definitions():
@@ -30,11 +41,31 @@ def test_a_local_model_gives_a_table_json_and_a_plot(tiny, tmp_path):
     assert "Time to first token" in (tmp_path / "out.svg").read_text()
 
 
+def test_a_server_that_drafts_gains_nothing_from_the_replies(tmp_path):
+    async def complete(may_speculate):
+        async with contextlib.aclosing(Client(server.url, may_speculate=may_speculate)) as client:
+            await client.choose_model(None)
+            return await client.complete(SOLO.num_prompt_tokens, SOLO.num_output_tokens)
+
+    config = ModelConfig(model=str(save_babbler(tmp_path)), load_format="dummy", threads=1)
+    model = load(config).model
+    with serve_in_thread(model) as server:
+        assert asyncio.run(complete(may_speculate=True)).repeated_share < 0.05
+        assert model.source.stats.num_accepted_tokens < 3
+        asyncio.run(complete(may_speculate=False))
+        assert model.source.stats.num_accepted_tokens > 30
+
+
+def test_repeated_text_is_measured():
+    assert repeated_share("") == repeated_share("The mill grinds slowly, but it grinds fine.") == 0
+    assert repeated_share("again and " * 50) > 0.95
+
+
 def test_a_url(server):
     flags = ["--workload", "poisson", "--rate", 50, "--arrivals", 2]
-    result = run_command("bench", f"{server.url}/v1/", *flags)
+    result = bench(f"{server.url}/v1/", *flags)
     assert "poisson 50.00/s" in result.stdout and "Memory" not in result.stdout
-    result = run_command("bench", server.url, "--served-model-name", "other")
+    result = bench(server.url, "--served-model-name", "other")
     assert result.stderr.startswith("error: The server answered 404")
 
 
@@ -51,5 +82,5 @@ def test_a_url(server):
 def test_what_cannot_be_measured_is_said_at_once(flags, message):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        result = run_command("bench", f"http://127.0.0.1:{closed.getsockname()[1]}", *flags)
+        result = bench(f"http://127.0.0.1:{closed.getsockname()[1]}", *flags)
     assert result.stderr.startswith("error: ") and message in result.stderr

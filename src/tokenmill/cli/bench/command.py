@@ -25,7 +25,7 @@ class WorkloadName(enum.StrEnum):
     poisson = enum.auto()
 
 
-# Random prompts make models repeat themselves, and drafts would then flatter the rates.
+# Without drafts, replies can be greedy, and the sampler is no part of the figures.
 @model_command(speculation="off")
 def bench(
     target: Annotated[str, typer.Argument(help="A hub id, a folder, or a server's URL.")],
@@ -79,11 +79,15 @@ def bench(
         Progress(console=console, auto_refresh=False, disable=not console.is_terminal) as progress,
     ):
         report = asyncio.run(run_bench(server, plan, progress))
-    print_table(report)
-    if json:
-        write_json(report, json)
-    if plot:
-        write_plot(report, plot)
+    try:
+        print_table(report)
+    finally:  # minutes of measuring outlast a closed stdout
+        for path, write in ((json, write_json), (plot, write_plot)):
+            try:
+                if path:
+                    write(report, path)
+            except OSError as error:
+                raise TokenmillError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _refuse_model_flags(config: ModelConfig) -> None:

@@ -1,6 +1,7 @@
 """Serves a model in a process of its own, so that the load generator does not share its GIL."""
 
 import contextlib
+import logging
 import multiprocessing
 import signal
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+from tokenmill.cli.terminal import PrintableHandler
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
@@ -24,6 +26,7 @@ class Description:
     num_threads: int
     weight_format: str
     bytes_read_per_token: int
+    speculates: bool
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,21 @@ def serve_locally(config: ModelConfig) -> Iterator[LocalServer]:
 
 def _serve(config: ModelConfig, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when this ends
+    logging.lastResort = PrintableHandler()
     engines: list[LoadedEngine] = []
 
-    def load(config: ModelConfig, room: object) -> LoadedEngine:
+    def load(config: ModelConfig, budget: object) -> LoadedEngine:
         engines.append(load_engine(config))
         return engines[0]
 
     def run() -> None:
         settings = Settings(ListenerConfig(port=0), ServerConfig(), [(config, HostingConfig())])
         try:
-            launch(settings, lambda ready: connection.send(_describe(engines[0], ready.url)), load)
+            launch(
+                settings,
+                lambda ready: connection.send(_describe(engines[0], ready.url, config)),
+                load,
+            )
         except LoadError as error:
             connection.send(error)
 
@@ -80,7 +88,7 @@ def _serve(config: ModelConfig, connection: Connection) -> None:
             connection.send(engines[0].backend.measure_read_bandwidth())
 
 
-def _describe(loaded: LoadedEngine, url: str) -> Description:
+def _describe(loaded: LoadedEngine, url: str, config: ModelConfig) -> Description:
     backend = loaded.backend
     return Description(
         url,
@@ -89,4 +97,5 @@ def _describe(loaded: LoadedEngine, url: str) -> Description:
         backend.num_threads,
         backend.weight_format,
         backend.bytes_read_per_token,
+        config.speculation != "off",
     )

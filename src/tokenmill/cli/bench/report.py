@@ -16,7 +16,7 @@ _PERCENTILE_NAMES = " / ".join(f"p{percentile}" for percentile in PERCENTILES)
 
 
 def print_table(report: Report) -> None:
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, emoji=False, color_system=None)
     server = report.server
     setup = (
         server and f": {server.weight_format}, {server.kernel_set}, {server.num_threads} threads"

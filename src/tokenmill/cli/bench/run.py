@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # Without given rates, arrivals come at these shares of what the crowd workload sustains.
 _POISSON_LOADS = (0.3, 0.6, 0.9)
+_MAX_REPEATED_SHARE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,8 @@ class Report:
 async def run_bench(target: str | LocalServer, plan: Plan, progress: Progress) -> Report:
     local = target if isinstance(target, LocalServer) else None
     if local:
-        client = Client(local.description.url, vocab_size=local.description.vocab_size)
+        server = local.description
+        client = Client(server.url, vocab_size=server.vocab_size, may_speculate=server.speculates)
     else:
         client = Client(str(target), plan.api_key)
     async with contextlib.aclosing(client):
@@ -78,14 +79,21 @@ class _Run:
             num_repeats,
             on_reply=lambda: self.progress.update(task, advance=1, refresh=True),
         )
+        if self.client.may_speculate and result.repeated_share > _MAX_REPEATED_SHARE:
+            logger.warning(
+                "In %s, %.0f%% of the text repeats although it was sampled. If the server drafts "
+                "tokens, its rate is above the model's: turn its speculation off.",
+                workload.name,
+                100 * result.repeated_share,
+            )
         self.report.results.append(result)
         return result
 
     async def add_solo_beside_bandwidth(self, local: LocalServer, num_repeats: int) -> None:
-        # Before and after, since a shared machine's bandwidth drifts.
+        # Before and after, since a shared machine's bandwidth drifts. The higher is the ceiling.
         before = local.measure_read_bandwidth()
         if solo := await self.add(SOLO, num_repeats):
-            bandwidth = statistics.mean([before, local.measure_read_bandwidth()])
+            bandwidth = max(before, local.measure_read_bandwidth())
             reached = solo.tokens_per_s * local.description.bytes_read_per_token
             self.report.read_bytes_per_s = bandwidth
             self.report.solo_share_of_bandwidth = reached / bandwidth

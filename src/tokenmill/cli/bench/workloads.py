@@ -49,6 +49,7 @@ class Result:
     prompt_tokens_per_s: float | None  # only where one request runs alone
     first_token_ms: dict[int, float]
     between_tokens_ms: dict[int, float]
+    repeated_share: float = 0.0  # of the replies' text
 
 
 async def measure(
@@ -68,6 +69,7 @@ def summarize(workload: Workload, runs: Sequence[Sequence[Timing]]) -> Result:
         prompt_tokens_per_s=prompt_rate if workload.num_requests == 1 else None,
         first_token_ms=_percentiles_ms([timing.first_token_s for timing in timings]),
         between_tokens_ms=_percentiles_ms(gaps_s),
+        repeated_share=statistics.mean(timing.repeated_share for timing in timings),
     )
 
 
