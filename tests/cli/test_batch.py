@@ -1,15 +1,20 @@
 import asyncio
 import fcntl
 import json
+import os
+import shutil
 import subprocess
 import time
 
+import httpx2
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.checkpoints import copy_with
 from tests.support.servers import COMMAND, DEADLINE_S, serve_in_thread
+from tokenmill.cli.batch.fingerprint import fingerprint
 from tokenmill.cli.batch.lines import MAX_LINE_CHARACTERS, Line
-from tokenmill.cli.batch.rows import Row
+from tokenmill.cli.batch.rows import Row, answer
 from tokenmill.cli.batch.window import answer_in_order
 from tokenmill.cli.main import app
 from tokenmill.core.config import ModelConfig
@@ -143,6 +148,93 @@ def test_an_output_that_is_not_this_inputs_is_never_changed(batch):
     for foreign in (b"notes", b"\n", batch.input.read_bytes()):
         batch.output.write_bytes(foreign)
         assert_refused("Row 1 ")
+
+
+def test_vllms_command_line(batch):
+    batch.write([line(0, model="a")])
+    flags = [
+        "--model",
+        batch.model,
+        "--served-model-name",
+        "a",
+        "--enforce-eager",
+        "--threads",
+        "1",
+    ]
+    for command, input_flag, output_flag in [
+        ("batch", "-i", "-o"),
+        ("run-batch", "--input_file", "--output-file"),
+    ]:
+        files = [input_flag, str(batch.input), output_flag, str(batch.output)]
+        result = CliRunner().invoke(app, [command, *files, *flags])
+        assert ": 1. Errors among them: 0." in result.stdout
+        batch.output.unlink()
+    assert "Name one file" in CliRunner().invoke(app, ["batch", "-o", "out"]).stderr
+
+
+def flip_a_bit(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def test_changed_weights_are_refused_and_a_new_copy_of_the_same_is_not(batch, tmp_path):
+    original, folder = batch.model, tmp_path / "model"
+    batch.model = str(shutil.copytree(original, folder))
+    batch.write([line(0)])
+    batch.run()
+    written, weights = batch.output.read_bytes(), folder / "model.safetensors"
+    batch.write([line(0), line(1)])
+    for change in (
+        lambda: flip_a_bit(weights, weights.stat().st_size - 2),
+        lambda: copy_with(original, folder, rms_norm_eps=0.1),
+    ):
+        change()
+        assert "Row 1 of" in (error := batch.run().stderr) and "another model" in error
+        assert batch.output.read_bytes() == written
+    shutil.copytree(original, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    assert batch.run().exit_code == 0 and batch.output.read_bytes().startswith(written)
+
+
+def test_a_large_file_is_sampled_at_every_tensor(tiny, tmp_path):
+    """The file is sparse. All of it would take an hour to read."""
+    weights = shutil.copytree(tiny("llama"), tmp_path / "model") / "model.safetensors"
+    start = 2**39 + 2**20
+    header = json.dumps({"norm": {"data_offsets": [start, start + 2]}}).encode()
+    weights.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(weights, 2**40)
+    config = ModelConfig(model=str(weights.parent))
+    before = fingerprint(config)
+    flip_a_bit(weights, 8 + len(header) + start)
+    assert fingerprint(config) != before
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_in_a_wide_encoding_does_not_block_its_correction(batch, encoding):
+    batch.input.write_text(line(0), encoding)
+    assert "Save it as UTF-8" in batch.run().stderr
+    batch.write([line(0)])
+    assert batch.run().exit_code == 0
+
+
+def test_error_rows_at_the_end_give_way_to_corrected_lines(batch):
+    batch.write(["{", "{", "{"])
+    assert batch.run().exit_code == 1
+    batch.write([line(0), "{", "{"])
+    assert ": 3. Errors among them: 2." in batch.run().stdout
+    first_row = batch.output.read_bytes().splitlines()[0]
+    batch.write([line(0), line(1)])
+    assert ": 2. Errors among them: 0." in batch.run().stdout
+    assert batch.output.read_bytes().startswith(first_row)
+
+
+def test_a_line_waits_while_the_server_is_full():
+    statuses = [429, 429, 200]
+    transport = httpx2.MockTransport(
+        lambda request: httpx2.Response(statuses.pop(0), headers={"Retry-After": "0"}, json={})
+    )
+    client = httpx2.AsyncClient(transport=transport, base_url="http://localhost")
+    row = asyncio.run(answer(Line(1, line(0).encode(), ""), "id", client))
+    assert row.error is None and not statuses
 
 
 def test_a_dead_engine_stops_the_run_without_error_rows(batch, monkeypatch):

@@ -13,21 +13,22 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.server.api.wire import MAX_BODY_BYTES
 
 MAX_LINE_CHARACTERS = MAX_BODY_BYTES
+# How UTF-16 and UTF-32 start when they are read as UTF-8, with a byte order mark or without.
+_WIDE_STARTS = ("\udcff\udcfe", "\udcfe\udcff", "\0\0", "{\0", "\0{")
 
 
 @dataclass(frozen=True)
 class Line:
     number: int
     content: bytes | None  # None if it is too long
-    # A digest of the line, its place and the model: a row with this id answers this very line.
-    row_id: str
+    digest: str  # of the line, its place and the model's settings
 
 
 def read_lines(path: Path, model_key: str) -> Iterator[Line]:
     for place, (number, text, is_whole) in enumerate(_filled_lines(path)):
         content = text.encode(errors="surrogateescape")
         digest = hashlib.sha256(f"{model_key} {place} ".encode() + content).hexdigest()
-        yield Line(number, content if is_whole else None, f"batch_req_{digest[:32]}")
+        yield Line(number, content if is_whole else None, digest[:32])
 
 
 def count_lines(path: Path) -> int | None:
@@ -51,6 +52,8 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str, bool]]:
         for number in itertools.count(1):
             if not (start := file.readline(MAX_LINE_CHARACTERS + 1)):
                 return
+            if number == 1 and start.startswith(_WIDE_STARTS):
+                raise TokenmillError(f"{path} is not UTF-8 text. Save it as UTF-8.")
             piece, is_whole = start, True
             while len(piece) > MAX_LINE_CHARACTERS and not piece.endswith("\n"):
                 piece, is_whole = file.readline(MAX_LINE_CHARACTERS + 1), False

@@ -1,5 +1,6 @@
 """Answers one line with one row. The request goes through the server's own routes."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +14,6 @@ from tokenmill.server.api.wire import Json, WireModel, validate
 
 logger = logging.getLogger(__name__)
 
-SUCCESS_ENDING = b',"error":null}\n'
 _OUTAGE_STATUSES = (502, 503, 504)  # no fault of the line's, and the next would fare no better
 
 
@@ -30,11 +30,12 @@ class Row:
     error: str | None
 
 
-def beginning_of_row(line: Line) -> bytes:
-    return to_json({"id": line.row_id}).removesuffix(b"}")
+def row_id_of(line: Line, fingerprint: str) -> str:
+    """It says which line a row answers, and with which files. Version 1 ends after the digest."""
+    return f"batch_req_{line.digest}-v2-{fingerprint}"
 
 
-async def answer(line: Line, app: httpx2.AsyncClient) -> Row:
+async def answer(line: Line, row_id: str, app: httpx2.AsyncClient) -> Row:
     data: Json = {}
     try:
         data = _parse(line)
@@ -43,23 +44,30 @@ async def answer(line: Line, app: httpx2.AsyncClient) -> Row:
             raise InvalidRequestError("method must be POST.")
         if fields.body.get("stream"):
             raise InvalidRequestError("A batch cannot stream. Leave out stream.")
-        reply = await app.post(fields.url, content=to_json(fields.body))
+        reply = await _post_when_admitted(app, fields.url, to_json(fields.body))
     except InvalidRequestError as error:
-        return _row(line, data, None, "invalid_line", str(error))
+        return _row(line, row_id, data, None, "invalid_line", str(error))
     except Exception:  # or this line would end every attempt to resume
         logger.exception("Line %d failed.", line.number)
-        return _row(line, data, None, "server_error", "It failed. The log has the cause.")
+        return _row(line, row_id, data, None, "server_error", "It failed. The log has the cause.")
 
     body = from_json(reply.content)
-    response = {"status_code": reply.status_code, "request_id": line.row_id, "body": body}
+    response = {"status_code": reply.status_code, "request_id": row_id, "body": body}
     if reply.is_success:
-        return _row(line, data, response)
+        return _row(line, row_id, data, response)
     cause = body["error"]
     if reply.status_code in _OUTAGE_STATUSES:
         raise GenerationError(
             f"Stopped at line {line.number}: {cause['message']} The same command resumes."
         )
-    return _row(line, data, response, cause["code"] or cause["type"], cause["message"])
+    return _row(line, row_id, data, response, cause["code"] or cause["type"], cause["message"])
+
+
+async def _post_when_admitted(app: httpx2.AsyncClient, url: str, body: bytes) -> httpx2.Response:
+    """A 429 only says that the other lines hold the memory for now."""
+    while (reply := await app.post(url, content=body)).status_code == 429:
+        await asyncio.sleep(float(reply.headers.get("retry-after", 1)))
+    return reply
 
 
 def _parse(line: Line) -> Json:
@@ -78,11 +86,16 @@ def _parse(line: Line) -> Json:
 
 
 def _row(
-    line: Line, data: Json, response: Json | None, code: str | None = None, cause: str = ""
+    line: Line,
+    row_id: str,
+    data: Json,
+    response: Json | None,
+    code: str | None = None,
+    cause: str = "",
 ) -> Row:
     message = code and f"Line {line.number}: {cause}"
     row = {
-        "id": line.row_id,
+        "id": row_id,
         "custom_id": data.get("custom_id"),
         "response": response,
         "error": code and {"code": code, "message": message},

@@ -5,14 +5,16 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
 
+from tokenmill.cli.batch.fingerprint import fingerprint
 from tokenmill.cli.batch.lines import Line, count_lines, read_lines
 from tokenmill.cli.batch.output import Output, open_output
 from tokenmill.cli.batch.progress import show_progress
-from tokenmill.cli.batch.rows import Row, answer
+from tokenmill.cli.batch.rows import Row, answer, row_id_of
 from tokenmill.cli.batch.window import answer_in_order
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import TokenmillError
@@ -28,7 +30,9 @@ _NUM_LOGGED_ERRORS = 5
 _MODEL_SETTINGS = ("model", "revision", "served_model_name", "forced_dtype", "quantization")
 
 
-def run_batch(input_path: Path, output_path: Path, config: ModelConfig) -> Output:
+def run_batch(
+    input_path: Path, output_path: Path, config: ModelConfig, server: ServerConfig
+) -> Output:
     """The files are checked before the model is loaded."""
     model_key = repr([getattr(config, name) for name in _MODEL_SETTINGS])
     try:
@@ -36,26 +40,34 @@ def run_batch(input_path: Path, output_path: Path, config: ModelConfig) -> Outpu
         if num_lines == 0:
             raise TokenmillError(f"{input_path} is empty. Write one request on each line.")
         with open_output(output_path) as output:
-            lines = output.skip_answered(read_lines(input_path, model_key))
+            files = fingerprint(config)
+            lines = output.skip_answered(read_lines(input_path, model_key), files)
             if first := next(lines, None):
                 if output.num_rows:
                     logger.info("Resuming at line %d.", first.number)
-                _answer_all(itertools.chain([first], lines), num_lines, output, config)
+                _answer_all(
+                    itertools.chain([first], lines), num_lines, output, config, server, files
+                )
             return output
     except OSError as error:
         raise TokenmillError(f"{error.filename or output_path}: {error.strerror}.") from error
 
 
 def _answer_all(
-    lines: Iterator[Line], num_lines: int | None, output: Output, config: ModelConfig
+    lines: Iterator[Line],
+    num_lines: int | None,
+    output: Output,
+    config: ModelConfig,
+    server: ServerConfig,
+    fingerprint: str,
 ) -> None:
     async def run(app: httpx2.AsyncClient, advance: Callable[[], None]) -> None:
         async def answer_and_count(line: Line) -> Row:
-            row = await answer(line, app)
+            row = await answer(line, row_id_of(line, fingerprint), app)
             advance()
             return row
 
-        # Twice the engine's seats, so that a tokenized request waits for each one that comes free.
+        # Twice what the engine runs, so that a tokenized request is ready whenever one ends.
         rows = answer_in_order(lines, answer_and_count, 2 * config.max_sequences)
         async with app, contextlib.aclosing(rows):
             async for row in rows:
@@ -67,7 +79,9 @@ def _answer_all(
         contextlib.closing(load(config).model) as model,
         show_progress(output.num_rows, num_lines) as advance,
     ):
-        quiet = ServerConfig(disable_log_requests=True, disable_log_stats=True)
+        quiet = replace(server, disable_log_requests=True, disable_log_stats=True)
         app = App(ModelRegistry.of(model), quiet)
         transport = httpx2.ASGITransport(app)  # opens no socket
-        asyncio.run(run(httpx2.AsyncClient(transport=transport, base_url="http://batch"), advance))
+        asyncio.run(
+            run(httpx2.AsyncClient(transport=transport, base_url="http://localhost"), advance)
+        )

@@ -28,7 +28,7 @@ async def answer_in_order(
             row = await answer(line)
         finally:
             has_changed.set()
-        # A line that raised keeps its seat, so that an outage starts no more of them.
+        # A line that raised still counts as running, so that an outage starts no more of them.
         num_running -= 1
         num_held_bytes += len(row.content) - len(line.content or b"")
         return row
