@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import checkpoints, scripted_events, servers
 from tokenmill import TokenmillError
+from tokenmill.cli.chat.clients import Piece, remote_client
 from tokenmill.cli.chat.conversation import Conversation
-from tokenmill.cli.chat.speakers import Piece, remote_speaker
 
 FLAGS = ["--temperature", "0", "--max-tokens", "6", "--system", "Be brief."]
 
@@ -51,12 +51,12 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_and_an_error_loses_only_its_turn(ser
 
 
 def test_reasoning_goes_aside_and_no_output_commands_the_terminal(monkeypatch, capsys):
-    def speak(messages):
+    def stream_reply(messages):
         yield Piece(reasoning="[red]Hm\x1b[2J")
         yield Piece(text="\x1b]0;title\x07a\tb\r\n")
 
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
-    Conversation(speak, None).run()
+    Conversation(stream_reply, None).run()
     output = capsys.readouterr()
     assert output.out == "\ufffd]0;title\ufffda\tb\n\n"
     assert output.err.startswith("[red]Hm\ufffd[2J")
@@ -66,7 +66,7 @@ def test_a_failure_in_mid_reply_is_an_error():
     model = scripted_events.ScriptedEvents([TokenmillError("It broke.")])
     with (
         servers.serve_in_thread(model) as server,
-        remote_speaker(server.url, None, None, {}) as speak,
+        remote_client(server.url, None, None, {}) as stream_reply,
         pytest.raises(TokenmillError, match="It broke"),
     ):
-        list(speak([{"role": "user", "content": "Hi"}]))
+        list(stream_reply([{"role": "user", "content": "Hi"}]))

@@ -5,9 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support.checkpoints import GPT2
 from tests.support.servers import run_command, serve
+from tokenmill.cli.main import app
 from tokenmill.core.settings import flag
 from tokenmill.server.settings import GROUPS
 
@@ -34,8 +36,8 @@ def test_flags_reach_the_model():
     ]
     with serve(GPT2, *flags) as server:
         assert "Kernel set: portable. Threads: 1." in server.greeting
-        (card,) = server.client.models.list()
-        assert (card.id, card.root, card.max_model_len) == ("mine", GPT2, 112)
+        (info,) = server.client.models.list()
+        assert (info.id, info.root, info.max_model_len) == ("mine", GPT2, 112)
         body = {
             "messages": [{"role": "user", "content": " b"}],
             "chat_template_kwargs": {"prefix": "a"},
@@ -55,16 +57,26 @@ def test_a_busy_port(tiny):
     ("flags", "message"),
     [
         (["--max-model-len", 701], "only 700 positions"),
-        (["--max-num-batched-tokens", 0], "positive whole number"),
-        (["--kv-cache-memory", "lots"], "24MiB"),
         (["--kernels", "sparc"], "portable"),
-        (["--device", "tpu"], "cpu"),
     ],
 )
-def test_a_bad_flag_gets_a_short_message(tiny, flags, message):
+def test_a_flag_that_does_not_suit_the_model_gets_a_short_message(tiny, flags, message):
     result = run_command("serve", tiny("llama"), "--port", 0, *flags)
     assert result.returncode != 0 and message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-num-batched-tokens", "0"], "positive whole number"),
+        (["--kv-cache-memory", "lots"], "24MiB"),
+        (["--device", "tpu"], "cpu"),
+    ],
+)
+def test_a_bad_flag_gets_a_short_message(flags, message):
+    result = CliRunner().invoke(app, ["serve", "never-read", *flags], catch_exceptions=False)
+    assert result.exit_code != 0 and message in result.stderr
 
 
 def test_the_reference_lists_every_setting():

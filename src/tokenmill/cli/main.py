@@ -1,26 +1,41 @@
 """The command's entry point."""
 
-from importlib.metadata import version
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tokenmill.cli.batch.command import batch
 from tokenmill.cli.bench.command import bench
 from tokenmill.cli.chat.command import chat
 from tokenmill.cli.inspect import inspect
 from tokenmill.cli.serve import serve
+from tokenmill.cli.settings import ModelCommand
+from tokenmill.cli.terminal import exit_on_error, prepare_streams, start_logging
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(chat)
-app.command()(batch)
-app.command()(bench)
-app.command()(inspect)
+
+class _Program(TyperGroup):
+    def main(self, args: Sequence[str] | None = None, *others: Any, **options: Any) -> Any:
+        if args is None:  # the process is ours, and not that of a caller with arguments of its own
+            prepare_streams()
+        start_logging()
+        with exit_on_error():
+            return super().main(args, *others, **options)
+
+
+app = typer.Typer(
+    cls=_Program, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+for _command in (serve, chat, batch, bench, inspect):
+    app.command(cls=ModelCommand)(_command)
+app.command("run-batch", cls=ModelCommand, hidden=True)(batch)  # vLLM's name
 
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib.metadata import version  # slow to import
+
         print(version("tokenmill"))
         raise typer.Exit
 

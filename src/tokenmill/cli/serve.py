@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.settings import model_command
+from tokenmill.cli.terminal import delayed_log
 from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
 from tokenmill.server.launch import Ready, launch
+from tokenmill.server.logs import use_log_format
 from tokenmill.server.settings import read_settings
 
 
@@ -23,13 +25,17 @@ def serve(
             "The first is loaded at start, and answers requests that name none.",
         ),
     ] = None,
+    model: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     config: Annotated[
-        Path | None, typer.Option(help="A TOML file of settings, with a table for each model.")
+        Path | None,
+        typer.Option(help="A TOML file of settings with a table for each model, or vLLM's YAML."),
     ] = None,
     **flags: Any,
 ) -> None:
-    """Serve models through every dialect."""
-    settings = read_settings(models or (), flags, config)
+    """Serve models through every dialect. The flags of `vllm serve` are read too."""
+    with delayed_log():
+        settings = read_settings([*(model or ()), *(models or ())], flags, config)
+        use_log_format(settings.listener.log_format)
     launch(settings, on_ready=lambda ready: print(_greeting(ready), flush=True))
 
 

@@ -1,23 +1,23 @@
 """Gives a command one flag for each field of its settings."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-import logging
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
+from tokenmill.cli.arguments import OwnFlag, read_command_line
+from tokenmill.cli.terminal import printable_stdout
 from tokenmill.core.config import ModelConfig
-from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import flag
 from tokenmill.server.settings import with_environment
 
 _Command = Callable[..., None]
+_VLLM_SETTINGS = "tokenmill.vllm_settings"
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 # Where a flag's type differs from its field's.
 _FLAG_TYPES: dict[object, object] = {
@@ -25,6 +25,24 @@ _FLAG_TYPES: dict[object, object] = {
     Mapping[str, Any] | None: str | None,
     tuple[str, ...]: list[str] | None,
 }
+_JSON_SETTINGS = {
+    f.name for f in dataclasses.fields(ModelConfig) if f.type == Mapping[str, Any] | None
+}
+
+
+class ModelCommand(TyperCommand):
+    """Also takes vLLM's flags and spellings, which --help does not list."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {
+            spelling: OwnFlag(not option.is_flag, option.multiple, option.name in _JSON_SETTINGS)
+            for option in self.get_params(ctx)
+            if isinstance(option, TyperOption)
+            for spelling in (*option.opts, *option.secondary_opts)
+        }
+        line = read_command_line(args, own)
+        ctx.meta[_VLLM_SETTINGS] = line.settings
+        return super().parse_args(ctx, line.words)
 
 
 def model_command(
@@ -50,10 +68,13 @@ def model_command(
         def run(context: typer.Context, **arguments: Any) -> None:
             values = {name: arguments.pop(name) for name in defaults}
             settings = {name: value for name, value in values.items() if _is_given(context, name)}
-            with _as_a_program():
-                if not only_given:
-                    found = defaults | with_environment(settings)
-                    settings = {name: found[name] for name in defaults}
+            settings |= context.meta[_VLLM_SETTINGS]
+            if not only_given:
+                found = defaults | with_environment(settings, defaults.keys())
+                settings = {name: found[name] for name in defaults}
+            # numpy multiplies nothing for us, and its threads would spin while the model loads.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+            with printable_stdout():
                 command(**arguments, **settings)
 
         added = [_to_parameter(f, defaults[f.name], group) for f, group in fields.items()]
@@ -69,20 +90,6 @@ def model_command(
 def _is_given(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
-
-
-@contextlib.contextmanager
-def _as_a_program() -> Iterator[None]:
-    """Our own errors end a command without a traceback."""
-    # numpy multiplies nothing for us, and its threads would spin while the model loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("tokenmill").setLevel(logging.INFO)
-    try:
-        yield
-    except TokenmillError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
 
 
 def _to_parameter(field: "dataclasses.Field[Any]", default: Any, group: type) -> inspect.Parameter:

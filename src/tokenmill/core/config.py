@@ -75,7 +75,7 @@ class ModelConfig:
         False, "Let transformers run a checkpoint's own code, for a family that we lack."
     )
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs.")
-    tensor_parallel_size: int = setting(1, "GPUs that the model is split over.")
+    tensor_parallel_size: int = setting(1, "GPUs that the model is split over. Implies cuda.")
     gpu_memory_utilization: float = setting(
         0.9, "Most of a GPU's memory that the weights and the KV cache take, from 0 to 1."
     )
@@ -95,7 +95,9 @@ class ModelConfig:
     max_model_len: int | None = setting(
         None, "Most tokens in a prompt and its reply. Default: the model's context."
     )
-    max_num_seqs: int = setting(256, "Most sequences that run at once; the rest wait.")
+    max_num_seqs: int | None = setting(
+        None, "Most sequences that run at once. Default: 256, or 8 through transformers."
+    )
     max_num_batched_tokens: int | None = setting(
         None, "Most tokens computed in one step. Default: 256, or 2048 on a GPU."
     )
@@ -173,8 +175,10 @@ class ModelConfig:
         share = self.gpu_memory_utilization
         if not (isinstance(share, int | float) and 0 < share <= 1):
             raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
-        if self.tensor_parallel_size > 1 and self.device != "cuda":
-            raise LoadError("--tensor-parallel-size needs --device cuda. On a CPU, use --threads.")
+        if self.tensor_parallel_size > 1:
+            if self.device == "cpu":
+                raise LoadError("--tensor-parallel-size needs GPUs. On a CPU, use --threads.")
+            object.__setattr__(self, "device", "cuda")
         if not (type(self.min_gpus) is int and self.min_gpus >= 0):
             raise LoadError(f"--min-gpus must be a whole number from 0, not {self.min_gpus!r}.")
         if self.replica_range[0] > self.replica_range[1]:

@@ -1,13 +1,16 @@
 """How a caller wants tokens to be generated, and the range of each parameter."""
 
+import functools
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.vllm.fates import Table
+from tokenmill.core.vllm.keywords import SAMPLING_KEYWORDS, STRUCTURED_OUTPUT_KEYWORDS
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -19,6 +22,7 @@ MAX_GRAMMAR_CHARACTERS = 2**16  # also of all choices together
 MAX_SALT_CHARACTERS = 1024
 
 _INT64_MAX = 2**63 - 1
+_Class = TypeVar("_Class", bound=type[Any])
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ _RANGES = {
     "best_of": _Range(1, MAX_CHOICES, is_whole=True),
     "length_penalty": _Range(-100, 100),
     "temperature": _Range(0, 2),
-    "top_p": _Range(0, 1, excludes_lowest=True),
+    "top_p": _Range(0, 1),
     "top_k": _Range(-1, _INT64_MAX, is_whole=True),
     "min_p": _Range(0, 1),
     "typical_p": _Range(0, 1, excludes_lowest=True),
@@ -64,6 +68,7 @@ _RANGES = {
     "logprobs": _Range(0, MAX_LOGPROBS, is_whole=True),
     "prompt_logprobs": _Range(0, MAX_LOGPROBS, is_whole=True),
     "truncate_prompt_tokens": _Range(-1, _INT64_MAX, is_whole=True),
+    "thinking_token_budget": _Range(-1, _INT64_MAX, is_whole=True),
 }
 _NEVER_NONE = (
     "n",
@@ -76,6 +81,23 @@ _NEVER_NONE = (
 _TOKEN_ID = _Range(0, 2**31 - 1, is_whole=True)
 
 
+def _also_takes(table: Table) -> Callable[[_Class], _Class]:
+    """Lets a dataclass's constructor take the keywords in `table`, beside its fields."""
+
+    def decorate(cls: _Class) -> _Class:
+        construct, names = cls.__init__, {each.name for each in fields(cls)}
+
+        @functools.wraps(construct)
+        def translate_and_construct(self: object, **keywords: Any) -> None:
+            construct(self, **table.translate(keywords, names))
+
+        cls.__init__ = translate_and_construct
+        return cls
+
+    return decorate
+
+
+@_also_takes(STRUCTURED_OUTPUT_KEYWORDS)
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that a reply must have. Exactly one of the first five is given."""
@@ -110,6 +132,7 @@ class StructuredOutputsParams:
         return self.json is not None or self.json_object
 
 
+@_also_takes(SAMPLING_KEYWORDS)
 @dataclass(kw_only=True)  # not frozen, since scripts for vLLM assign to it
 class SamplingParams:
     """How to generate. The names are vLLM's; docs/openai.md describes each.
@@ -147,6 +170,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = None  # for chats; -1 is no limit
     cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -203,23 +227,17 @@ class SamplingParams:
             raise InvalidRequestError(
                 'early_stopping must be true, false or "never".', "early_stopping"
             )
-        if self.use_beam_search:
-            cure = "cannot be combined with beam search. Leave out one of the two."
-            # Not temperature, which many clients always send, and which vLLM's beams ignore too.
-            faults = {
-                "top_p": self.top_p not in (None, 1),
-                "top_k": self.top_k not in (None, -1, 0),
-                "min_p": bool(self.min_p),
-                "stop": bool(self.stop_strings),
-            }
-        else:
-            cure = "has no effect without use_beam_search. Leave it out."
-            faults = {
-                "early_stopping": self.early_stopping is not False,
-                "length_penalty": self.length_penalty != 1 and self.num_samples == self.n,
-            }
-        for name in filter(faults.get, faults):
-            raise InvalidRequestError(f"{name} {cure}", name)
+        # Not temperature, which many clients always send, and which vLLM's beams ignore too.
+        conflicts = {
+            "top_p": self.top_p not in (None, 1),
+            "top_k": self.top_k not in (None, -1, 0),
+            "min_p": bool(self.min_p),
+            "stop": bool(self.stop_strings),
+        }
+        for name in filter(conflicts.get, conflicts) if self.use_beam_search else ():
+            raise InvalidRequestError(
+                f"{name} cannot be combined with beam search. Leave out one of the two.", name
+            )
 
 
 def _are_strings(values: Sequence[Any]) -> bool:

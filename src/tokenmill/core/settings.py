@@ -2,11 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from tokenmill.core.errors import LoadError
+
+SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
@@ -43,6 +46,17 @@ def suggest(wrong: str, names: Iterable[str]) -> str:
     known = list(names)
     nearest = difflib.get_close_matches(wrong, known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
+
+
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Under one key, two mappings are merged too, and two lists are joined."""
+    merged = {**lower, **upper}
+    for key in lower.keys() & upper.keys():
+        if isinstance(lower[key], Mapping) and isinstance(upper[key], Mapping):
+            merged[key] = merge(lower[key], upper[key])
+        elif isinstance(lower[key], list | tuple) and isinstance(upper[key], list | tuple):
+            merged[key] = [*lower[key], *upper[key]]
+    return merged
 
 
 def flag(setting_name: str) -> str:

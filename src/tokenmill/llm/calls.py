@@ -1,7 +1,7 @@
 """Each method of the Python API: the requests that it makes, and what becomes of their replies."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
@@ -9,10 +9,10 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Reply
 from tokenmill.core.request import Prompt, Request, Text, TokenIds
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.vllm.keywords import METHOD_KEYWORDS
 from tokenmill.llm import inputs, outputs
 from tokenmill.llm.inputs import BeamSearchParams, ChatOptions, Params, Prompts
 from tokenmill.llm.outputs import BeamSearchOutput, RequestOutput, ScoreOutput
-from tokenmill.llm.vllm_keywords import check_arguments
 
 if TYPE_CHECKING:
     from tokenmill.pipeline.input.prompts import PromptEncoder
@@ -25,6 +25,11 @@ class Call(Generic[Output]):
     requests: Sequence[Request]
     to_output: Callable[[int, Reply], Output]  # given the request's index
 
+    @property
+    def order(self) -> list[int]:
+        """In which the requests start. Only so many of a long batch are in the engine at once."""
+        return sorted(range(len(self.requests)), key=lambda index: self.requests[index].priority)
+
 
 class Calls:
     def __init__(self, encoder: "PromptEncoder") -> None:
@@ -34,19 +39,20 @@ class Calls:
     def generate(
         self, prompts: Prompts, params: Params, options: Mapping[str, Any]
     ) -> Call[RequestOutput]:
-        check_arguments(options)
-        return self._complete(inputs.list_prompts(prompts), params)
+        _check_keywords(options, {"priority"})
+        return self._complete(inputs.list_prompts(prompts), params, options.get("priority"))
 
     def chat(
         self, messages: Any, params: Params, options: Mapping[str, Any]
     ) -> Call[RequestOutput]:
-        check_arguments(options, ChatOptions.__optional_keys__)
-        return self._complete(inputs.list_chats(messages, cast(ChatOptions, options)), params)
+        _check_keywords(options, ChatOptions.__optional_keys__)
+        chats = inputs.list_chats(messages, cast(ChatOptions, options))
+        return self._complete(chats, params, options.get("priority"))
 
     def beam_search(
         self, prompts: Prompts, params: BeamSearchParams, options: Mapping[str, Any]
     ) -> Call[BeamSearchOutput]:
-        check_arguments(options, frozenset({"concurrency_limit"}))
+        _check_keywords(options, set())
         if not isinstance(params, BeamSearchParams):
             raise InvalidRequestError("params must be a BeamSearchParams.", "params")
         requests = inputs.pair_up(inputs.list_prompts(prompts), params.to_sampling_params())
@@ -72,12 +78,19 @@ class Calls:
 
         return Call(requests, to_output)
 
-    def _complete(self, prompts: Sequence[Prompt], params: Params) -> Call[RequestOutput]:
-        requests = inputs.pair_up(prompts, params)
+    def _complete(
+        self, prompts: Sequence[Prompt], params: Params, priorities: Any
+    ) -> Call[RequestOutput]:
+        requests = inputs.prioritize(inputs.pair_up(prompts, params), priorities)
         ids = [str(next(self._request_ids)) for _ in requests]
         return Call(
             requests, lambda i, reply: outputs.to_request_output(ids[i], requests[i], reply)
         )
+
+
+def _check_keywords(options: Mapping[str, Any], own: Set[str]) -> None:
+    for name in METHOD_KEYWORDS.translate(options, own).keys() - own:
+        raise InvalidRequestError(f"There is no argument {name!r}. See docs/python.md.", name)
 
 
 def _join(

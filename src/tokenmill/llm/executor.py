@@ -3,23 +3,23 @@
 import asyncio
 import contextlib
 import os
-import random
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.config import DEFAULT_MAX_SEQUENCES, ModelConfig
-from tokenmill.core.errors import InvalidRequestError, LoadError
+from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Event, fold
-from tokenmill.core.request import Request
+from tokenmill.core.vllm.flags import FLAGS
 from tokenmill.llm.calls import Call, Calls, Output
 from tokenmill.llm.outputs import CompletionOutput, Pieces
 from tokenmill.llm.progress import Progress
-from tokenmill.llm.vllm_keywords import to_settings
 
 if TYPE_CHECKING:
     from tokenmill.pipeline.output.generation import Generation
+
+_SETTINGS = {field.name for field in fields(ModelConfig)}
 
 
 class Runner:
@@ -28,11 +28,7 @@ class Runner:
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
         from tokenmill.loader.load import load, load_objects  # keeps the package quick to import
 
-        settings = to_settings(keywords)
-        seed = settings.pop("seed", None)
-        if seed is not None and type(seed) is not int:
-            raise LoadError(f"seed must be a whole number, not {seed!r}.")
-        self._seeds = None if seed is None else random.Random(seed)
+        settings = FLAGS.translate(keywords, _SETTINGS)
         if isinstance(model, str | os.PathLike):
             self.model = load(ModelConfig.from_keywords(model, settings)).model
         else:
@@ -82,18 +78,12 @@ class Runner:
         prepared = []
         for index, request in enumerate(call.requests):
             try:
-                prepared.append(self.model.prepare(self._seed(request)))
+                prepared.append(self.model.prepare(request))
             except InvalidRequestError as error:
                 if len(call.requests) > 1:
                     error.add_note(f"It is the prompt at index {index}.")
                 raise
-        return self.model.generate(prepared, self._max_running)
-
-    def _seed(self, request: Request) -> Request:
-        params = request.params
-        if self._seeds is None or params.seed is not None or params.use_beam_search:
-            return request
-        return replace(request, params=replace(params, seed=self._seeds.getrandbits(63)))
+        return self.model.generate([prepared[index] for index in call.order], self._max_running)
 
 
 def _progress(call: Call[Any], is_wanted: bool) -> Progress:
@@ -101,7 +91,8 @@ def _progress(call: Call[Any], is_wanted: bool) -> Progress:
 
 
 def _collect(call: Call[Output], events: Iterable[Event]) -> list[Output]:
-    return [call.to_output(index, reply) for index, reply in enumerate(fold(events))]
+    replies = dict(zip(call.order, fold(events), strict=True))
+    return [call.to_output(index, replies[index]) for index in range(len(replies))]
 
 
 def _pieces(call: Call[Any]) -> Pieces:

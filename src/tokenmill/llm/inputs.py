@@ -1,14 +1,20 @@
 """What the Python API takes, read into requests."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, Prompt, Request, Text, TokenIds
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.pipeline.input.message_dicts import to_messages, to_tool_choice, to_tools
+from tokenmill.core.vllm.keywords import SAMPLING_KEYWORDS
+from tokenmill.pipeline.input.message_dicts import (
+    to_allowed_tools,
+    to_messages,
+    to_tool_choice,
+    to_tools,
+)
 
 
 class TextPrompt(TypedDict):
@@ -32,6 +38,7 @@ class ChatOptions(TypedDict, total=False):
     add_generation_prompt: bool
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    priority: Sequence[int] | None
 
 
 @dataclass
@@ -78,6 +85,7 @@ def list_chats(messages: Any, options: ChatOptions) -> list[Chat]:
         template_kwargs=options.get("chat_template_kwargs") or {},
         tools=to_tools(options.get("tools")),
         tool_choice=to_tool_choice(options.get("tool_choice")),
+        allowed_tools=to_allowed_tools(options.get("tool_choice")),
         parallel_tool_calls=options.get("parallel_tool_calls", True),
     )
     return [
@@ -95,17 +103,44 @@ def pair_up(prompts: Sequence[Prompt], sampling_params: Any) -> list[Request]:
     check_one_each(prompts, params_list, "sampling_params")
     # A copy is checked anew, and is safe from later changes.
     copies = {id(own): own for own in params_list}
-    copies = {key: replace(own) for key, own in copies.items()}
-    return [
-        Request(prompt, copies[id(own)]) for prompt, own in zip(prompts, params_list, strict=True)
-    ]
+    copies = {key: _copy(own) for key, own in copies.items()}
+    pairs = zip(prompts, params_list, strict=True)
+    return [_to_request(prompt, copies[id(own)]) for prompt, own in pairs]
 
 
-def check_one_each(prompts: Sequence[Prompt], others: Sequence[object], name: str) -> None:
+def prioritize(requests: list[Request], priorities: Any) -> list[Request]:
+    if priorities is None:
+        return requests
+    if not isinstance(priorities, Collection) or not all(
+        isinstance(each, numbers.Integral) for each in priorities
+    ):
+        raise InvalidRequestError("priority takes a list of whole numbers.", "priority")
+    check_one_each(requests, priorities, "priority")
+    return [replace(r, priority=int(p)) for r, p in zip(requests, priorities, strict=True)]
+
+
+def check_one_each(prompts: Sized, others: Sized, name: str) -> None:
     if len(others) != len(prompts):
         raise InvalidRequestError(
             f"There are {len(prompts)} prompts and {len(others)} {name}. Give one for each.", name
         )
+
+
+def _copy(params: SamplingParams) -> SamplingParams:
+    """A script may have assigned to a field that only vLLM has."""
+    assigned = {k: v for k, v in vars(params).items() if k in SAMPLING_KEYWORDS.options}
+    return replace(params, **assigned)
+
+
+def _to_request(prompt: Prompt, params: SamplingParams) -> Request:
+    if params.thinking_token_budget in (None, -1):
+        return Request(prompt, params)
+    if not isinstance(prompt, Chat):
+        raise InvalidRequestError(
+            "thinking_token_budget needs the chat template. Use chat in place of generate.",
+            "thinking_token_budget",
+        )
+    return Request(replace(prompt, thinking_budget_tokens=params.thinking_token_budget), params)
 
 
 def _to_prompt(prompt: Any) -> Text | TokenIds:

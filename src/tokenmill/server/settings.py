@@ -1,4 +1,4 @@
-"""One set of settings, from flags, `TOKENMILL_*` variables and a TOML file, in that precedence."""
+"""One set of settings, from flags, `TOKENMILL_*` variables and a file, in that precedence."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -17,7 +17,9 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from tokenmill.core.config import SAMPLING_DEFAULTS, ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
-from tokenmill.core.settings import flag, suggest
+from tokenmill.core.settings import SWITCH_WORDS, flag, suggest
+from tokenmill.core.vllm.flags import FLAGS
+from tokenmill.core.vllm.spelling import YAML_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +40,6 @@ _PATHS = (
 _PREFIX = "TOKENMILL_"
 # Kubernetes sets these for every Service whose name starts with "tokenmill".
 _SERVICE_LINK = re.compile(r"\w*_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_\w+)=.*|\w*_PORT=tcp://.*")
-_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
-_SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 _MAX_FILE_BYTES = 2**20
 _WANTED = {
     bool: "true or false",
@@ -65,15 +65,15 @@ def read_settings(
 
     In the file, a model's own table outranks the top.
     """
-    for name in flags.keys() - {*_TYPES, *_PER_MODEL}:
-        raise LoadError(f"There is no setting {name!r}. {suggest(name, _TYPES)}")
     overrides = with_environment(flags)
+    for name in overrides.keys() - {*_TYPES, *_PER_MODEL}:
+        raise LoadError(f"There is no setting {name!r}. {suggest(name, _TYPES)}")
     path = path or os.environ.get(_PREFIX + "CONFIG")
     top, tables = _read_file(Path(path)) if path else ({}, [])
     if models := models or _split(os.environ.get(_PREFIX + "MODEL", "")):
         tables = [_table_for(name, tables) for name in models]
     if not tables:
-        raise LoadError("Name a model, or give --config a file with a [[models]] table.")
+        raise LoadError("Name a model, or give --config a file that names one.")
     shared = top | overrides
     for name in _NOT_SHARED:
         if len(tables) > 1 and name in shared:
@@ -88,8 +88,12 @@ def read_settings(
     return Settings(_build(ListenerConfig, shared), _build(ServerConfig, shared), hosted)
 
 
-def with_environment(flags: Values) -> Values:
-    """The flags, in their settings' types, over what the variables say. Empty ones are unset."""
+def with_environment(flags: Values, own: Collection[str] = _TYPES.keys()) -> Values:
+    """The flags, in their settings' types, over what the variables say. Empty ones are unset.
+
+    Flags may be vLLM's. `own` are the settings that the caller has a use for.
+    """
+    flags = FLAGS.translate(flags, own, flag)
     values: Values = {}
     for variable, text in os.environ.items():
         if not variable.startswith(_PREFIX) or _SERVICE_LINK.fullmatch(f"{variable}={text}"):
@@ -98,19 +102,25 @@ def with_environment(flags: Values) -> Values:
         if name not in _TYPES:
             _refuse_if_misspelt(variable, name)
         elif text.strip() and name not in flags:
-            values[name] = _convert(name, _parse_text(name, text.strip()), variable)
+            found = FLAGS.translate({name: _parse_text(name, text.strip())}, _TYPES, _variable_of)
+            values |= {key: _convert(key, value, variable) for key, value in found.items()}
     for name, value in flags.items():
         values[name] = _convert(name, value, flag(name)) if name in _TYPES else value
     return values
 
 
-def read_untyped(values: Values) -> Values:
-    """From YAML, or from a command line that gives only text. Unknown names are left alone."""
+def read_untyped(values: Values, splits_lists: bool = True) -> Values:
+    """Reads text as a variable's is read. Other values and unknown names are left alone."""
     return values | {
-        name: _convert(name, _parse_text(name, value) if isinstance(value, str) else value, name)
+        name: _parse_text(name, value)
         for name, value in values.items()
-        if name in _TYPES
+        if name in _TYPES and isinstance(value, str)
+        if splits_lists or tuple not in _kinds_of(name)
     }
+
+
+def _variable_of(name: str) -> str:
+    return _PREFIX + name.upper()
 
 
 def _refuse_if_misspelt(variable: str, name: str) -> None:
@@ -127,7 +137,7 @@ def _parse_text(name: str, text: str) -> object:
     """Text that is not of the setting's type is left as it is, for `_convert` to refuse."""
     kinds = _kinds_of(name)
     if bool in kinds:
-        return _SWITCH_WORDS.get(text.lower(), text)
+        return SWITCH_WORDS.get(text.lower(), text)
     if tuple in kinds:
         return _split(text)
     if str not in kinds and Mapping not in kinds:
@@ -149,6 +159,8 @@ def _kinds_of(name: str) -> list[Any]:
 
 def _convert(name: str, value: object, origin: str) -> object:
     kinds = _kinds_of(name)
+    if value is None and type(None) in get_args(_TYPES[name]):
+        return None
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if Mapping in kinds and isinstance(value, str):
@@ -169,17 +181,36 @@ def _convert(name: str, value: object, origin: str) -> object:
 
 
 def _read_file(path: Path) -> tuple[Values, list[Values]]:
-    """Its top, and its [[models]] tables."""
+    """The settings for all models, and those of each."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
         if len(content) > _MAX_FILE_BYTES:
-            raise LoadError(f"{path} is over 1 MiB. Give --config a TOML file of settings.")
-        top = tomllib.loads(content.decode("utf-8-sig"))
+            raise LoadError(f"{path} is over 1 MiB. Give --config a TOML or YAML file of settings.")
+        text = content.decode("utf-8-sig")
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
     except UnicodeDecodeError:
         raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return (_parse_yaml if path.suffix.lower() in YAML_SUFFIXES else _parse_toml)(text, path)
+
+
+def _parse_yaml(text: str, path: Path) -> tuple[Values, list[Values]]:
+    """As in vLLM, it has one model, and its paths are relative to the working folder."""
+    from tokenmill.core.vllm.yaml_config import read_yaml  # its library is slow to import
+
+    with _blaming(f"In {path}"):
+        top = read_yaml(text)
+        model = top.pop("model", None)
+        if not isinstance(model, str | None) or "models" in top:
+            raise LoadError("A YAML file names one model. For several, use a TOML file.")
+        top = _check_table(read_untyped(top, splits_lists=False), None, also_known="model")
+    return top, [{"model": model}] if model else []
+
+
+def _parse_toml(text: str, path: Path) -> tuple[Values, list[Values]]:
+    try:
+        top = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid TOML: {error}.") from None
     with _blaming(f"In {path}"):
@@ -209,6 +240,7 @@ def _normalize_keys(table: Values) -> Values:
 
 def _check_model_table(table: Values, folder: Path) -> Values:
     model = table.pop("model", None)
+    table = FLAGS.translate(table, _TYPES)
     for name in table.keys() & _TYPES.keys() - set(_PER_MODEL):
         raise LoadError(f"{name} is for the whole server. Move it above the first [[models]].")
     checked = _check_table(table, folder, also_known="model")
@@ -219,16 +251,16 @@ def _check_model_table(table: Values, folder: Path) -> Values:
     return checked | {"model": located}
 
 
-def _check_table(table: Values, folder: Path, also_known: str = "models") -> Values:
+def _check_table(table: Values, folder: Path | None, also_known: str = "models") -> Values:
     checked = {}
-    for name, value in table.items():
+    for name, value in FLAGS.translate(table, _TYPES).items():
         if name in SAMPLING_DEFAULTS:
             raise LoadError(f"Write a sampling default as override_generation_config.{name} = ...")
         if name not in _TYPES:
             cure = suggest(name, [*_TYPES, also_known])
             raise LoadError(f"There is no setting {name!r:.80}. {cure}")
         value = _convert(name, value, name)
-        checked[name] = _beside(folder, str(value)) if name in _PATHS else value
+        checked[name] = _beside(folder, str(value)) if folder and name in _PATHS else value
     return checked
 
 

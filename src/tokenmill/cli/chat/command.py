@@ -21,14 +21,14 @@ def chat(
     **settings: Any,
 ) -> None:
     """Talk to a model, or to any OpenAI-compatible server."""
+    from tokenmill.cli.chat.clients import local_client, remote_client
     from tokenmill.cli.chat.conversation import Conversation
-    from tokenmill.cli.chat.speakers import local_speaker, remote_speaker
 
     given = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens, "seed": seed}
     sampling = {name: value for name, value in given.items() if value is not None}
     with (
-        remote_speaker(target, api_key, settings["served_model_name"], sampling)
+        remote_client(target, api_key, settings["served_model_name"], sampling)
         if target.startswith(("http://", "https://"))
-        else local_speaker(target, settings, sampling)
-    ) as speak:
-        Conversation(speak, system).run()
+        else local_client(target, settings, sampling)
+    ) as stream_reply:
+        Conversation(stream_reply, system).run()

@@ -1,26 +1,24 @@
 """Reads a line, streams the reply, and remembers both. Only the answers go to stdout."""
 
 import contextlib
-import re
 import sys
 import time
 
 from rich.console import Console
 
-from tokenmill.cli.chat.speakers import Speaker
+from tokenmill.cli.chat.clients import ChatClient
+from tokenmill.cli.terminal import printable
 from tokenmill.core.errors import TokenmillError
 
 _HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D quits."
-# A terminal would obey these, and a model can be led to write them.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Conversation:
-    def __init__(self, speak: Speaker, system_prompt: str | None) -> None:
-        self._speak = speak
+    def __init__(self, stream_reply: ChatClient, system_prompt: str | None) -> None:
+        self._stream_reply = stream_reply
         self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._turns: list[dict[str, str]] = []
-        self._asides = Console(
+        self._stderr = Console(
             stderr=True, style="dim", markup=False, emoji=False, highlight=False, soft_wrap=True
         )
 
@@ -30,7 +28,7 @@ class Conversation:
         if is_interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives `input` editing and history)
-            self._asides.print(_HELP)
+            self._stderr.print(_HELP)
         while True:
             try:
                 line = input("> " if is_interactive else "").removeprefix("\ufeff").strip()
@@ -44,16 +42,16 @@ class Conversation:
             except TokenmillError as error:
                 if not is_interactive:
                     raise
-                self._asides.print(_harmless(f"error: {error}"), style="not dim red")
+                self._stderr.print(printable(f"error: {error}"), style="not dim red")
 
     def _answer(self, question: str) -> None:
         turns = [*self._turns, {"role": "user", "content": question}]
         answer, ending, num_tokens, start_s = "", "", 0, time.perf_counter()
         try:
-            with contextlib.closing(self._speak([*self._opening, *turns])) as pieces:
+            with contextlib.closing(self._stream_reply([*self._opening, *turns])) as pieces:
                 for piece in pieces:
-                    self._asides.print(_harmless(piece.reasoning), end="")
-                    print(_harmless(piece.text), end="", flush=True)
+                    self._stderr.print(printable(piece.reasoning), end="")
+                    print(printable(piece.text), end="", flush=True)
                     answer += piece.text
                     num_tokens += piece.num_tokens
                     ending = ending or "Cut off at the token limit. " * piece.is_cut_off
@@ -64,9 +62,5 @@ class Conversation:
             ending += (
                 f"{num_tokens} tokens, {num_tokens / (time.perf_counter() - start_s):.1f} a second."
             )
-        self._asides.print(ending + "\n")
+        self._stderr.print(ending + "\n")
         self._turns = [*turns, {"role": "assistant", "content": answer}]
-
-
-def _harmless(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub(lambda match: "" if match[0] == "\r" else "\ufffd", text)

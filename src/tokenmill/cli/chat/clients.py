@@ -22,34 +22,34 @@ class Piece(NamedTuple):
     is_cut_off: bool = False
 
 
-Speaker = Callable[[Sequence[Mapping[str, str]]], Generator[Piece, None, None]]
+ChatClient = Callable[[Sequence[Mapping[str, str]]], Generator[Piece, None, None]]
 
 
 @contextlib.contextmanager
-def local_speaker(
+def local_client(
     model: str, settings: Mapping[str, Any], sampling: Mapping[str, Any]
-) -> Iterator[Speaker]:
+) -> Iterator[ChatClient]:
     params = replace(SamplingParams(max_tokens=None), **sampling)
 
-    def speak(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
+    def stream_reply(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
         with contextlib.closing(llm.stream_chat(messages, params)) as outputs:
             for output in outputs:
                 is_cut_off = output.finish_reason == "length"
                 yield Piece(output.reasoning or "", output.text, len(output.token_ids), is_cut_off)
 
     with LLM(model, **settings) as llm:
-        yield speak
+        yield stream_reply
 
 
 @contextlib.contextmanager
-def remote_speaker(
+def remote_client(
     url: str, api_key: str | None, model: str | None, sampling: Mapping[str, Any]
-) -> Iterator[Speaker]:
+) -> Iterator[ChatClient]:
     """Without a model's name, the first that the server lists."""
     base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
 
-    def speak(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
+    def stream_reply(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         body = {"model": model, "messages": messages, **sampling, **streaming}
         try:
@@ -60,26 +60,24 @@ def remote_speaker(
 
     with httpx2.Client(headers=headers, timeout=_TIMEOUT) as http:
         try:
-            cards = http.get(f"{base_url}/models").raise_for_status().json()["data"]
-            model = model or cards[0]["id"]
+            listed = http.get(f"{base_url}/models").raise_for_status().json()["data"]
+            model = model or listed[0]["id"]
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise LoadError(
                 f"Cannot list the models at {base_url}: {cause}. Check the URL and --api-key."
             ) from error
-        yield speak
+        yield stream_reply
 
 
 def _read_stream(response: httpx2.Response) -> Iterator[Piece]:
     if response.is_error:
         response.read()
         raise GenerationError(f"The server answered {response.status_code}: {response.text:.500}")
-    for line in response.iter_lines():
-        if not line.startswith("data:"):
-            continue
-        if (data := line.removeprefix("data:").strip()) == "[DONE]":
+    for event in httpx2.EventSource(response):
+        if event.data == "[DONE]":
             return
-        chunk = json.loads(data)
+        chunk = json.loads(event.data or "{}")
         if "error" in chunk:
             raise GenerationError(f"The server failed in mid-reply: {chunk['error']}")
         for choice in chunk.get("choices") or ():

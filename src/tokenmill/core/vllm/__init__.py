@@ -1,0 +1,1 @@
+"""What becomes of each of vLLM's flags and keywords. docs/from-vllm.md shows these tables."""

@@ -1,0 +1,86 @@
+"""Reads values in vLLM's forms. A ValueError completes a sentence that starts with the flag."""
+
+import json
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+Values = dict[str, Any]
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+# They choose a reader for the checkpoint's files, and every reader gives the same weights.
+_LOADERS = (
+    "bin", "fastsafetensors", "gguf", "hf", "instanttensor", "mistral", "npcache", "pt",
+    "runai_streamer",
+)  # fmt: skip
+
+
+def count(value: Any) -> Any:
+    """8k is 8,000 and 8K is 8,192. What is no text is left for its setting to check."""
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(r"(-?\d{1,18}(?:\.\d{1,18}(?=\D))?)([kmgtKMGT]?)", value.strip())
+    if not found:
+        raise ValueError(f"takes a whole number, such as 8192, 8k or 8K, not {value!r:.80}")
+    return int(Decimal(found[1]) * _UNITS[found[2]])
+
+
+def parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"takes JSON: {error}") from None
+
+
+def json_object(value: Any) -> Mapping[str, Any]:
+    if not isinstance(parsed := parse_json(value), Mapping):
+        raise ValueError("takes a JSON object, or a dict in Python")
+    return parsed
+
+
+def context_length(value: Any) -> Values:
+    length = -1 if value == "auto" else count(value)
+    return {"max_model_len": None if length == -1 else length}
+
+
+def served_names(value: Any) -> Values:
+    if not isinstance(value, list | tuple) or not value:
+        return {"served_model_name": value}
+    first, *others = value
+    return {"served_model_name": first} | ({"alias": others} if others else {})
+
+
+def origins(value: Any) -> Values:
+    items = value if isinstance(value, list | tuple) else [value]
+    lists = [parse_json(item) if str(item).startswith("[") else [item] for item in items]
+    return {"allowed_origins": [origin for listed in lists for origin in listed]}
+
+
+def load_format(value: Any) -> Values:
+    return {"load_format": "auto" if value in _LOADERS else value}
+
+
+def quantization(value: Any) -> Values:
+    if value in ("gguf", "None"):  # a GGUF file keeps its formats without being told to
+        return {"quantization": "none"}
+    if value not in ("none", "int8", "int4"):
+        raise ValueError(
+            f"must be one of none, int8, int4, not {value!r:.80}. Quantize the original model with "
+            "int8 or int4, or name a GGUF file"
+        )
+    return {"quantization": value}
+
+
+def hf_token(value: Any) -> Values:
+    """True asks for the token that is stored, which is the default."""
+    return {} if str(value).lower() == "true" else {"hf_token": value}
+
+
+def replicas(value: Any) -> Values:
+    return {} if (number := count(value)) == 1 else {"replicas": number}
+
+
+def drain_timeout(value: Any) -> Values:
+    """vLLM's 0 ends running replies at once. Ours must be above 0."""
+    return {"drain_timeout": count(value) or 0.001}
