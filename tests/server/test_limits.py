@@ -55,10 +55,10 @@ def infer(server, text=b"Hi"):
         return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, DEADLINE_S)
 
 
-def test_requests_beyond_the_limit_get_429_until_a_seat_is_free(babbling):
+def test_requests_beyond_the_limit_get_429_until_one_has_ended(babbling):
     with babbling(ServerConfig(max_concurrent_requests=1), with_grpc=True) as server:
-        with server.connect() as seated:
-            seated.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
+        with server.connect() as first:
+            first.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
             wait_until(lambda: server.metrics()["tokenmill:requests_in_flight"] == 1)
             with pytest.raises(openai.RateLimitError) as refusal:
                 server.client.completions.create(model="m", prompt="Hi")
@@ -70,7 +70,7 @@ def test_requests_beyond_the_limit_get_429_until_a_seat_is_free(babbling):
             assert server.get("/health").status_code == 200
             assert server.get("/info").json()["max_concurrent_requests"] == 1
         wait_until(lambda: server.metrics()["tokenmill:requests_in_flight"] == 0)
-        for _ in range(3):  # however a request ends, the next finds its seat
+        for _ in range(3):  # however a request ends, the next is admitted
             assert server.post("/v1/completions", prompt="").status_code == 400
             assert server.stream("/v1/completions", prompt="Hi", max_tokens=1)
             assert infer(server).outputs

@@ -42,8 +42,8 @@ class Fleet:
         self.registry = ModelRegistry(models, ServerConfig(**settings), self._load)
         self.registry.start()
 
-    def _load(self, config, room):
-        loaded, name = load(config, room), config.served_model_name
+    def _load(self, config, budget):
+        loaded, name = load(config, budget), config.served_model_name
         launch, close = loaded.backend.launch, loaded.backend.close
 
         def launch_when_allowed(step):
@@ -79,10 +79,10 @@ class Fleet:
             event.set()
 
     def in_memory(self):
-        return "".join(card.id for card in self.server.client.models.list() if card.loaded)
+        return "".join(model.id for model in self.server.client.models.list() if model.loaded)
 
     def wait_for_line(self, length):
-        wait_until(lambda: len(self.registry._stays._line) == length)
+        wait_until(lambda: len(self.registry._residents._load_queue) == length)
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +199,7 @@ def test_a_model_that_is_kept_never_leaves(start):
 def test_a_busy_model_finishes_and_then_waits_its_turn(start, solo):
     fleet = start(room_for=1)
     replies = [fleet.hold("a"), fleet.ask_later("b")]
-    wait_until(lambda: fleet.registry._entries[0].stay.is_leaving)
+    wait_until(lambda: fleet.registry._entries[0].resident.is_unloading)
     for length, name in enumerate("ca", 2):
         replies.append(fleet.ask_later(name))
         fleet.wait_for_line(length)
@@ -216,7 +216,7 @@ def test_waiting_for_room_has_a_deadline(start, solo):
     assert refusal.status_code == 503 and "--memory-budget" in refusal.text
     fleet.release()
     assert held.result() == solo["a"]
-    wait_until(lambda: not fleet.registry._stays.all)
+    wait_until(lambda: not fleet.registry._residents.all)
     assert fleet.ask("b") == solo["b"]
 
 
@@ -232,8 +232,8 @@ def test_models_swap_when_their_shares_of_a_gpu_exceed_it(folders, monkeypatch):
     monkeypatch.setattr("tokenmill.server.registry.return_freed_memory", lambda: None)
     shares = {"a": 0, "b": 0.6, "c": 0.5}
 
-    def load_with_share(config, room):
-        room.reserve(0, shares[config.model])
+    def load_with_share(config, budget):
+        budget.reserve(0, shares[config.model])
         return load(ModelConfig(model=str(folders["a"]), served_model_name=config.model, threads=1))
 
     models = [(ModelConfig(model=name), HostingConfig()) for name in shares]

@@ -118,9 +118,9 @@ def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5, **sett
         if with_grpc:
             from tokenmill.server.grpc import ServerWithGrpc
 
-            claim = listen("127.0.0.1", 0)
-            running.grpc_address = url_of(claim).removeprefix("http://")
-            server = ServerWithGrpc(app, is_ready.set, listening, claim)
+            reserved = listen("127.0.0.1", 0)
+            running.grpc_address = url_of(reserved).removeprefix("http://")
+            server = ServerWithGrpc(app, is_ready.set, listening, reserved)
         else:
             server = Server(app, is_ready.set, listening)
         thread = threading.Thread(target=server.run, args=([listener],))

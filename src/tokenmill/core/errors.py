@@ -42,7 +42,7 @@ class ModelUnavailableError(EngineStoppedError):
     """A model that is served cannot be loaded now."""
 
 
-class NoRoomError(ModelUnavailableError):
+class MemoryBusyError(ModelUnavailableError):
     """Other models' requests hold the memory that a model needs."""
 
 

@@ -1,4 +1,4 @@
-"""A model as every front door sees it: requests go in, and events come out."""
+"""A model as the server and the Python API see it: requests go in, and events come out."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -57,13 +57,13 @@ class Pipeline:
         if params.min_tokens and len(stop_ids) == vocab_size:
             raise InvalidRequestError("With min_tokens, not every id can stop.", "stop_token_ids")
         max_tokens = self._defaults.max_tokens if params.max_tokens is None else params.max_tokens
-        room = self.source.max_model_len - len(prompt_ids)
+        max_new_tokens = self.source.max_model_len - len(prompt_ids)
         num_logprobs = params.logprobs and min(params.logprobs, vocab_size)
         sampling = self._defaults.resolve(params, vocab_size)
         job = Job(
             prompt_ids=prompt_ids,
             sampling=replace(sampling, banned_sequences=self._encode_bad_words(params)),
-            max_tokens=room if max_tokens is None else min(max_tokens, room),
+            max_tokens=max_new_tokens if max_tokens is None else min(max_tokens, max_new_tokens),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
             generated_ids=((),) * params.num_samples,

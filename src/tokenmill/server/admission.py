@@ -39,7 +39,7 @@ class AdmissionMiddleware:
         self._keys = keys
         self._origins = origins
         self._monitor = monitor
-        self._turnstile = asyncio.Semaphore(_NUM_STARTS_AT_ONCE)
+        self._starts = asyncio.Semaphore(_NUM_STARTS_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -48,17 +48,17 @@ class AdmissionMiddleware:
         http = HttpRequest(scope)
         is_open = any(route.matches(scope)[0] is Match.FULL for route in _OPEN_ROUTES)
         route = self._router.template_of(scope)
-        with self._monitor.visit(
+        with self._monitor.track(
             http.method,
             route,
             http.client and http.client.host,
             http.headers.get("x-request-id"),
             is_routine=is_open or route == "/metrics",
-        ) as visit:
-            exchange = _Exchange(receive, send, visit)
+        ) as tracker:
+            exchange = _Exchange(receive, send, tracker)
             try:
                 if not is_open:
-                    self._admit(http, visit)
+                    self._admit(http, tracker)
             except HTTPException as refusal:
                 response = await self._router.refuse(HttpRequest(scope, exchange.receive), refusal)
                 await response(scope, exchange.receive, exchange.send)
@@ -69,25 +69,25 @@ class AdmissionMiddleware:
 
     async def _wait_for_turn(self) -> None:
         """A crowd starts a few at a time, and health checks and streams get their turns between."""
-        async with self._turnstile:
+        async with self._starts:
             await asyncio.sleep(0)
 
-    def _admit(self, http: HttpRequest, visit: RequestTracker) -> None:
+    def _admit(self, http: HttpRequest, tracker: RequestTracker) -> None:
         if self._keys:
             self._keys.check(http.headers.items())
         else:
             self._origins.check(http.headers)
         if http.method == "POST":
-            visit.take_seat()
+            tracker.admit()
 
 
 class _Exchange:
-    """Adds the request's id to the response, and tells the visit how that ended."""
+    """Adds the request's id to the response, and tells the tracker how that ended."""
 
-    def __init__(self, receive: Receive, send: Send, visit: RequestTracker) -> None:
+    def __init__(self, receive: Receive, send: Send, tracker: RequestTracker) -> None:
         self._receive = receive
         self._send = send
-        self._visit = visit
+        self._tracker = tracker
         self._status = 0
         self._is_body_read = False
 
@@ -98,11 +98,11 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._status, request_id = message["status"], self._visit.id.encode()
+            self._status, request_id = message["status"], self._tracker.id.encode()
             ids = [(b"x-request-id", request_id), (b"request-id", request_id)]  # Anthropic's name
             message = {**message, "headers": [*message.get("headers", ()), *ids]}
         elif not message.get("more_body"):
-            self._visit.end(self._status)  # first, so that the client's next request finds a seat
+            self._tracker.end(self._status)  # first, so that the client's next request is admitted
             if self._status >= 400 and not self._is_body_read:
                 await self._send({**message, "more_body": True})
                 await self._discard_body()

@@ -54,8 +54,10 @@ class App(Starlette):
     def build_middleware_stack(self) -> ASGIApp:
         """Outside all that Starlette builds, so that even a 500 has an id and CORS headers."""
         inner = super().build_middleware_stack()
-        gate = AdmissionMiddleware(inner, self._dialects, self.keys, self._origins, self.monitor)
-        return self._origins.add_cors(gate)
+        admission = AdmissionMiddleware(
+            inner, self._dialects, self.keys, self._origins, self.monitor
+        )
+        return self._origins.add_cors(admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.AsyncExitStack() as scope[CLEANUP_KEY]:

@@ -19,18 +19,18 @@ _OPTIONS = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuse
 
 
 class ServerWithGrpc(Server):
-    """gRPC cannot take over a socket, so `claim` only holds the port until now."""
+    """gRPC cannot take over a socket, so `reserved` only holds the port until now."""
 
     def __init__(
         self,
         app: App,
         on_listening: Callable[[], object],
         config: ListenerConfig,
-        claim: socket.socket,
+        reserved: socket.socket,
     ) -> None:
         super().__init__(app, on_listening, config)
-        host, port = claim.getsockname()[:2]
-        claim.close()
+        host, port = reserved.getsockname()[:2]
+        reserved.close()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._grpc = wait_for(_start(app, address, config))
 
@@ -48,9 +48,9 @@ class ServerWithGrpc(Server):
 
 
 async def _start(app: App, address: str, config: ListenerConfig) -> Any:
-    gate = AdmissionInterceptor(app.keys, app.monitor)
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[gate])
-    service = InferenceService(app.models, gate.admit)
+    admission = AdmissionInterceptor(app.keys, app.monitor)
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[admission])
+    service = InferenceService(app.models, admission.admit)
     stubs.add_GRPCInferenceServiceServicer_to_server(service, server)
     if config.ssl_certfile:
         files = (config.ssl_keyfile or config.ssl_certfile, config.ssl_certfile)

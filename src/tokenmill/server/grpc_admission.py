@@ -34,23 +34,23 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     @contextlib.contextmanager
     def admit(self, method: str, context: Any) -> Iterator[None]:
         """Around one request to a model, of which a stream can hold many."""
-        with self._visit(method, context) as visit:
-            visit.take_seat()
+        with self._track(method, context) as tracker:
+            tracker.admit()
             yield
-            visit.end(200)
+            tracker.end(200)
 
     def _refusing(self, method: str, refusal: HTTPException) -> Any:
         async def refuse(requests: object, context: Any) -> None:
-            with self._visit(method, context) as visit:
-                visit.end(refusal.status_code)
+            with self._track(method, context) as tracker:
+                tracker.end(refusal.status_code)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal.detail)
 
         # On the wire, this kind can answer any call, and it reads no message first.
         return grpc.stream_stream_rpc_method_handler(refuse)
 
-    def _visit(
+    def _track(
         self, method: str, context: Any
     ) -> contextlib.AbstractContextManager[RequestTracker]:
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # ipv6:[::1]:5
         request_id = dict(context.invocation_metadata()).get("x-request-id")
-        return self._monitor.visit("gRPC", method, address.strip("[]"), request_id)
+        return self._monitor.track("gRPC", method, address.strip("[]"), request_id)

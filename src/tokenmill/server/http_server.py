@@ -25,7 +25,7 @@ _KEEP_ALIVE_S = 75
 # check would wait seconds behind a crowd whenever streams make the turns long.
 _NUM_ACCEPTS_PER_TURN = 32
 # After the drain: for the last errors to be sent, and then for the process to end.
-_FAREWELL_S = 3
+_LAST_ERRORS_S = 3
 _EXIT_S = 5
 
 
@@ -45,7 +45,7 @@ class Server(uvicorn.Server):
                 ssl_certfile=config.ssl_certfile,
                 ssl_keyfile=config.ssl_keyfile,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=round(config.drain_timeout + _FAREWELL_S),
+                timeout_graceful_shutdown=round(config.drain_timeout + _LAST_ERRORS_S),
             )
         )
         self.drain_timeout_s = config.drain_timeout
@@ -61,7 +61,7 @@ class Server(uvicorn.Server):
         """Unlike uvicorn's, it lets a drained server end with status 0."""
         if not self.should_exit:
             self.should_exit = True
-            deadline_s = self.drain_timeout_s + _FAREWELL_S + _EXIT_S
+            deadline_s = self.drain_timeout_s + _LAST_ERRORS_S + _EXIT_S
             watchdog = threading.Timer(deadline_s, _give_up)
             watchdog.daemon = True
             watchdog.start()

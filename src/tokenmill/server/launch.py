@@ -1,4 +1,4 @@
-"""A server's life: claim the ports, answer health checks, load, serve, and stop."""
+"""A server's life: bind the ports, answer health checks, load, serve, and stop."""
 
 import contextlib
 import gc
@@ -40,10 +40,10 @@ def launch(
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(config.host, config.port))
         url = url_of(listener, is_secure=config.ssl_certfile is not None)
-        claim = grpc_address = None
+        reserved = grpc_address = None
         if config.grpc_port is not None:
-            claim = cleanup.enter_context(listen(config.host, config.grpc_port, "--grpc-port"))
-            grpc_address = url_of(claim).removeprefix("http://")
+            reserved = cleanup.enter_context(listen(config.host, config.grpc_port, "--grpc-port"))
+            grpc_address = url_of(reserved).removeprefix("http://")
 
         gc.disable()  # starting up makes many objects and little garbage
         # Imported late, so that mistakes are answered at once.
@@ -72,12 +72,12 @@ def launch(
                 server.should_exit = True
 
         on_listening = threading.Thread(target=start, name="tokenmill-start", daemon=True).start
-        if claim is None:
+        if reserved is None:
             server = Server(app, on_listening, config)
         else:
             from tokenmill.server.grpc import ServerWithGrpc
 
-            server = ServerWithGrpc(app, on_listening, config, claim)
+            server = ServerWithGrpc(app, on_listening, config, reserved)
         server.run([listener])
     if failures:
         raise failures[0]

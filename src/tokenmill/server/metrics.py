@@ -93,7 +93,7 @@ class Metrics:
             "tokenmill:requests", "Requests that ended.", ["route", "status"], registry=registry
         )
         prometheus.Gauge(
-            "tokenmill:requests_in_flight", "Requests that hold a seat.", registry=registry
+            "tokenmill:requests_in_flight", "POSTs and gRPC calls now.", registry=registry
         ).set_function(count_requests)
         self.dialect = Dialect(
             "Prometheus", [Endpoint("GET", "/metrics", self._show)], error_response

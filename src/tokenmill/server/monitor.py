@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 class Monitor:
     def __init__(self, models: ModelRegistry, config: ServerConfig) -> None:
-        self._seats = seats = ConcurrencyLimiter(config.max_concurrent_requests)
-        self.metrics = Metrics(models, lambda: seats.num_taken)
+        self._limiter = limiter = ConcurrencyLimiter(config.max_concurrent_requests)
+        self.metrics = Metrics(models, lambda: limiter.num_in_flight)
         self._throughput = None if config.disable_log_stats else ThroughputLog(self.metrics)
         self._logs_requests = not config.disable_log_requests
 
     @contextlib.contextmanager
-    def visit(
+    def track(
         self,
         method: str,
         route: str,
@@ -33,26 +33,31 @@ class Monitor:
         request_id: str | None,
         is_routine: bool = False,
     ) -> Iterator[RequestTracker]:
-        """Watches what is generated within the block. A routine visit is logged if it fails."""
+        """Watches what is generated within the block. A routine request is logged if it fails."""
 
-        def report(visit: RequestTracker) -> None:
-            self.metrics.num_requests.labels(route, visit.status).inc()
-            if self._logs_requests and not (is_routine and visit.status == 200):
-                head = {"method": method, "route": route, "status": visit.status, "client": client}
-                log_facts(logger, "request", head | visit.facts())
+        def report(tracker: RequestTracker) -> None:
+            self.metrics.num_requests.labels(route, tracker.status).inc()
+            if self._logs_requests and not (is_routine and tracker.status == 200):
+                head = {
+                    "method": method,
+                    "route": route,
+                    "status": tracker.status,
+                    "client": client,
+                }
+                log_facts(logger, "request", head | tracker.facts())
 
         def watch(model_name: str) -> Watch:
             if self._throughput:
                 self._throughput.wake()
-            return visit.watch(model_name)
+            return tracker.watch(model_name)
 
-        visit = RequestTracker(request_id, self._seats, self.metrics, on_end=report)
+        tracker = RequestTracker(request_id, self._limiter, self.metrics, on_end=report)
         token = start_watching.set(watch)
         try:
-            yield visit
+            yield tracker
         except Exception as error:
-            visit.end(describe(error).status)
+            tracker.end(describe(error).status)
             raise
         finally:
             start_watching.reset(token)
-            visit.end(CLIENT_LEFT)  # unless it has ended
+            tracker.end(CLIENT_LEFT)  # unless it has ended

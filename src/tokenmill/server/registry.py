@@ -1,4 +1,4 @@
-"""The models of a server: loaded on demand, and unloaded when idle or in the way."""
+"""The models of a server: loaded on demand, and unloaded when idle or short of memory."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from typing import Self
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import (
     LoadError,
+    MemoryBusyError,
     ModelUnavailableError,
-    NoRoomError,
     TokenmillError,
     UnknownModelError,
 )
@@ -41,10 +41,10 @@ _RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start 
 @dataclass(eq=False)
 class _Entry:
     config: ModelConfig
-    card: ModelInfo
+    info: ModelInfo
     is_permanent: bool
     idle_timeout_s: float | None
-    stay: ResidentModel | None = None  # the latest
+    resident: ResidentModel | None = None  # the latest
     failure: str | None = None  # of the latest load
     failed_at_s: float = -math.inf
 
@@ -62,17 +62,17 @@ class ModelRegistry:
         budget_bytes = config.memory_budget_bytes
         if budget_bytes is None and len(models) > 1:
             budget_bytes = int(_DEFAULT_BUDGET_SHARE * available_memory_bytes())
-        self._stays = ResidentModels(budget_bytes, config.swap_timeout)
-        self._entries = [_enter(*model, is_first=not i) for i, model in enumerate(models)]
+        self._residents = ResidentModels(budget_bytes, config.swap_timeout)
+        self._entries = [_make_entry(*model, is_first=not i) for i, model in enumerate(models)]
         self._by_name = _index(self._entries)
         self._starting = unstoppable_future()
 
     @classmethod
     def of(cls, *models: Pipeline) -> Self:
-        """Over models that are loaded already, and stay so."""
+        """Over models that are loaded already, and remain so."""
         by_name = {model.name: Loaded(model, summary="") for model in models}
         hosted = [(ModelConfig(model=name), HostingConfig(keep_loaded=True)) for name in by_name]
-        registry = cls(hosted, ServerConfig(), lambda config, room: by_name[config.model])
+        registry = cls(hosted, ServerConfig(), lambda config, budget: by_name[config.model])
         registry.start()
         return registry
 
@@ -87,46 +87,48 @@ class ModelRegistry:
         except BaseException:
             self.close()
             raise
-        with self._stays.changed:
+        with self._residents.changed:
             if not self._starting.done():
                 self._starting.set_result(None)
         return first
 
     def close(self) -> None:
         """Unfinished and later requests get an error. A load that is under way is not awaited."""
-        with self._stays.changed:
-            self._stays.is_closed = True
-            self._stays.changed.notify_all()
-            for future in (self._starting, *(stay.loading for stay in self._stays.all)):
+        with self._residents.changed:
+            self._residents.is_closed = True
+            self._residents.changed.notify_all()
+            for future in (self._starting, *(resident.loading for resident in self._residents.all)):
                 if not future.done():
                     future.set_exception(_shutting_down())
-            stays = [stay for stay in self._stays.all if stay.loaded]
-            closing = [_resident(stay) for stay in stays]
-            for stay in stays:
-                stay.loaded = None
+            residents = [resident for resident in self._residents.all if resident.loaded]
+            closing = [_loaded_of(resident) for resident in residents]
+            for resident in residents:
+                resident.loaded = None
         for loaded in closing:
             loaded.close()
 
     def loaded(self) -> list[Pipeline]:
         """Those in memory now. A reference that is kept holds some of that memory."""
-        with self._stays.changed:
-            return [stay.loaded.model for stay in self._stays.all if stay.loaded]
+        with self._residents.changed:
+            return [resident.loaded.model for resident in self._residents.all if resident.loaded]
 
     @property
     def names(self) -> list[str]:
-        return [entry.card.name for entry in self._entries]
+        return [entry.info.name for entry in self._entries]
 
     @property
     def is_loading(self) -> bool:
-        with self._stays.changed:
-            return not all(stay.has_tried for stay in self._stays.all)
+        with self._residents.changed:
+            return not all(resident.has_tried for resident in self._residents.all)
 
     @property
     def is_alive(self) -> bool:
-        with self._stays.changed:
-            watched = (stay.loaded for stay in self._stays.all if not stay.can_recover)
+        with self._residents.changed:
+            watched = (
+                resident.loaded for resident in self._residents.all if not resident.can_recover
+            )
             is_sound = all(loaded.model.source.is_healthy for loaded in watched if loaded)
-            return is_sound and not self._stays.is_closed
+            return is_sound and not self._residents.is_closed
 
     @property
     def is_ready(self) -> bool:
@@ -135,29 +137,31 @@ class ModelRegistry:
             with contextlib.suppress(ModelUnavailableError):
                 self._release(self._acquire(first))
             return False
-        return self._starting.done() and self.is_alive and self._card_of(first).is_ready
+        return self._starting.done() and self.is_alive and self._info_of(first).is_ready
 
-    async def cards(self) -> list[ModelInfo]:
+    async def list_models(self) -> list[ModelInfo]:
         await self._started()
-        return [self._card_of(entry) for entry in self._entries]
+        return [self._info_of(entry) for entry in self._entries]
 
-    async def card(self, name: str | None) -> ModelInfo:
+    async def describe(self, name: str | None) -> ModelInfo:
         await self._started()
-        return self._card_of(self._find(name))
+        return self._info_of(self._find(name))
+
+    cards, card = list_models, describe
 
     @contextlib.asynccontextmanager
     async def lease(self, name: str | None) -> AsyncIterator[Pipeline]:
         await self._started()
-        stay = self._acquire(self._find(name))
+        resident = self._acquire(self._find(name))
         try:
-            if stay.loaded is None:
+            if resident.loaded is None:
                 try:
-                    await asyncio.wrap_future(stay.loading)
+                    await asyncio.wrap_future(resident.loading)
                 except LoadError as error:
-                    raise ModelUnavailableError(_cannot_load(stay, error)) from None
-            yield _resident(stay).model
+                    raise ModelUnavailableError(_cannot_load(resident, error)) from None
+            yield _loaded_of(resident).model
         finally:
-            self._release(stay)
+            self._release(resident)
 
     async def _started(self) -> None:
         if not self._starting.done():
@@ -174,72 +178,75 @@ class ModelRegistry:
             "model_not_found",
         )
 
-    def _card_of(self, entry: _Entry) -> ModelInfo:
-        loaded = entry.stay.loaded if entry.stay else None
-        can_load = entry.failure is None and not self._stays.is_closed
+    def _info_of(self, entry: _Entry) -> ModelInfo:
+        loaded = entry.resident.loaded if entry.resident else None
+        can_load = entry.failure is None and not self._residents.is_closed
         is_ready = loaded.model.source.is_healthy if loaded else can_load
-        return replace(entry.card, is_loaded=loaded is not None, is_ready=is_ready)
+        return replace(entry.info, is_loaded=loaded is not None, is_ready=is_ready)
 
     def _load_now(self, entry: _Entry) -> Loaded:
-        stay = self._acquire(entry)
+        resident = self._acquire(entry)
         try:
-            stay.loading.result()
-            return _resident(stay)
+            resident.loading.result()
+            return _loaded_of(resident)
         finally:
-            self._release(stay)
+            self._release(resident)
 
     def _acquire(self, entry: _Entry) -> ResidentModel:
-        with self._stays.changed:
-            if self._stays.is_closed:
+        with self._residents.changed:
+            if self._residents.is_closed:
                 raise _shutting_down()
-            if entry.stay is None or entry.stay.is_leaving:
+            if entry.resident is None or entry.resident.is_unloading:
                 if entry.failure and time.monotonic() < entry.failed_at_s + _RETRY_DELAY_S:
                     raise ModelUnavailableError(entry.failure)
-                entry.stay = ResidentModel(
-                    entry.card.name, entry.is_permanent, entry.config.is_replicated
+                entry.resident = ResidentModel(
+                    entry.info.name, entry.is_permanent, entry.config.is_replicated
                 )
-                self._stays.all.append(entry.stay)
+                self._residents.all.append(entry.resident)
                 threading.Thread(
-                    target=self._host, args=(entry, entry.stay), name="tokenmill-model", daemon=True
+                    target=self._host,
+                    args=(entry, entry.resident),
+                    name="tokenmill-model",
+                    daemon=True,
                 ).start()
-            entry.stay.num_leases += 1
-            return entry.stay
+            entry.resident.num_leases += 1
+            return entry.resident
 
-    def _release(self, stay: ResidentModel) -> None:
-        with self._stays.changed:
-            stay.num_leases -= 1
-            stay.last_used_s = time.monotonic()
-            if not stay.num_leases:
-                self._stays.changed.notify_all()
+    def _release(self, resident: ResidentModel) -> None:
+        with self._residents.changed:
+            resident.num_leases -= 1
+            resident.last_used_s = time.monotonic()
+            if not resident.num_leases:
+                self._residents.changed.notify_all()
 
-    def _host(self, entry: _Entry, stay: ResidentModel) -> None:
-        """The thread of one stay."""
+    def _host(self, entry: _Entry, resident: ResidentModel) -> None:
+        """The thread that loads a model, waits until it is unwanted, and unloads it."""
         try:
-            self._admit(entry, stay, self._load(entry.config, self._room_for(stay)))
+            self._finish_load(entry, resident, self._load(entry.config, self._budget_for(resident)))
         except Exception as error:
-            self._refuse(entry, stay, error)
+            self._fail_load(entry, resident, error)
         else:
-            self._wait_until_unwanted(stay, entry.idle_timeout_s)
+            self._wait_until_unwanted(resident, entry.idle_timeout_s)
         try:
-            self._unload(stay)
+            self._unload(resident)
         finally:
-            with self._stays.changed:
-                self._stays.all.remove(stay)
-                self._stays.changed.notify_all()
+            with self._residents.changed:
+                self._residents.all.remove(resident)
+                self._residents.changed.notify_all()
 
-    def _room_for(self, stay: ResidentModel) -> MemoryBudget | None:
-        if (budget_bytes := self._stays.budget_bytes) is None:
+    def _budget_for(self, resident: ResidentModel) -> MemoryBudget | None:
+        if (budget_bytes := self._residents.budget_bytes) is None:
             return None
-        reserve = functools.partial(self._stays.reserve, stay)
+        reserve = functools.partial(self._residents.reserve, resident)
         num_local = sum("://" not in entry.config.model for entry in self._entries)
         return MemoryBudget(budget_bytes, budget_bytes // max(num_local, 1), reserve)
 
-    def _admit(self, entry: _Entry, stay: ResidentModel, loaded: Loaded) -> None:
+    def _finish_load(self, entry: _Entry, resident: ResidentModel, loaded: Loaded) -> None:
         model = loaded.model
-        with self._stays.changed:
-            stay.loaded, entry.failure = loaded, None
-            entry.card = replace(
-                entry.card,
+        with self._residents.changed:
+            resident.loaded, entry.failure = loaded, None
+            entry.info = replace(
+                entry.info,
                 name=model.name,
                 origin=model.origin,
                 commit=model.commit,
@@ -247,53 +254,53 @@ class ModelRegistry:
             )
             if model.commit:  # a branch that moves must not change the model between two requests
                 entry.config = replace(entry.config, revision=model.commit)
-            if not stay.loading.done():
-                stay.loading.set_result(None)
-            self._stays.end_load(stay)
+            if not resident.loading.done():
+                resident.loading.set_result(None)
+            self._residents.end_load(resident)
 
-    def _refuse(self, entry: _Entry, stay: ResidentModel, error: Exception) -> None:
+    def _fail_load(self, entry: _Entry, resident: ResidentModel, error: Exception) -> None:
         if not isinstance(error, TokenmillError):
-            logger.error("Loading %s failed.", stay.name, exc_info=error)
+            logger.error("Loading %s failed.", resident.name, exc_info=error)
             error = LoadError(f"Loading failed with {type(error).__name__}; see the log.")
-        elif self._starting.done() and not self._stays.is_closed:
-            logger.error("%s", _cannot_load(stay, error))
-        with self._stays.changed:
-            stay.is_leaving = True
-            self._stays.end_load(stay)
-            if not isinstance(error, NoRoomError):
-                entry.failure, entry.failed_at_s = _cannot_load(stay, error), time.monotonic()
-            if not stay.loading.done():
+        elif self._starting.done() and not self._residents.is_closed:
+            logger.error("%s", _cannot_load(resident, error))
+        with self._residents.changed:
+            resident.is_unloading = True
+            self._residents.end_load(resident)
+            if not isinstance(error, MemoryBusyError):
+                entry.failure, entry.failed_at_s = _cannot_load(resident, error), time.monotonic()
+            if not resident.loading.done():
                 # A copy, since the traceback would keep the weights that were read.
                 kind = LoadError if isinstance(error, LoadError) else ModelUnavailableError
-                stay.loading.set_exception(kind(str(error)))
+                resident.loading.set_exception(kind(str(error)))
 
-    def _wait_until_unwanted(self, stay: ResidentModel, idle_timeout_s: float | None) -> None:
-        with self._stays.changed:
-            while not self._stays.is_closed:
+    def _wait_until_unwanted(self, resident: ResidentModel, idle_timeout_s: float | None) -> None:
+        with self._residents.changed:
+            while not self._residents.is_closed:
                 wait_s = None
-                # An engine that has died stays, so that the health checks go on reporting it.
-                if not stay.num_leases and _resident(stay).model.source.is_healthy:
+                # An engine that has died is kept, so that the health checks go on reporting it.
+                if not resident.num_leases and _loaded_of(resident).model.source.is_healthy:
                     if idle_timeout_s is not None:
-                        wait_s = stay.last_used_s + idle_timeout_s - time.monotonic()
-                    if stay.is_leaving or (wait_s is not None and wait_s <= 0):
-                        cause = "to make room" if stay.is_leaving else "as it is idle"
-                        logger.info("Unloading %s, %s.", stay.name, cause)
-                        stay.is_leaving = True
+                        wait_s = resident.last_used_s + idle_timeout_s - time.monotonic()
+                    if resident.is_unloading or (wait_s is not None and wait_s <= 0):
+                        cause = "to make room" if resident.is_unloading else "as it is idle"
+                        logger.info("Unloading %s, %s.", resident.name, cause)
+                        resident.is_unloading = True
                         return
-                self._stays.changed.wait(wait_s)
+                self._residents.changed.wait(wait_s)
 
-    def _unload(self, stay: ResidentModel) -> None:
-        with self._stays.changed:
-            loaded, stay.loaded = stay.loaded, None
+    def _unload(self, resident: ResidentModel) -> None:
+        with self._residents.changed:
+            loaded, resident.loaded = resident.loaded, None
         if loaded:
             loaded.close()
         del loaded
-        if self._starting.done() and not self._stays.is_closed:
+        if self._starting.done() and not self._residents.is_closed:
             return_freed_memory()
 
 
-def _enter(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entry:
-    card = ModelInfo(
+def _make_entry(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entry:
+    info = ModelInfo(
         name=config.served_model_name or config.model,
         aliases=hosting.alias,
         origin=config.model,
@@ -306,13 +313,13 @@ def _enter(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entr
     # A fronted server takes no memory here, and only connecting tells its model's name.
     is_permanent = hosting.keep_loaded or "://" in config.model
     idle_timeout_s = hosting.idle_timeout or (None if is_first else _DEFAULT_IDLE_TIMEOUT_S)
-    return _Entry(config, card, is_permanent, None if is_permanent else idle_timeout_s)
+    return _Entry(config, info, is_permanent, None if is_permanent else idle_timeout_s)
 
 
 def _index(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     by_name: dict[str, _Entry] = {}
     for entry in entries:
-        for name in (entry.card.name, *entry.card.aliases):
+        for name in (entry.info.name, *entry.info.aliases):
             if by_name.setdefault(name, entry) is not entry:
                 raise LoadError(
                     f"Two models are named {name!r}. In a --config file, give each its own "
@@ -321,14 +328,14 @@ def _index(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     return by_name
 
 
-def _resident(stay: ResidentModel) -> Loaded:
-    if stay.loaded is None:  # only closing unloads a model that is leased
+def _loaded_of(resident: ResidentModel) -> Loaded:
+    if resident.loaded is None:  # only closing unloads a model that is leased
         raise _shutting_down()
-    return stay.loaded
+    return resident.loaded
 
 
-def _cannot_load(stay: ResidentModel, error: Exception) -> str:
-    return f"Cannot load {stay.name}. {error}"
+def _cannot_load(resident: ResidentModel, error: Exception) -> str:
+    return f"Cannot load {resident.name}. {error}"
 
 
 def _shutting_down() -> ModelUnavailableError:

@@ -22,25 +22,25 @@ _REQUEST_ID = re.compile(r"[-\w.:]{1,128}", re.ASCII)
 class ConcurrencyLimiter:
     """Shared by HTTP and gRPC, which run on two threads."""
 
-    def __init__(self, num_seats: int | None) -> None:
-        self.num_taken = 0
-        self._num_seats = num_seats
+    def __init__(self, max_requests: int | None) -> None:
+        self.num_in_flight = 0
+        self._max_requests = max_requests
         self._lock = threading.Lock()
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         with self._lock:
-            if self.num_taken == self._num_seats:
+            if self.num_in_flight == self._max_requests:
                 raise HTTPException(
                     429,
-                    f"The server is at its limit of {self._num_seats} requests at once. Try again "
-                    "shortly.",
+                    f"The server is at its limit of {self._max_requests} requests at once. Try "
+                    "again shortly.",
                     {"Retry-After": "1"},
                 )
-            self.num_taken += 1
+            self.num_in_flight += 1
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         with self._lock:
-            self.num_taken -= 1
+            self.num_in_flight -= 1
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class RequestTracker:
     def __init__(
         self,
         wanted_id: str | None,
-        seats: ConcurrencyLimiter,
+        limiter: ConcurrencyLimiter,
         metrics: Metrics,
         on_end: Callable[["RequestTracker"], None],
     ) -> None:
@@ -66,8 +66,8 @@ class RequestTracker:
         self._arrived_at = time.monotonic()
         self._duration_s = 0.0
         self._on_end = on_end
-        self._seats = seats
-        self._has_seat = False
+        self._limiter = limiter
+        self._is_admitted = False
         self._metrics = metrics
         self._model: ModelMetrics | None = None
         self._usage = Usage()
@@ -77,9 +77,9 @@ class RequestTracker:
         self._failure_status: int | None = None
         self._choices: dict[tuple[int, int], _Progress] = {}
 
-    def take_seat(self) -> None:
-        self._seats.take()
-        self._has_seat = True
+    def admit(self) -> None:
+        self._limiter.acquire()
+        self._is_admitted = True
 
     def watch(self, model_name: str) -> Watch:
         self._model = model = self._metrics.of(model_name)
@@ -91,8 +91,8 @@ class RequestTracker:
             return
         self.status = (self._failure_status or status) if status == 200 else status
         self._duration_s = time.monotonic() - self._arrived_at
-        if self._has_seat:
-            self._seats.give_back()
+        if self._is_admitted:
+            self._limiter.release()
         if self._model and (self._failure_status or status == CLIENT_LEFT):
             self._model.endings["error" if self._failure_status else "abort"].inc()
         self._on_end(self)

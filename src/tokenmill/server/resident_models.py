@@ -1,11 +1,11 @@
-"""The models that are in memory, and which of them leaves when another needs the room."""
+"""The models that are in memory, and which is unloaded when another needs the memory."""
 
 import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from tokenmill.core.errors import LoadError, ModelUnavailableError, NoRoomError
+from tokenmill.core.errors import LoadError, MemoryBusyError, ModelUnavailableError
 from tokenmill.core.resources import format_bytes
 from tokenmill.loader.load import Loaded
 
@@ -29,27 +29,27 @@ class ResidentModel:
     loaded: Loaded | None = None
     num_leases: int = 0  # those that wait for the load too
     last_used_s: float = field(default_factory=time.monotonic)
-    is_leaving: bool = False  # it gives no more leases, and is unloaded after the last
+    is_unloading: bool = False  # it gives no more leases, and is unloaded after the last
     memory_bytes: int = 0
     gpu_share: float = 0.0
 
 
 class ResidentModels:
-    """`changed` guards the list and every field of its stays."""
+    """`changed` guards the list and every field of its models."""
 
-    def __init__(self, budget_bytes: int | None, patience_s: float) -> None:
+    def __init__(self, budget_bytes: int | None, swap_timeout_s: float) -> None:
         self.budget_bytes = budget_bytes
         self.changed = threading.Condition()
         self.all: list[ResidentModel] = []
         self.is_closed = False
-        self._patience_s = patience_s
-        self._line: list[ResidentModel] = []
+        self._swap_timeout_s = swap_timeout_s
+        self._load_queue: list[ResidentModel] = []
 
-    def reserve(self, stay: ResidentModel, memory_bytes: int, gpu_share: float = 0.0) -> None:
-        """Sets what a loading stay takes in all, once others have made room for that.
+    def reserve(self, model: ResidentModel, memory_bytes: int, gpu_share: float = 0.0) -> None:
+        """Sets what a loading model takes in all, once others have freed that much.
 
-        Idle models leave first, the longest idle ahead. A busy one finishes its requests, and its
-        new ones wait for its next stay: else a model that is never idle would shut the others out.
+        Idle models are unloaded first, the longest idle ahead. A busy one finishes its requests,
+        and its new ones wait for its next load. Else a busy model would shut the others out.
         """
 
         def fits_beside(others: list[ResidentModel]) -> bool:
@@ -57,53 +57,55 @@ class ResidentModels:
             return memory <= (self.budget_bytes or memory) and _fits_on_gpu(gpu_share, others)
 
         with self.changed:
-            self._wait_in_line(stay)
-            deadline_s = time.monotonic() + self._patience_s
+            self._wait_for_turn(model)
+            deadline_s = time.monotonic() + self._swap_timeout_s
             while not self.is_closed:
-                others = [o for o in self.all if o is not stay and (o.memory_bytes or o.gpu_share)]
+                others = [o for o in self.all if o is not model and (o.memory_bytes or o.gpu_share)]
                 permanent = [other for other in others if other.is_permanent]
-                staying = [other for other in others if not other.is_leaving]
+                remaining = [other for other in others if not other.is_unloading]
                 if fits_beside(others):
-                    stay.memory_bytes, stay.gpu_share = memory_bytes, gpu_share
+                    model.memory_bytes, model.gpu_share = memory_bytes, gpu_share
                     return
                 if not fits_beside(permanent):
                     raise self._too_large(memory_bytes, gpu_share, permanent)
-                if not fits_beside(staying):
-                    lacks_gpu = not _fits_on_gpu(gpu_share, staying)
-                    self._send_one_away([s for s in staying if s.gpu_share or not lacks_gpu])
+                if not fits_beside(remaining):
+                    lacks_gpu = not _fits_on_gpu(gpu_share, remaining)
+                    self._evict_one([s for s in remaining if s.gpu_share or not lacks_gpu])
                 elif not self.changed.wait(deadline_s - time.monotonic()):
-                    raise NoRoomError(
-                        f"{stay.name} waited {self._patience_s:g} s for memory that other models' "
-                        "requests still use. Try again, or raise --memory-budget."
+                    raise MemoryBusyError(
+                        f"{model.name} waited {self._swap_timeout_s:g} s for memory that other "
+                        "models' requests still use. Try again, or raise --memory-budget."
                     )
         raise ModelUnavailableError("The server is shutting down.")
 
-    def _wait_in_line(self, stay: ResidentModel) -> None:
+    def _wait_for_turn(self, model: ResidentModel) -> None:
         """Loads take memory one at a time, in the order in which they first asked for some.
 
-        Two that each held a part could wait for each other. And a model that was sent away could
-        take its room back before the one that it left for.
+        Two that each held a part could wait for each other. And an evicted model could take its
+        memory back before the one that it was evicted for.
         """
-        if stay not in self._line:
-            self._line.append(stay)
-        while not self.is_closed and self._line[0] is not stay:
+        if model not in self._load_queue:
+            self._load_queue.append(model)
+        while not self.is_closed and self._load_queue[0] is not model:
             self.changed.wait()
 
-    def end_load(self, stay: ResidentModel) -> None:
+    def end_load(self, model: ResidentModel) -> None:
         """Whether or not it succeeded. The caller holds `changed`."""
-        stay.has_tried = True
-        self._line = [other for other in self._line if other is not stay]
+        model.has_tried = True
+        self._load_queue = [other for other in self._load_queue if other is not model]
         self.changed.notify_all()
 
-    def _send_one_away(self, candidates: list[ResidentModel]) -> None:
-        movable = (stay for stay in candidates if not stay.is_permanent)
-        min(movable, key=lambda stay: (stay.num_leases > 0, stay.last_used_s)).is_leaving = True
+    def _evict_one(self, candidates: list[ResidentModel]) -> None:
+        evictable = (model for model in candidates if not model.is_permanent)
+        min(
+            evictable, key=lambda model: (model.num_leases > 0, model.last_used_s)
+        ).is_unloading = True
         self.changed.notify_all()
 
     def _too_large(
         self, memory_bytes: int, gpu_share: float, permanent: list[ResidentModel]
     ) -> LoadError:
-        names = ", ".join(stay.name for stay in permanent)
+        names = ", ".join(model.name for model in permanent)
         beside = f" beside {names}, which --keep-loaded holds" if permanent else ""
         if not _fits_on_gpu(gpu_share, permanent):
             return LoadError(f"The GPU has no room{beside}. Lower --gpu-memory-utilization.")

@@ -88,8 +88,10 @@ class PromptEncoder:
         prompt, params, context = request.prompt, request.params, self._max_model_len
         longest = context - (params.max_tokens != 0)
         # Where a prompt must be cut anyway, that makes room for the reply: up to half the context.
-        reply_room = min(context if params.max_tokens is None else params.max_tokens, context // 2)
-        roomy = min(longest, context - reply_room)
+        reply_tokens = min(
+            context if params.max_tokens is None else params.max_tokens, context // 2
+        )
+        cut_length = min(longest, context - reply_tokens)
 
         encoded = self._encode_ending(prompt)
         is_too_long = len(encoded.token_ids) > longest
@@ -98,9 +100,9 @@ class PromptEncoder:
                 prompt, encoded, min(params.truncate_prompt_tokens or 0, longest)
             )
         elif is_too_long and self._truncate and isinstance(prompt, Chat):
-            encoded = self._drop_oldest_turns(prompt, roomy)
+            encoded = self._drop_oldest_turns(prompt, cut_length)
         elif is_too_long and (self._truncate or params.truncate_prompt_tokens):
-            encoded = self._keep_last(prompt, encoded, roomy)
+            encoded = self._keep_last(prompt, encoded, cut_length)
 
         token_ids, field = encoded.token_ids, _field_of(prompt)
         if not token_ids or (isinstance(prompt, Text) and not prompt.text):

@@ -16,7 +16,7 @@ from tokenmill.pipeline.output.replies import ReplyDecoder
 from tokenmill.pipeline.prepared import PreparedRequest
 from tokenmill.pipeline.tokenizer import Tokenizer
 
-_Letter = tuple[int, Update]  # the request's index, and its job's update
+_IndexedUpdate = tuple[int, Update]  # the request's index, and its job's update
 # Hears of each event before the consumer does, and of the error that ends them.
 Watch = Callable[[Event | GenerationError], None]
 
@@ -52,38 +52,38 @@ class Generation:
         self._num_running = 0  # choices that were submitted and have not finished
 
     def events(self) -> Generator[Event, None, None]:
-        mailbox: queue.SimpleQueue[_Letter] = queue.SimpleQueue()
+        updates: queue.SimpleQueue[_IndexedUpdate] = queue.SimpleQueue()
         try:
-            while self._top_up(mailbox.put):
-                yield from self._decode(*mailbox.get())
+            while self._top_up(updates.put):
+                yield from self._decode(*updates.get())
         finally:
             self._cancel()
 
     async def async_events(self) -> AsyncGenerator[Event, None]:
-        mailbox: asyncio.Queue[_Letter] = asyncio.Queue()
+        updates: asyncio.Queue[_IndexedUpdate] = asyncio.Queue()
         call_on_loop = paced_calls()
         paused: set[int] = set()
 
-        def receive(letter: _Letter) -> None:
-            mailbox.put_nowait(letter)
-            if mailbox.qsize() > _MAX_UNREAD_UPDATES and self._handles:
-                paused.add(letter[0])
-                self._handles[letter[0]].pause()
+        def receive(item: _IndexedUpdate) -> None:
+            updates.put_nowait(item)
+            if updates.qsize() > _MAX_UNREAD_UPDATES and self._handles:
+                paused.add(item[0])
+                self._handles[item[0]].pause()
 
         try:
-            while self._top_up(lambda letter: call_on_loop(functools.partial(receive, letter))):
-                while paused and mailbox.empty():
+            while self._top_up(lambda item: call_on_loop(functools.partial(receive, item))):
+                while paused and updates.empty():
                     self._handles[paused.pop()].resume()
-                for event in self._decode(*await mailbox.get()):
+                for event in self._decode(*await updates.get()):
                     yield event
         finally:
             self._cancel()
 
-    def _top_up(self, post: Callable[[_Letter], object]) -> bool:
+    def _top_up(self, put: Callable[[_IndexedUpdate], object]) -> bool:
         """Submits what there is room for, and returns whether anything is running."""
 
         def deliver(index: int, update: Update) -> None:
-            post((index, update))
+            put((index, update))
 
         for index in range(len(self._handles), len(self._requests)):
             job = self._requests[index].job

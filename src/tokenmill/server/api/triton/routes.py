@@ -49,7 +49,7 @@ class GenerateBody(WireModel):
 
 
 async def model_ready(http: HttpRequest) -> Response:
-    return Response(status_code=200 if (await _card_of(http)).is_ready else 503)
+    return Response(status_code=200 if (await _info_of(http)).is_ready else 503)
 
 
 async def describe_server(http: HttpRequest) -> Json:
@@ -57,15 +57,15 @@ async def describe_server(http: HttpRequest) -> Json:
 
 
 async def list_models(http: HttpRequest) -> list[Json]:
-    return list(map(schema.index_entry, await catalog_of(http).cards()))
+    return list(map(schema.index_entry, await catalog_of(http).list_models()))
 
 
 async def describe_model(http: HttpRequest) -> Json:
-    return schema.model_metadata(await _card_of(http))
+    return schema.model_metadata(await _info_of(http))
 
 
 async def show_config(http: HttpRequest) -> Json:
-    return schema.model_config(await _card_of(http))
+    return schema.model_config(await _info_of(http))
 
 
 async def infer(http: HttpRequest) -> Response:
@@ -118,8 +118,8 @@ def _name_of(http: HttpRequest) -> str:
     return name
 
 
-async def _card_of(http: HttpRequest) -> ModelInfo:
-    return await catalog_of(http).card(_name_of(http))
+async def _info_of(http: HttpRequest) -> ModelInfo:
+    return await catalog_of(http).describe(_name_of(http))
 
 
 def _unwrap(tensors: Sequence[Tensor]) -> Json:

@@ -73,7 +73,7 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
     @_unary
     async def ModelReady(self, request: Any) -> Any:
         try:
-            is_ready = (await self._card(request)).is_ready
+            is_ready = (await self._describe_model(request)).is_ready
         except UnknownModelError:
             is_ready = False
         return messages.ModelReadyResponse(ready=is_ready)
@@ -84,17 +84,17 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
 
     @_unary
     async def RepositoryIndex(self, request: Any) -> Any:
-        cards = await self._models.cards()
-        return messages.RepositoryIndexResponse(models=map(schema.index_entry, cards))
+        models = await self._models.list_models()
+        return messages.RepositoryIndexResponse(models=map(schema.index_entry, models))
 
     @_unary
     async def ModelMetadata(self, request: Any) -> Any:
-        model = await self._card(request)
+        model = await self._describe_model(request)
         return messages.ModelMetadataResponse(**schema.model_metadata(model))
 
     @_unary
     async def ModelConfig(self, request: Any) -> Any:
-        model = await self._card(request)
+        model = await self._describe_model(request)
         return messages.ModelConfigResponse(config=schema.model_config(model))
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
@@ -116,9 +116,9 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                         group, request, self._replies(request, context, can_stream=True)
                     )
 
-    async def _card(self, request: Any) -> ModelInfo:
+    async def _describe_model(self, request: Any) -> ModelInfo:
         schema.check_version(request.version)
-        return await self._models.card(request.name)
+        return await self._models.describe(request.name)
 
     async def _replies(
         self, request: Any, context: Any, can_stream: bool
@@ -141,7 +141,7 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                     )
                     if not is_final:
                         yield reply
-        yield last  # only now, so that the client's next request finds this one's seat free
+        yield last  # only now, so that the client's next request is not over the concurrency limit
 
 
 def _read(request: Any) -> tuple[Query, bool]:
@@ -163,17 +163,17 @@ class _Stream:
     def __init__(self, context: Any) -> None:
         self._context = context
         self._write_lock = asyncio.Lock()
-        self._seats = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
+        self._open_requests = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
         self._request_ids: dict[asyncio.Task[None], str] = {}
 
     async def start(
         self, group: asyncio.TaskGroup, request: Any, replies: AsyncGenerator[Any, None]
     ) -> None:
-        await self._seats.acquire()
+        await self._open_requests.acquire()
         task = group.create_task(self._relay(request, replies))
         self._request_ids[task] = request.id
         task.add_done_callback(self._request_ids.pop)
-        task.add_done_callback(lambda _: self._seats.release())
+        task.add_done_callback(lambda _: self._open_requests.release())
 
     async def stop(self, signal: Any) -> None:
         """Cancels the request that has the signal's id, between two writes."""
