@@ -1,5 +1,6 @@
 """A model that answers with given events, to test a dialect's translation and nothing else."""
 
+import asyncio
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -27,18 +28,21 @@ def say(text):
 class ScriptedEvents:
     script: list = field(default_factory=list)  # the events after `Started`; an error is raised
     requests: list = field(default_factory=list)
+    queued_s: float = 0  # before the first event
     name = origin = "scripted"
     commit = None
+    is_accepted = True
     source = SimpleNamespace(is_healthy=True, stats=Stats(), max_model_len=512)
 
-    def prepare(self, request):
+    def prepare(self, request, previous, **ids):
         self.requests.append(request)
         return request
 
     def generate(self, requests, max_running, watch):
         return self
 
-    async def async_events(self):
+    async def async_events(self, keeps_tokens=True):
+        await asyncio.sleep(self.queued_s)
         yield Started(0, [1, 2, 3], num_cached_tokens=2, seed=0)
         for event in self.script:
             if isinstance(event, Exception):

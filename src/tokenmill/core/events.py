@@ -14,7 +14,8 @@ from tokenmill.core.request import ToolCall
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True, slots=True)
+# The classes that are made for each token are not frozen, which would make that four times slower.
+@dataclass(slots=True)
 class Candidate:
     """A token, and how likely the model found it at one position."""
 
@@ -28,7 +29,7 @@ class Candidate:
         return self.utf8.decode(errors="replace")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Token:
     id: int
     utf8: bytes
@@ -68,7 +69,7 @@ class CallPiece:
     name: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     """New tokens, and what of the reply has become final, which can lag behind them.
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 # Costly work has one thread. That bounds its memory, and leaves the other cores to the model.
 _SIZE_CLASSES = (("small", 2 * 2**20, 2), ("medium", 16 * 2**20, 2), ("large", math.inf, 1))
+NUM_THREADS = sum(num_threads for _, _, num_threads in _SIZE_CLASSES)
 _OVERTAKEN_BYTES_PER_S = 20e6  # work of 200 MB lets smaller work go first for 10 s
 
 
@@ -60,10 +61,6 @@ class Workers:
 
     def __init__(self) -> None:
         self._groups = [WorkerGroup(*size_class) for size_class in _SIZE_CLASSES]
-
-    @property
-    def num_threads(self) -> int:
-        return sum(num_threads for _, _, num_threads in _SIZE_CLASSES)
 
     def group_for(self, num_bytes: int) -> WorkerGroup:
         return next(group for group in self._groups if num_bytes <= group.max_bytes)

@@ -4,20 +4,26 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tokenmill.core.budget import charge, charge_each_choice, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Job, TokenSource
 from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.input.constraints import build_constraint
 from tokenmill.pipeline.input.defaults import GenerationDefaults
-from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.pipeline.input.prompts import PromptEncoder, tokenizing_bytes
 from tokenmill.pipeline.output.generation import Generation, Watch
+from tokenmill.pipeline.output.reply_cost import charge_echo
 from tokenmill.pipeline.prepared import PreparedRequest
 from tokenmill.pipeline.reply_structure import ReplyStructure, plan_reply_structure
 from tokenmill.pipeline.special_tokens import ids_of, specials_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 _NUM_ENDING_TOKENS = 64  # of a prompt, in which to look for the marker of thinking
+_JOB_BYTES = 2048
+_ID_BYTES = 40  # an int in a list
+_LISTED_ID_BYTES = 100  # an entry of a dict or a set
+_RUNNING_BYTES_PER_TOKEN = 16  # a sequence's ids, pages and hashes in the engine
 
 
 class Pipeline:
@@ -41,11 +47,24 @@ class Pipeline:
         self._specials = specials_of(tokenizer)
         self._defaults = defaults
 
-    def prepare(self, request: Request) -> PreparedRequest:
-        """Tokenizes, and raises every InvalidRequestError. Keep it off the event loop."""
+    def prepare(
+        self,
+        request: Request,
+        previous: PreparedRequest | None = None,
+        *,
+        client_id: str = "",
+        request_id: str = "",
+    ) -> PreparedRequest:
+        """Tokenizes, and raises every InvalidRequestError. Keep it off the event loop.
+
+        What the request has in common with the `previous` one is not built again.
+        """
         prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
         self._check(params)
+        _charge_job(params)
         prompt_ids, is_cut = self.prompts.encode_to_fit(request)
+        charge(_ID_BYTES * len(prompt_ids), "the prompt's tokens")
+        charge_each_choice(_RUNNING_BYTES_PER_TOKEN * len(prompt_ids), "the prompt's tokens")
         structure = (
             self._structure_of(prompt, params, prompt_ids) if isinstance(prompt, Chat) else None
         )
@@ -60,9 +79,19 @@ class Pipeline:
         max_new_tokens = self.source.max_model_len - len(prompt_ids)
         num_logprobs = params.logprobs and min(params.logprobs, vocab_size)
         sampling = self._defaults.resolve(params, vocab_size)
+        if previous and previous.request.params.bad_words is params.bad_words:
+            banned_sequences = previous.job.sampling.banned_sequences
+        else:
+            banned_sequences = self._encode_bad_words(params)
+        if previous and _has_same_constraint(previous, request, structure):
+            constraint = previous.job.constraint
+        else:
+            constraint = build_constraint(
+                structure, params.structured_outputs, self._specials, end_ids
+            )
         job = Job(
             prompt_ids=prompt_ids,
-            sampling=replace(sampling, banned_sequences=self._encode_bad_words(params)),
+            sampling=replace(sampling, banned_sequences=banned_sequences),
             max_tokens=max_new_tokens if max_tokens is None else min(max_tokens, max_new_tokens),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
@@ -70,15 +99,18 @@ class Pipeline:
             # Samples are ranked by their logprobs.
             num_logprobs=num_logprobs or 0 if params.num_samples > params.n else num_logprobs,
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
-            constraint=build_constraint(
-                structure, params.structured_outputs, self._specials, end_ids
-            ),
+            constraint=constraint,
             beams=_beams_of(params),
             cache_salt=params.cache_salt or "",
+            priority=request.priority,
+            client_id=client_id,
+            request_id=request_id,
         )
         self.source.check(job)
         text = prompt.text if isinstance(prompt, Text) and not is_cut else None
-        return PreparedRequest(request, job, text, structure)
+        prepared = PreparedRequest(request, job, text, structure)
+        charge_echo(prepared)
+        return prepared
 
     def generate(
         self,
@@ -123,8 +155,33 @@ class Pipeline:
         """Each as it starts a line, and as it follows a space."""
         words = (word.lstrip(" ") or word for word in params.bad_words or ())
         texts = dict.fromkeys(space + word for word in words for space in ("", " "))
-        encoded = (self.prompts.tokenizer.encode(text, False) for text in texts)
+        with scratch(sum(map(tokenizing_bytes, texts)), "tokenizing bad_words", "bad_words"):
+            encoded = [self.prompts.tokenizer.encode(text, False) for text in texts]
         return [ids for ids in encoded if ids and max(ids) < self.source.vocab_size]
+
+
+def _charge_job(params: SamplingParams) -> None:
+    """Each job has its own tables of these."""
+    charge(_JOB_BYTES, "its prompts", "prompt")
+    for name, num_ids in (
+        ("logit_bias", len(params.logit_bias or ())),
+        ("stop_token_ids", len(params.stop_token_ids or ())),
+        ("bad_words", sum(map(len, params.bad_words or ()))),  # about one id for each character
+        ("stop", len(params.stop_strings) * params.num_samples // 8),  # only a reference each
+    ):
+        if num_ids:
+            charge(_LISTED_ID_BYTES * num_ids, f"{name} for each prompt", name)
+
+
+def _has_same_constraint(
+    previous: PreparedRequest, request: Request, structure: ReplyStructure | None
+) -> bool:
+    return (
+        structure is None
+        and previous.structure is None
+        and type(request.prompt) is type(previous.request.prompt) is not Chat  # the same end ids
+        and request.params.structured_outputs is previous.request.params.structured_outputs
+    )
 
 
 def _beams_of(params: SamplingParams) -> BeamSearch | None:

@@ -1,14 +1,15 @@
 """What every HTTP request passes before it is routed, so that a new route is guarded too."""
 
 import asyncio
-import contextlib
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenmill.core.errors import OverloadedError
+from tokenmill.server.exchange import Exchange
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.origins import Origins
@@ -26,7 +27,6 @@ _OPEN_PATHS = (
     "/playground/{name}",
 )
 _OPEN_ROUTES = [Route(path, Response(), methods=["GET"]) for path in _OPEN_PATHS]
-_LINGER_S = 10
 _NUM_STARTS_AT_ONCE = 2
 
 
@@ -55,63 +55,29 @@ class AdmissionMiddleware:
             http.headers.get("x-request-id"),
             is_routine=is_open or route == "/metrics",
         ) as tracker:
-            exchange = _Exchange(receive, send, tracker)
+            exchange = Exchange(http, receive, send, tracker)
             try:
-                if not is_open:
-                    self._admit(http, tracker)
-            except HTTPException as refusal:
-                response = await self._router.refuse(HttpRequest(scope, exchange.receive), refusal)
-                await response(scope, exchange.receive, exchange.send)
+                self._admit(http, tracker, is_open)
+            except (HTTPException, OverloadedError) as refusal:
+                refused = HttpRequest(scope, exchange.receive_uncharged)
+                response = await self._router.refuse(refused, refusal)
+                await response(scope, exchange.receive_uncharged, exchange.send)
             else:
                 if http.method == "POST":
                     await self._wait_for_turn()
-                await self._app(scope, exchange.receive, exchange.send)
+                await exchange.run(self._app)
 
     async def _wait_for_turn(self) -> None:
         """A crowd starts a few at a time, and health checks and streams get their turns between."""
         async with self._starts:
             await asyncio.sleep(0)
 
-    def _admit(self, http: HttpRequest, tracker: RequestTracker) -> None:
+    def _admit(self, http: HttpRequest, tracker: RequestTracker, is_open: bool) -> None:
+        if is_open:
+            return
         if self._keys:
-            self._keys.check(http.headers.items())
+            tracker.client_id = self._keys.check(http.headers.items())
         else:
-            self._origins.check(http.headers)
+            self._origins.check(http)
         if http.method == "POST":
             tracker.admit()
-
-
-class _Exchange:
-    """Adds the request's id to the response, and tells the tracker how that ended."""
-
-    def __init__(self, receive: Receive, send: Send, tracker: RequestTracker) -> None:
-        self._receive = receive
-        self._send = send
-        self._tracker = tracker
-        self._status = 0
-        self._is_body_read = False
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        self._is_body_read = not message.get("more_body")
-        return message
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._status, request_id = message["status"], self._tracker.id.encode()
-            ids = [(b"x-request-id", request_id), (b"request-id", request_id)]  # Anthropic's name
-            message = {**message, "headers": [*message.get("headers", ()), *ids]}
-        elif not message.get("more_body"):
-            self._tracker.end(self._status)  # first, so that the client's next request is admitted
-            if self._status >= 400 and not self._is_body_read:
-                await self._send({**message, "more_body": True})
-                await self._discard_body()
-                message = {"type": "http.response.body"}
-        await self._send(message)
-
-    async def _discard_body(self) -> None:
-        """Closing on a client that still sends would reset it before it could read the answer."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER_S):
-                while not self._is_body_read:
-                    await self.receive()

@@ -60,6 +60,8 @@ class App(Starlette):
         return self._origins.add_cors(admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (root_path := self.state.config.root_path) and not scope.get("root_path"):
+            scope["root_path"] = root_path.rstrip("/")
         async with contextlib.AsyncExitStack() as scope[CLEANUP_KEY]:
             await super().__call__(scope, receive, send)
 

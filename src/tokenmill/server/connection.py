@@ -3,12 +3,14 @@
 import asyncio
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenmill.server.writes import JoinedWrites
 
 MAX_HEAD_BYTES = 64 * 2**10
 _CHECKS_PER_TIMEOUT = 4
+_INVALID = "Invalid HTTP request received."
 
 
 class Connection(HttpToolsProtocol):
@@ -32,11 +34,38 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._num_head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.logger.warning(_INVALID)
+            self.send_400_response(_INVALID)
         if self._num_head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The URL and the headers are over {MAX_HEAD_BYTES} bytes.")
 
+    def _parse(self, data: bytes) -> None:
+        """Declines every Upgrade, such as h2c, and goes on in HTTP/1.1.
+
+        The parser takes the body of such a request for the new protocol. So the request is
+        parsed again, without that header.
+        """
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._num_head_bytes = self._num_idle_checks = 0
         self._is_receiving = True
         super().on_headers_complete()
@@ -46,6 +75,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._is_receiving = False
         super().on_message_complete()
 

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 
+from tokenmill.core.budget import RequestBudget
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.request_tracker import RequestTracker
@@ -32,11 +33,12 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         return handler
 
     @contextlib.contextmanager
-    def admit(self, method: str, context: Any) -> Iterator[None]:
+    def admit(self, method: str, context: Any) -> Iterator[RequestBudget]:
         """Around one request to a model, of which a stream can hold many."""
         with self._track(method, context) as tracker:
+            tracker.client_id = self._keys.check(context.invocation_metadata())
             tracker.admit()
-            yield
+            yield tracker.budget
             tracker.end(200)
 
     def _refusing(self, method: str, refusal: HTTPException) -> Any:

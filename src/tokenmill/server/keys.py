@@ -28,18 +28,25 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def check(self, headers: Iterable[tuple[str, str]]) -> None:
-        """The time that it takes tells nothing of any key, not even its length."""
+    def check(self, headers: Iterable[tuple[str, str]]) -> str:
+        """Returns a name for the key: its place in the list. The time taken tells nothing of it."""
         if not self:
-            return
+            return ""
         offered = [_digest(key) for name, value in headers if (key := _key_in(name, value))]
-        if not sum(hmac.compare_digest(one, own) for one in offered for own in self._digests):
+        places = [
+            place
+            for one in offered
+            for place, own in enumerate(self._digests)
+            if hmac.compare_digest(one, own)
+        ]
+        if not places:
             cause = "The API key is wrong." if offered else "This server needs an API key."
             raise HTTPException(
                 401,
                 f"{cause} Send one as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'.",
                 {"WWW-Authenticate": "Bearer"},
             )
+        return f"key-{places[0]}"
 
     def warn_if_exposed(self, address: str) -> None:
         if not self and not ipaddress.ip_address(address).is_loopback:

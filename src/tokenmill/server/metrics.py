@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from tokenmill.core.events import Started, Usage
 from tokenmill.core.jobs import Stats
+from tokenmill.core.memory_pool import MemoryPool
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.openai.errors import error_response
 from tokenmill.server.registry import ModelRegistry
@@ -81,7 +82,9 @@ class ModelMetrics:
 class Metrics:
     """Each app has its own, so that several can share a process."""
 
-    def __init__(self, models: ModelRegistry, count_requests: Callable[[], int]) -> None:
+    def __init__(
+        self, models: ModelRegistry, count_requests: Callable[[], int], pool: MemoryPool
+    ) -> None:
         self._models = models
         self._by_model: dict[str, ModelMetrics] = {}
         self._families: dict[str, Any] = {}
@@ -92,9 +95,12 @@ class Metrics:
         self.num_requests = prometheus.Counter(
             "tokenmill:requests", "Requests that ended.", ["route", "status"], registry=registry
         )
-        prometheus.Gauge(
-            "tokenmill:requests_in_flight", "POSTs and gRPC calls now.", registry=registry
-        ).set_function(count_requests)
+        for metric, meaning, read in (
+            ("requests_in_flight", "POST requests and gRPC inferences.", count_requests),
+            ("request_memory_bytes", "Memory that requests are charged.", lambda: pool.used_bytes),
+            ("requests_waiting_for_memory", "Requests that wait for it.", lambda: pool.num_waiting),
+        ):
+            prometheus.Gauge(f"tokenmill:{metric}", meaning, registry=registry).set_function(read)
         self.dialect = Dialect(
             "Prometheus", [Endpoint("GET", "/metrics", self._show)], error_response
         )

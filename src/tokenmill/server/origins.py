@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
 from tokenmill.core.errors import LoadError
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# Nobody can register a name under these, so no stranger's DNS answers for them.
+_PRIVATE_SUFFIXES = (".internal", ".local", ".localdomain", ".lan", ".home.arpa", ".svc")
 
 
 class Origins:
@@ -31,16 +34,20 @@ class Origins:
             expose_headers=["Request-Id", "Retry-After", "X-Request-Id"],
         )
 
-    def check(self, headers: Headers) -> None:
-        """For a server without keys. A browser sends an Origin with all but GET and HEAD."""
-        origin = headers.get("origin")
-        if origin is None or {origin, "*"} & set(self._allowed) or _is_own_page(origin, headers):
-            return
-        raise HTTPException(
-            403,
-            f"A page at {origin!r:.200} may not use this server. Name it in --allowed-origins, or "
-            "set --api-key.",
-        )
+    def check(self, http: HttpRequest) -> None:
+        """For a server without keys. A browser sends no Origin with a GET to its page's own."""
+        headers = http.headers
+        if (origin := headers.get("origin")) is not None:
+            is_own = _is_own_page(origin, headers)
+        else:
+            origin = f"http://{headers.get('host', '').lower().removesuffix(':80')}"
+            is_own = http.method not in ("GET", "HEAD") or not _may_be_rebound(http)
+        if not (is_own or {origin, "*"} & set(self._allowed)):
+            raise HTTPException(
+                403,
+                f"A page at {origin!r:.200} may not use this server. Name it in --allowed-origins, "
+                "or set --api-key.",
+            )
 
 
 def _is_own_page(origin: str, headers: Headers) -> bool:
@@ -48,9 +55,34 @@ def _is_own_page(origin: str, headers: Headers) -> bool:
     scheme, _, address = origin.partition("://")
     if scheme == "https" and headers.get("sec-fetch-site") == "same-origin":
         return True  # a certificate vouches for the name, whatever a proxy made of the Host
-    if address != headers.get("host", "").lower():
+    return address == headers.get("host", "").lower() and _is_own_name(_name_in(address))
+
+
+def _may_be_rebound(http: HttpRequest) -> bool:
+    """Whether a page whose domain now resolves to us could have sent it.
+
+    Programs may call us by any name, and so may browsers through a proxy with a certificate.
+    """
+    headers, host = http.headers, http.headers.get("host", "").lower()
+    name = _name_in(host)
+    is_public_name = "." in name and not name.rstrip(".").endswith(_PRIVATE_SUFFIXES)
+    # No page can set Sec-Fetch-Mode, and a browser sends it only over HTTPS and to localhost.
+    if _is_own_name(name) or not is_public_name or "sec-fetch-mode" in headers:
         return False
-    name = re.sub(r":\d+$", "", address).strip("[]")
+    if "accept-language" in headers or "Gecko" in headers.get("user-agent", ""):
+        return True
+    address, port = http.scope.get("server") or ("", None)
+    is_forwarded = any(
+        key.startswith(("forwarded", "x-forwarded-", "x-real-ip")) for key in headers
+    )
+    return address in ("127.0.0.1", "::1") and host == f"{name}:{port}" and not is_forwarded
+
+
+def _name_in(address: str) -> str:
+    return re.sub(r":\d+$", "", address).strip("[]")
+
+
+def _is_own_name(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:

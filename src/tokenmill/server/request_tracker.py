@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from starlette.exceptions import HTTPException
-
-from tokenmill.core.errors import GenerationError
+from tokenmill.core.budget import RequestBudget
+from tokenmill.core.errors import GenerationError, OverloadedError
 from tokenmill.core.events import Delta, Event, Finished, Started, Usage
 from tokenmill.pipeline.output.generation import Watch
 from tokenmill.server.api.failures import describe
@@ -30,11 +29,9 @@ class ConcurrencyLimiter:
     def acquire(self) -> None:
         with self._lock:
             if self.num_in_flight == self._max_requests:
-                raise HTTPException(
-                    429,
-                    f"The server is at its limit of {self._max_requests} requests at once. Try "
-                    "again shortly.",
-                    {"Retry-After": "1"},
+                raise OverloadedError(
+                    f"The server is at its limit of {self._max_requests} requests at once "
+                    "(--max-concurrent-requests). Try again shortly."
                 )
             self.num_in_flight += 1
 
@@ -57,14 +54,20 @@ class RequestTracker:
         self,
         wanted_id: str | None,
         limiter: ConcurrencyLimiter,
+        budget: RequestBudget,
         metrics: Metrics,
+        on_generation: Callable[[], None],
         on_end: Callable[["RequestTracker"], None],
     ) -> None:
         is_usable = wanted_id is not None and _REQUEST_ID.fullmatch(wanted_id)
-        self.id = str(wanted_id) if is_usable else f"req_{secrets.token_hex(12)}"
+        self.scheduling_id = f"req_{secrets.token_hex(12)}"  # which no client can choose
+        self.id = str(wanted_id) if is_usable else self.scheduling_id
+        self.client_id = ""
+        self.budget = budget
         self.status: int | None = None  # once it has ended
         self._arrived_at = time.monotonic()
         self._duration_s = 0.0
+        self._on_generation = on_generation
         self._on_end = on_end
         self._limiter = limiter
         self._is_admitted = False
@@ -78,10 +81,12 @@ class RequestTracker:
         self._choices: dict[tuple[int, int], _Progress] = {}
 
     def admit(self) -> None:
+        """Counts it toward the limit on concurrent requests."""
         self._limiter.acquire()
         self._is_admitted = True
 
     def watch(self, model_name: str) -> Watch:
+        self._on_generation()
         self._model = model = self._metrics.of(model_name)
         return lambda event: self._see(event, model)
 

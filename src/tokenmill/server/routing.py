@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -17,7 +16,7 @@ from starlette.types import Scope
 from tokenmill.core.errors import InvalidRequestError, TokenmillError
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import describe, drop_tracebacks
-from tokenmill.server.api.http import MAX_SMALL_BODY_BYTES, as_response, run_parser
+from tokenmill.server.api.http import MAX_SMALL_BODY_BYTES, as_response, off_loop, run_parser
 from tokenmill.server.api.wire import (
     Json,
     WireModel,
@@ -56,7 +55,7 @@ class Router:
         offers = self._offers_for(scope)
         return offers[0].endpoint.path.replace(":path}", "}") if offers else "other"
 
-    async def refuse(self, http: HttpRequest, error: HTTPException) -> Response:
+    async def refuse(self, http: HttpRequest, error: Exception) -> Response:
         """Answers a request that will not be routed. Only a small body is read, for its dialect."""
         if offers := self._offers_for(http.scope):
             fields: Json = {}
@@ -79,6 +78,8 @@ class Router:
         response: Response = dialect.error_response(failure)
         if isinstance(error, HTTPException):
             response.headers.update(error.headers or {})
+        if failure.status == 429:
+            response.headers["Retry-After"] = "1"
         return response
 
     def _offers_for(self, scope: Scope) -> Sequence[Offer]:
@@ -92,7 +93,7 @@ async def _respond(offers: Sequence[Offer], http: HttpRequest) -> Response:
     endpoint, body = await _read(offers, http)
     if inspect.iscoroutinefunction(endpoint.handle):
         return as_response(await endpoint.handle(*body, http))
-    return await run_in_threadpool(lambda: as_response(endpoint.handle(*body, http)))
+    return await off_loop(lambda: endpoint.handle(*body, http))
 
 
 async def _read(offers: Sequence[Offer], http: HttpRequest) -> tuple[Endpoint, list[WireModel]]:

@@ -4,10 +4,12 @@ import bisect
 import functools
 import numbers
 import reprlib
+import string
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokenmill.core.budget import scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Infill, Prompt, Request, Text, TokenIds
 from tokenmill.pipeline.input.chat_template import ChatTemplate
@@ -15,7 +17,13 @@ from tokenmill.pipeline.input.control_tokens import ControlTokenGuard
 from tokenmill.pipeline.input.infill import InfillEncoder
 from tokenmill.pipeline.tokenizer import Tokenizer
 
-# Tokenizing takes some 200 bytes of memory per character, so long texts are measured in pieces.
+# Tokenizing takes memory for each byte of a text, and more for each word, digit or sign in it.
+_BYTES_PER_TEXT_BYTE = 120
+_BYTES_PER_WORD = 270
+_LETTERS = string.ascii_letters.encode() + bytes(range(128, 256))
+_RENDERING_BYTES_PER_CHARACTER = 16
+_RENDERING_BYTES_PER_ITEM = 4096  # a message, a call or a tool; mostly for the template's time
+# So long texts are measured in pieces.
 _PIECE_CHARACTERS = 2**18
 _MAX_CHARACTERS_PER_TOKEN = 16
 
@@ -109,9 +117,10 @@ class PromptEncoder:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", field)
         if len(token_ids) > longest:
             raise InvalidRequestError(
-                f"The prompt has {'over ' * encoded.is_cut}{len(token_ids)} tokens, and this "
-                f"model's maximum context length is {context} tokens, the reply included. "
-                "Shorten it, or set truncate_prompt_tokens.",
+                f"The prompt is too long: {len(token_ids)} tokens > {longest} maximum"
+                f"{', counting only its end' * encoded.is_cut}. This model's maximum context "
+                f"length is {context} tokens, the reply included. Shorten it, or set "
+                "truncate_prompt_tokens.",
                 field,
                 code="context_length_exceeded",
             )
@@ -140,11 +149,13 @@ class PromptEncoder:
     def _encode_ending(self, prompt: Prompt) -> Encoded:
         """The whole prompt; or, of one that is far too long, an ending that is still too long."""
         if isinstance(prompt, TokenIds):
-            self.check_ids(prompt.ids, "prompt")
-            return Encoded([int(token_id) for token_id in prompt.ids])
+            with scratch(_BYTES_PER_TEXT_BYTE * len(prompt.ids), "checking its ids", "prompt"):
+                self.check_ids(prompt.ids, "prompt")
+                return Encoded([int(token_id) for token_id in prompt.ids])
         if isinstance(prompt, Infill):
             self._check_size(prompt, len(prompt.prefix) + len(prompt.suffix))
-            return Encoded(self.infill.encode(prompt))
+            with scratch(tokenizing_bytes(prompt.prefix + prompt.suffix), "tokenizing", "prompt"):
+                return Encoded(self.infill.encode(prompt))
         text = self._to_text(prompt)
         start, num_tokens = len(text), 0
         while start > _PIECE_CHARACTERS and num_tokens <= 2 * self._max_model_len + 64:
@@ -160,7 +171,8 @@ class PromptEncoder:
         if not prompt.messages:
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
         try:
-            return self._guard.render(prompt, render) if self._guard else render(prompt)
+            with scratch(_rendering_bytes(prompt), "the chat template", "messages"):
+                return self._guard.render(prompt, render) if self._guard else render(prompt)
         except RecursionError:
             raise InvalidRequestError(
                 "The messages or the tools are nested too deeply. Flatten them.", "messages"
@@ -168,7 +180,8 @@ class PromptEncoder:
 
     def _tokenize(self, prompt: Text | Chat, text: str) -> list[int]:
         encoder = self._guard if self._guard and isinstance(prompt, Chat) else self.tokenizer
-        return encoder.encode(text, prompt.add_special_tokens)
+        with scratch(tokenizing_bytes(text), "tokenizing", _field_of(prompt)):
+            return encoder.encode(text, prompt.add_special_tokens)
 
     def _keep_last(self, prompt: Prompt, encoded: Encoded, limit: int) -> Encoded:
         """A BOS that the tokenizer added stays in front."""
@@ -197,6 +210,24 @@ class PromptEncoder:
         starts = [i for i, message in enumerate(chat.messages) if message.role == "user"] or [0]
         first_to_fit = bisect.bisect_left(starts, True, key=lambda i: len(encode_from(i)) <= limit)
         return Encoded(encode_from(starts[min(first_to_fit, len(starts) - 1)]), is_cut=True)
+
+
+def tokenizing_bytes(text: str) -> int:
+    """About the most memory that tokenizing it takes: from 150 to 390 times its size."""
+    utf8 = text.encode(errors="replace")
+    breaks = utf8.translate(None, _LETTERS)
+    num_signs = len(breaks.translate(None, b" 0123456789"))  # a word may start after each
+    return _BYTES_PER_TEXT_BYTE * len(utf8) + _BYTES_PER_WORD * min(
+        len(breaks) + num_signs, len(utf8)
+    )
+
+
+def _rendering_bytes(chat: Chat) -> int:
+    calls = [call for message in chat.messages for call in message.tool_calls]
+    texts = [text for message in chat.messages for text in (*message.texts, message.reasoning)]
+    num_characters = sum(map(len, texts)) + sum(len(call.arguments) for call in calls)
+    num_items = len(chat.messages) + len(calls) + len(chat.tools)
+    return _RENDERING_BYTES_PER_CHARACTER * num_characters + _RENDERING_BYTES_PER_ITEM * num_items
 
 
 def _field_of(prompt: Prompt) -> str:

@@ -4,12 +4,14 @@ import asyncio
 import functools
 import queue
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tokenmill.core.budget import RequestBudget, current_budget
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.events import Event, Finished, Started
-from tokenmill.core.jobs import JobHandle, Prefilled, TokenSource, Update
+from tokenmill.core.jobs import Generated, GeneratedText, JobHandle, Prefilled, TokenSource, Update
+from tokenmill.pipeline.output import reply_cost
 from tokenmill.pipeline.output.best_of import SampleSelector
 from tokenmill.pipeline.output.pacing import paced_calls
 from tokenmill.pipeline.output.replies import ReplyDecoder
@@ -21,6 +23,8 @@ _IndexedUpdate = tuple[int, Update]  # the request's index, and its job's update
 Watch = Callable[[Event | GenerationError], None]
 
 _MAX_UNREAD_UPDATES = 1024  # beyond these, jobs are paused until the consumer has caught up
+_MAX_MERGED_UPDATES = 4096
+_TOKENS_PER_CHARGE = 32
 
 
 class Generation:
@@ -37,6 +41,7 @@ class Generation:
         max_running: int,
         watch: Watch | None = None,
     ) -> None:
+        reply_cost.charge_replies(requests, max_running, _MAX_UNREAD_UPDATES)
         self._source = source
         self._requests = requests
         self._max_running = max_running
@@ -50,16 +55,26 @@ class Generation:
         self._handles: list[JobHandle] = []
         self._submitted_at: list[float] = []
         self._num_running = 0  # choices that were submitted and have not finished
+        self._num_charged_tokens = 0  # that have not come yet
+
+    @property
+    def is_accepted(self) -> bool:
+        """False where an upstream server may still refuse it."""
+        return not getattr(self._source, "is_upstream", False)
 
     def events(self) -> Generator[Event, None, None]:
+        """A consumer that has fallen behind gets several tokens in one delta."""
         updates: queue.SimpleQueue[_IndexedUpdate] = queue.SimpleQueue()
         try:
-            while self._top_up(updates.put):
-                yield from self._decode(*updates.get())
+            while self._submit_more(updates.put):
+                num_ready = min(max(updates.qsize(), 1), _MAX_MERGED_UPDATES)
+                for index, update in _merge(updates.get() for _ in range(num_ready)):
+                    yield from self._report(index, update, self._decode(index, update))
         finally:
             self._cancel()
 
-    async def async_events(self) -> AsyncGenerator[Event, None]:
+    async def async_events(self, keeps_tokens: bool = True) -> AsyncGenerator[Event, None]:
+        """A server's request is charged for each token's events, or else only for its text."""
         updates: asyncio.Queue[_IndexedUpdate] = asyncio.Queue()
         call_on_loop = paced_calls()
         paused: set[int] = set()
@@ -70,50 +85,100 @@ class Generation:
                 paused.add(item[0])
                 self._handles[item[0]].pause()
 
+        def put(item: _IndexedUpdate) -> None:
+            call_on_loop(functools.partial(receive, item))
+
+        if budget := current_budget.get():
+            jobs = [request.job for request in self._requests]
+            token_bytes = max(reply_cost.bytes_per_token(job, keeps_tokens) for job in jobs)
+            self._num_charged_tokens = sum(map(reply_cost.num_certain_tokens, jobs))
+            await budget.hold(self._num_charged_tokens * token_bytes, "the reply", "max_tokens")
         try:
-            while self._top_up(lambda item: call_on_loop(functools.partial(receive, item))):
+            while self._submit_more(put):
                 while paused and updates.empty():
                     self._handles[paused.pop()].resume()
-                for event in self._decode(*await updates.get()):
+                index, update = await updates.get()
+                events = self._decode(index, update)
+                if budget and isinstance(update, (Generated, GeneratedText)):
+                    self._num_charged_tokens -= _num_tokens_in(update)
+                    if self._num_charged_tokens < 0:
+                        await self._charge_more(budget, token_bytes)
+                elif budget and self._decoders[index].describes_prompt:
+                    events = await budget.run(functools.partial(list, events), is_repeatable=False)
+                for event in self._report(index, update, events):
                     yield event
         finally:
             self._cancel()
 
-    def _top_up(self, put: Callable[[_IndexedUpdate], object]) -> bool:
-        """Submits what there is room for, and returns whether anything is running."""
+    async def _charge_more(self, budget: RequestBudget, token_bytes: int) -> None:
+        num_tokens = _TOKENS_PER_CHARGE - self._num_charged_tokens
+        await budget.hold(num_tokens * token_bytes, "the reply so far", "max_tokens")
+        self._num_charged_tokens += num_tokens
 
-        def deliver(index: int, update: Update) -> None:
-            put((index, update))
-
-        for index in range(len(self._handles), len(self._requests)):
+    def _submit_more(self, put: Callable[[_IndexedUpdate], object]) -> bool:
+        """Submits jobs up to `max_running` choices, and returns whether anything is running."""
+        while (index := len(self._handles)) < len(self._requests):
             job = self._requests[index].job
             num_choices = len(job.generated_ids)
             if self._num_running and self._num_running + num_choices > self._max_running:
                 break
             self._submitted_at.append(time.monotonic())
-            self._handles.append(self._source.submit(job, functools.partial(deliver, index)))
+            self._handles.append(self._source.submit(job, functools.partial(_deliver, put, index)))
             self._num_running += num_choices
         return self._num_running > 0
 
-    def _decode(self, index: int, update: Update) -> Iterator[Event]:
+    def _decode(self, index: int, update: Update) -> Iterable[Event]:
         if isinstance(update, GenerationError):
             if self._watch:
                 self._watch(update)
             raise update
-        for event in self._decoders[index].decode(update):
+        return self._decoders[index].decode(update)
+
+    def _report(self, index: int, update: Update, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
             if isinstance(event, Finished):
                 self._num_running -= 1
-                if not isinstance(update, Prefilled) and update.ended_by is None:
+                if isinstance(update, Generated | GeneratedText) and update.ended_by is None:
                     self._handles[index].cancel(event.choice)  # it knows nothing of stop strings
             elif isinstance(event, Started) and isinstance(update, Prefilled):
                 prefill_s = time.monotonic() - self._submitted_at[index] - update.queued_s
                 event = replace(event, queued_s=update.queued_s, prefill_s=max(prefill_s, 0))
             if self._watch:
                 self._watch(event)
-            yield from self._selectors[index].select(event) if index in self._selectors else [event]
+            if index in self._selectors:
+                yield from self._selectors[index].select(event)
+            else:
+                yield event
 
     def _cancel(self) -> None:
         if self._num_running:
             for handle in self._handles:
                 handle.cancel()
         self._handles.clear()  # they lead back here, and a cycle would wait for the collector
+
+
+def _deliver(put: Callable[[_IndexedUpdate], object], index: int, update: Update) -> None:
+    put((index, update))
+
+
+def _num_tokens_in(update: Generated | GeneratedText) -> int:
+    return len(update.token_ids) if isinstance(update, Generated) else update.num_tokens
+
+
+def _merge(items: Iterable[_IndexedUpdate]) -> Iterator[_IndexedUpdate]:
+    """Joins the tokens of each choice, at the place of its first."""
+    runs: list[tuple[int, Update, list[Generated]]] = []
+    later: dict[tuple[int, int], list[Generated]] = {}  # by request and choice
+    for index, update in items:
+        if not isinstance(update, Generated):
+            runs.append((index, update, []))
+        elif (rest := later.get((index, update.choice))) is None:
+            runs.append((index, update, later.setdefault((index, update.choice), [])))
+        else:
+            rest.append(update)
+    for index, update, rest in runs:
+        if rest and isinstance(update, Generated):
+            token_ids = [token_id for each in (update, *rest) for token_id in each.token_ids]
+            scores = [score for each in (update, *rest) for score in each.scores]
+            update = Generated(update.choice, token_ids, scores, rest[-1].ended_by)
+        yield index, update

@@ -25,6 +25,11 @@ class ReplyDecoder:
             for choice in range(len(self._job.generated_ids))
         }
 
+    @property
+    def describes_prompt(self) -> bool:
+        """Then decoding the first update takes as long as the prompt is."""
+        return self._request.echo or self._params.prompt_logprobs is not None
+
     def decode(self, update: Prefilled | Generated | GeneratedText) -> Iterator[Event]:
         if isinstance(update, Prefilled):
             yield self._start(update)
@@ -33,7 +38,7 @@ class ReplyDecoder:
 
     def _start(self, update: Prefilled) -> Started:
         prompt_ids, seed = self._job.prompt_ids, self._job.sampling.seed
-        if not self._request.echo and self._params.prompt_logprobs is None:
+        if not self.describes_prompt:
             return Started(self._index, prompt_ids, update.num_cached_tokens, seed)
         detokenizer = Detokenizer(self._tokenizer, skips_special=False, spaces_special=False)
         tokens, pieces = [], []

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from tokenmill.core.errors import (
     EngineStoppedError,
     InvalidRequestError,
+    OverloadedError,
     TokenmillError,
     UnknownModelError,
     UpstreamError,
@@ -19,6 +20,7 @@ from tokenmill.core.errors import (
 _STATUSES: dict[type, int] = {
     InvalidRequestError: 400,
     UnknownModelError: 404,
+    OverloadedError: 429,
     TokenmillError: 500,
     UpstreamError: 502,
     EngineStoppedError: 503,
@@ -47,7 +49,7 @@ def describe(error: Exception) -> Failure:
     status = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
     if isinstance(error, InvalidRequestError):
         return Failure(status, str(error), error.field, error.code)
-    return Failure(status, str(error))
+    return Failure(status, str(error), code=_CODES.get(status))
 
 
 def drop_tracebacks(error: BaseException | None) -> None:

@@ -21,7 +21,7 @@ from tokenmill.server.api.http import (
 )
 from tokenmill.server.api.openai.errors import error_object, error_response
 from tokenmill.server.api.openai.sampling import SamplingFields
-from tokenmill.server.api.wire import Json, check_repeats, to_json
+from tokenmill.server.api.wire import Json, charge_repeats, to_json
 
 # By setting: what ends each piece of a stream, and the stream's media type.
 _FRAMINGS = {"nul": (b"\0", "application/octet-stream"), "newline": (b"\n", "application/x-ndjson")}
@@ -35,7 +35,7 @@ class VllmBody(SamplingFields):
         if self.stream:
             self.refuse_streamed_search()
         params = self.sampling_params()
-        check_repeats(self.prompt, params.n, "prompt")
+        charge_repeats(self.prompt, params.n, "prompt")
         return [Request(Text(self.prompt), params)]
 
 
@@ -52,8 +52,9 @@ async def generate(body: VllmBody, http: HttpRequest) -> Response:
     def frame(content: Json) -> bytes:
         return to_json(content) + separator
 
+    texts = [body.prompt] * body.num_choices
+
     async def frames(events: AsyncIterator[Event]) -> AsyncGenerator[bytes, None]:
-        texts = [body.prompt] * body.num_choices
         num_running, num_unsent = len(texts), 0
         async for event in events:
             if isinstance(event, Finished):
@@ -66,7 +67,13 @@ async def generate(body: VllmBody, http: HttpRequest) -> Response:
                 yield frame({"text": texts})
                 num_unsent = 0
 
-    return EventStream(generation, frames, lambda f: frame({"error": error_object(f)}), media_type)
+    return EventStream(
+        generation,
+        frames,
+        lambda failure: frame({"error": error_object(failure)}),
+        media_type,
+        keep_alive=lambda: frame({"text": texts}),  # this format has no comments
+    )
 
 
 async def show_version(http: HttpRequest) -> Json:

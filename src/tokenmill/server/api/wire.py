@@ -1,7 +1,8 @@
 """JSON on the wire: reading bodies into pydantic models, and writing replies."""
 
+import functools
 import sys
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -13,6 +14,7 @@ from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Candidate
 from tokenmill.core.sampling_params import MAX_CHOICES
+from tokenmill.core.unknown_fields import warn_of_unknown
 from tokenmill.server.api.json_size import check_json_size
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -36,15 +38,26 @@ Unsupported = Annotated[Any, AfterValidator(_refuse)]
 
 
 class WireModel(BaseModel):
-    """Null counts as absent, unknown fields are tolerated, and no value changes its type."""
+    """Null counts as absent, 1.0 counts as an integer, and no other value changes its type.
+
+    An unknown field is tolerated, and `validate` warns of it.
+    """
 
     # Each is built on first use, so start-up does not pay for every dialect.
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+    # Fields that are known and have no effect. Those of base classes count too.
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    reads_extra_fields: ClassVar[bool] = False  # so none of them is ignored
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return _without_nulls(data) if isinstance(data, dict) else data
+    def _normalize(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = _without_nulls(data)
+        for name in _integer_fields(cls).intersection(data):
+            data[name] = _to_integers(data[name])
+        return data
 
 
 async def read_body(http: HttpRequest) -> bytes:
@@ -81,27 +94,21 @@ def parse_object(content: bytes) -> Json:
     return _without_nulls(data)
 
 
-def validate(kind: type[Body], fields: Json) -> Body:
+def validate(kind: type[Body], fields: Json, where: str = "") -> Body:
+    """`where` is the path of these fields, for warnings, if they are not at the top of a body."""
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
     except ValidationError as error:
         raise _explain(error) from None
+    _warn_of_extra_fields(body, where)
+    return body
 
 
 def charge_repeats(text: str, num_choices: int, field: str) -> None:
     """For a client's text that each choice of the reply repeats, however it was truncated."""
     num_bytes = sys.getsizeof(text) + 2 * len(to_json(text))  # the JSON grows by doubling
-    charge(num_bytes * min(num_choices, MAX_CHOICES), f"{field} repeated in each choice", field)
-
-
-def check_repeats(prompt: str, num_choices: int, field: str) -> None:
-    """For replies that repeat the prompt as it was sent, which truncation does not shorten."""
-    if len(prompt) * min(num_choices, MAX_CHOICES) > MAX_BODY_BYTES:
-        raise InvalidRequestError(
-            f"{field} is repeated in each choice, which makes over {MAX_BODY_BYTES} characters. "
-            "Shorten it, or ask for fewer.",
-            field,
-        )
+    num_repeats = min(max(num_choices, 0), MAX_CHOICES)
+    charge(num_bytes * num_repeats, f"{field} repeated in each choice", field)
 
 
 def to_json(content: object) -> bytes:
@@ -110,6 +117,41 @@ def to_json(content: object) -> bytes:
 
 def logprob_of(candidate: Candidate) -> float:
     return max(candidate.logprob, _LOWEST_LOGPROB)
+
+
+@functools.cache
+def _integer_fields(kind: type[WireModel]) -> frozenset[str]:
+    def has_int(annotation: Any) -> bool:
+        return annotation is int or any(map(has_int, get_args(annotation)))
+
+    fields = kind.model_fields.items()
+    return frozenset(info.alias or name for name, info in fields if has_int(info.annotation))
+
+
+def _to_integers(value: Any) -> Any:
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) is list and not {float, list}.isdisjoint(map(type, value)):
+        return list(map(_to_integers, value))
+    return value
+
+
+@functools.cache
+def _ignored_fields(kind: type[WireModel]) -> frozenset[str]:
+    return frozenset().union(*(vars(base).get("ignored_fields", ()) for base in kind.__mro__))
+
+
+def _warn_of_extra_fields(value: object, where: str) -> None:
+    if isinstance(value, list):
+        if value and not isinstance(value[0], int | float | dict | list):  # which hold no model
+            for item in value:
+                _warn_of_extra_fields(item, f"{where}[]")
+    elif isinstance(value, WireModel):
+        if value.model_extra and not value.reads_extra_fields:
+            ignored = _ignored_fields(type(value))
+            warn_of_unknown((name for name in value.model_extra if name not in ignored), where)
+        for name in value.model_fields_set & vars(value).keys():
+            _warn_of_extra_fields(vars(value)[name], f"{where}.{name}" if where else name)
 
 
 def _check_length(num_bytes: int) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Request, Text
 from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
-from tokenmill.server.api.wire import Json, Unsupported, WireList, WireModel, check_repeats
+from tokenmill.server.api.wire import Json, Unsupported, WireList, WireModel, charge_repeats
 
 SENT_AS = {
     "prompt": "inputs",
@@ -91,7 +91,7 @@ class TgiBody(WireModel):
         if given.best_of > 1 and not given.samples:
             raise InvalidRequestError("best_of needs sampling. Set do_sample.", "best_of")
         if given.return_full_text:
-            check_repeats(self.inputs, given.best_of, "inputs")
+            charge_repeats(self.inputs, given.best_of, "inputs")
         scores: Json = {}
         if shows_logprobs or given.top_n_tokens or given.best_of > 1:
             scores["logprobs"] = given.top_n_tokens

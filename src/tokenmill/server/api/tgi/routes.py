@@ -2,14 +2,15 @@
 
 from importlib.metadata import version
 
-from anyio.to_thread import current_default_thread_limiter
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from tokenmill.core.budget import scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Text
 from tokenmill.core.sampling_params import MAX_CHOICES, MAX_STOP_STRINGS
-from tokenmill.pipeline.input.prompts import PromptEncoder
+from tokenmill.core.workers import NUM_THREADS
+from tokenmill.pipeline.input.prompts import PromptEncoder, tokenizing_bytes
 from tokenmill.pipeline.output.generation import Generation
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.dialect import Dialect, Endpoint
@@ -30,6 +31,7 @@ from tokenmill.server.api.tgi.bodies import SENT_AS, TgiBody
 from tokenmill.server.api.tgi.rendering import TgiRenderer
 from tokenmill.server.api.wire import Json
 
+_LISTED_TOKEN_BYTES = 500
 _STATUSES = {400: 422, 500: 424}
 _ERROR_TYPES = {
     401: "unauthorized",
@@ -49,7 +51,9 @@ async def generate(body: TgiBody, http: HttpRequest) -> Response:
 async def generate_stream(body: TgiBody, http: HttpRequest) -> Response:
     body.parameters.refuse_streaming()
     generation, renderer = await _start(body, http, streams=True)
-    return EventStream(generation, renderer.frames, lambda f: sse_frame(_error_body(f)))
+    return EventStream(
+        generation, renderer.frames, lambda f: sse_frame(_error_body(f)), keeps_tokens=True
+    )
 
 
 async def generate_as_pipeline(body: TgiBody, http: HttpRequest) -> Response:
@@ -70,11 +74,13 @@ async def tokenize(body: TgiBody, http: HttpRequest) -> Response:
 def _list_tokens(body: TgiBody, prompts: PromptEncoder) -> list[Json]:
     with renaming(SENT_AS):
         token_ids = prompts.encode(Text(body.inputs))  # which refuses a text that is too long
-    (encoding,) = prompts.tokenizer.backend.encode_batch([body.inputs])
-    tokens = [
-        {"id": token_id, "text": body.inputs[start:stop], "start": start, "stop": stop}
-        for token_id, (start, stop) in zip(token_ids, encoding.offsets, strict=True)
-    ]
+    num_bytes = tokenizing_bytes(body.inputs) + _LISTED_TOKEN_BYTES * len(token_ids)
+    with scratch(num_bytes, "the list of tokens", "inputs"):
+        (encoding,) = prompts.tokenizer.backend.encode_batch([body.inputs])
+        tokens = [
+            {"id": token_id, "text": body.inputs[start:stop], "start": start, "stop": stop}
+            for token_id, (start, stop) in zip(token_ids, encoding.offsets, strict=True)
+        ]
     return tokens[-(body.parameters.truncate or len(tokens)) :]
 
 
@@ -89,7 +95,7 @@ async def info(http: HttpRequest) -> Json:
         "max_stop_sequences": MAX_STOP_STRINGS,
         "max_input_tokens": model.source.max_model_len - 1,
         "max_total_tokens": model.source.max_model_len,
-        "validation_workers": current_default_thread_limiter().total_tokens,
+        "validation_workers": NUM_THREADS,
         "max_client_batch_size": MAX_CHOICES_IN_ALL,
         "router": "tokenmill",
         "version": version("tokenmill"),

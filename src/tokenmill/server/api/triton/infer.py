@@ -16,6 +16,7 @@ JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 
 class _TensorOptions(WireModel):
+    reads_extra_fields = True
     binary_data_size: Annotated[int, Field(ge=0)] | None = None  # of an input
     binary_data: bool | None = None  # of an output
 

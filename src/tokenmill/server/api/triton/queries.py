@@ -20,7 +20,7 @@ from tokenmill.server.api.wire import (
     Json,
     WireList,
     WireModel,
-    check_repeats,
+    charge_repeats,
     parse_json,
     parse_object,
     validate,
@@ -47,6 +47,7 @@ _TENSORRT_NAMES = {
 class _Inputs(WireModel):
     """Those that need reading. The others have the names and meanings of `SamplingFields`."""
 
+    reads_extra_fields = True
     text_input: str
     stream: bool = False
     exclude_input_in_output: bool | None = None
@@ -76,6 +77,7 @@ class _Inputs(WireModel):
 
 
 class _Sampling(SamplingFields):
+    reads_extra_fields = True
     logprobs: int | None = None
 
 
@@ -93,7 +95,10 @@ class Query:
             logprobs = self.sampling.logprobs
             if _SCORED_OUTPUTS.intersection(self.outputs):
                 logprobs = logprobs or 0
-            return [Request(Text(self.prompt), self.sampling.sampling_params(logprobs=logprobs))]
+            params = self.sampling.sampling_params(logprobs=logprobs)
+            if self.repeats_prompt:
+                charge_repeats(self.prompt, params.n, "text_input")
+            return [Request(Text(self.prompt), params)]
 
         names = _TENSORRT_NAMES if self.is_tensorrt else self.sampling.sent_as
         with renaming({"prompt": "text_input", **names}):
@@ -138,16 +143,13 @@ def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Q
     usual += [name for name, (_, switch) in OUTPUTS.items() if switch and getattr(inputs, switch)]
     sampling = validate(_Sampling, _DEFAULTS | fields)
     _refuse_unknown("sampling parameter", sampling.model_extra or (), _Sampling.model_fields)
-    repeats_prompt = not (inputs.stream or inputs.exclude_input_in_output)
-    if repeats_prompt:
-        check_repeats(inputs.text_input, sampling.num_choices, "text_input")
     return Query(
         inputs.text_input,
         sampling,
         list(dict.fromkeys(outputs)) or usual,
         is_tensorrt,
         is_streamed=inputs.stream,
-        repeats_prompt=repeats_prompt,
+        repeats_prompt=not (inputs.stream or inputs.exclude_input_in_output),
     )
 
 

@@ -35,6 +35,7 @@ _MODEL = "/v2/models/{name:path}"  # with any /versions/N
 class GenerateBody(WireModel):
     """At either level, a key is an input if the model has one of its name, or else a parameter."""
 
+    reads_extra_fields = True
     id: str = Field("", max_length=schema.MAX_ID_CHARACTERS)
     text_input: str | WireList[str]
     parameters: Json = Field(default_factory=dict)

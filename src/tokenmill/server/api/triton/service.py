@@ -10,6 +10,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from tokenmill.core.budget import RequestBudget
 from tokenmill.core.errors import InvalidRequestError, TokenmillError, UnknownModelError
 from tokenmill.server.api.catalog import Catalog, ModelInfo
 from tokenmill.server.api.failures import Failure, describe, drop_tracebacks
@@ -24,6 +25,7 @@ from tokenmill.upstreams.kserve.tensors import MAX_TENSORS
 logger = logging.getLogger(__name__)
 
 _MAX_OPEN_REQUESTS = 1024  # on one stream; it is not read further until one has ended
+_MAX_WAITING_BYTES = 2**17  # about what an HTTP connection buffers
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     404: grpc.StatusCode.NOT_FOUND,
@@ -33,7 +35,7 @@ _CODES = {
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 
-Admit = Callable[[str, Any], AbstractContextManager[object]]
+Admit = Callable[[str, Any], AbstractContextManager[RequestBudget]]
 _Method = Callable[..., Awaitable[Any]]
 
 
@@ -99,7 +101,7 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
         try:
-            (reply,) = [r async for r in self._replies(request, context, can_stream=False)]
+            (reply,) = [r async for r in self._replies(request, context)]
         except Exception as error:
             return await _abort(context, error)
         return reply
@@ -112,26 +114,31 @@ class InferenceService(stubs.GRPCInferenceServiceServicer):  # type: ignore[misc
                 if _is_stop_signal(request):
                     await stream.stop(request)
                 else:
-                    await stream.start(
-                        group, request, self._replies(request, context, can_stream=True)
-                    )
+                    await stream.start(group, request, self._replies(request, context, stream))
 
     async def _describe_model(self, request: Any) -> ModelInfo:
         schema.check_version(request.version)
         return await self._models.describe(request.name)
 
     async def _replies(
-        self, request: Any, context: Any, can_stream: bool
+        self, request: Any, context: Any, stream: "_Stream | None" = None
     ) -> AsyncGenerator[Any, None]:
-        with self._admit("ModelStreamInfer" if can_stream else "ModelInfer", context):
-            query, asks_for_empty = await run_parser(lambda: _read(request), request.ByteSize())
+        can_stream, num_bytes = stream is not None, request.ByteSize()
+        with self._admit("ModelStreamInfer" if can_stream else "ModelInfer", context) as budget:
+            # gRPC has read the message already. A stream has only one that waits uncharged.
+            await budget.hold_body(num_bytes, can_stream or num_bytes <= _MAX_WAITING_BYTES)
+            if stream:
+                stream.is_charged.set()
+            query, asks_for_empty = await run_parser(lambda: _read(request), num_bytes)
             if not can_stream:
                 query.refuse_stream("ModelStreamInfer")
             ends_empty = can_stream and asks_for_empty
             last = _reply_to(request, is_final=True)
             async with (
                 self._models.lease(request.model_name) as model,
-                contextlib.aclosing((await query.prepare(model)).async_events()) as events,
+                contextlib.aclosing(
+                    (await query.prepare(model)).async_events(not query.is_streamed)
+                ) as events,
             ):
                 async for outputs in stream_outputs(query, events):
                     is_final = outputs.is_last and not ends_empty
@@ -161,6 +168,7 @@ class _Stream:
     """The replies of one call of ModelStreamInfer."""
 
     def __init__(self, context: Any) -> None:
+        self.is_charged = asyncio.Event()  # of the request that was read last
         self._context = context
         self._write_lock = asyncio.Lock()
         self._open_requests = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
@@ -169,11 +177,15 @@ class _Stream:
     async def start(
         self, group: asyncio.TaskGroup, request: Any, replies: AsyncGenerator[Any, None]
     ) -> None:
+        """Returns once the request's memory is charged, so that no more are read before that."""
         await self._open_requests.acquire()
+        self.is_charged = is_charged = asyncio.Event()
         task = group.create_task(self._relay(request, replies))
         self._request_ids[task] = request.id
         task.add_done_callback(self._request_ids.pop)
         task.add_done_callback(lambda _: self._open_requests.release())
+        task.add_done_callback(lambda _: is_charged.set())
+        await is_charged.wait()
 
     async def stop(self, signal: Any) -> None:
         """Cancels the request that has the signal's id, between two writes."""
