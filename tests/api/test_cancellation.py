@@ -14,7 +14,7 @@ from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load
 
 
-class SteppedBackend:
+class Gate:
     """Lets the engine take a step only when the test says so."""
 
     def __init__(self, backend):
@@ -31,12 +31,12 @@ class SteppedBackend:
 
 
 @pytest.fixture
-def stepped(tiny):
+def gated(tiny):
     loaded = load(ModelConfig(model=str(tiny("llama")), max_num_seqs=2))
-    backend = SteppedBackend(loaded.backend)
+    gate = Gate(loaded.backend)
     with serve_in_thread(loaded.model) as server:
-        yield server, loaded.model.source, backend
-        backend.permits.release(10**4)
+        yield server, loaded.model.source, gate
+        gate.permits.release(10**4)
 
 
 def open_request(server, **body):
@@ -49,44 +49,44 @@ def open_request(server, **body):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("n", [1, 5])
-def test_a_disconnect_cancels_running_and_queued_work(stepped, stream, n):
-    server, engine, backend = stepped
+def test_a_disconnect_cancels_running_and_queued_work(gated, stream, n):
+    server, engine, gate = gated
     running = open_request(server, stream=stream, n=n)
-    backend.permits.release(3)
+    gate.permits.release(3)
     for _ in range(4):
-        backend.entered.get(timeout=DEADLINE_S)
+        gate.entered.get(timeout=DEADLINE_S)
     queued = open_request(server, stream=stream, n=n)
     wait_until(lambda: engine._commands.qsize() == 1)
     running.close()
     queued.close()
     wait_until(lambda: engine._commands.qsize() == 3)
 
-    backend.permits.release(10**4)
+    gate.permits.release(10**4)
     assert server.complete(prompt=[7], max_tokens=1)["usage"]["completion_tokens"] == 1
-    assert backend.num_steps == 4 + 1
+    assert gate.num_steps == 4 + 1
     scheduler = engine._core.scheduler
     wait_until(lambda: scheduler.is_idle and not any(scheduler.pool.ref_counts))
 
 
-def test_a_dead_engine_ends_streams_with_an_error_and_fails_health(stepped):
-    server, _, backend = stepped
-    backend.permits.release(2)
+def test_a_dead_engine_ends_streams_with_an_error_and_fails_health(gated):
+    server, _, gate = gated
+    gate.permits.release(2)
     stream = server.client.completions.create(
         model=server.model, prompt=[5], stream=True, extra_body={"ignore_eos": True}
     )
     next(stream), next(stream)
-    backend.launch = None
-    backend.permits.release()
+    gate.launch = None
+    gate.permits.release()
     with pytest.raises(openai.APIError, match="engine has stopped"):
         next(stream)
     assert server.get("/health").status_code == 503
     assert server.post("/v1/completions", prompt=[5], stream=True).status_code == 503
 
 
-def test_many_prompts_leave_room_for_another_client(stepped):
-    server, engine, backend = stepped
+def test_many_prompts_leave_room_for_another_client(gated):
+    server, engine, gate = gated
     with open_request(server, prompt=[[5]] * 8, n=100):
-        backend.entered.get(timeout=DEADLINE_S)
+        gate.entered.get(timeout=DEADLINE_S)
         assert server.get("/health").status_code == 200  # so the loop has submitted all it will
         assert engine._commands.empty() and not engine._core.scheduler.waiting
 

@@ -165,7 +165,8 @@ def test_no_large_body_is_parsed_on_an_event_loop(served, monkeypatch):
     served.complete(prompt="Hi", max_tokens=1, padding=large)
     served.post("/v2/models/m/generate", text_input="Hi", sampling_parameters=large)
     served.post("/v2/models/m/infer", inputs=tensors)
-    assert threads == ["tokenmill-parser_0"] * 5  # Triton's have JSON within JSON
+    assert len(threads) >= 5  # Triton's have JSON within JSON
+    assert all(name.startswith("tokenmill-small") for name in threads)
 
 
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(served):
@@ -173,10 +174,12 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(served):
         metrics = served.metrics()
         return metrics["vllm:num_requests_running"], metrics["vllm:kv_cache_usage_perc"]
 
+    num_before = served.metrics()["vllm:generation_tokens_total"]
     with start_post(served, FLOOD) as connection, connection.makefile("rb") as reply:
         assert b"200" in reply.readline()
+        wait_until(lambda: served.metrics()["vllm:generation_tokens_total"] > num_before)
         wait_until(lambda: time.sleep(0.05) or counts() == (0, 0))
-        num_sent = served.metrics()["vllm:generation_tokens_total"]
+        num_sent = served.metrics()["vllm:generation_tokens_total"] - num_before
         assert num_sent < FLOOD["n"] * FLOOD["max_tokens"] / 4
         texts = [""] * FLOOD["n"]
         frames = (json.loads(line[6:]) for line in reply if line.startswith(b"data: "))

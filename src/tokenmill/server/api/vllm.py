@@ -36,7 +36,7 @@ class VllmBody(SamplingFields):
             self.refuse_streamed_search()
         params = self.sampling_params()
         charge_repeats(self.prompt, params.n, "prompt")
-        return [Request(Text(self.prompt), params)]
+        return [Request(Text(self.prompt), params, priority=self.priority)]
 
 
 async def generate(body: VllmBody, http: HttpRequest) -> Response:

@@ -1,7 +1,6 @@
 """JSON on the wire: reading bodies into pydantic models, and writing replies."""
 
 import functools
-import sys
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import pydantic_core
@@ -18,6 +17,7 @@ from tokenmill.core.unknown_fields import warn_of_unknown
 from tokenmill.server.api.json_size import check_json_size
 
 MAX_BODY_BYTES = 32 * 2**20
+_REPEAT_FACTOR = 8  # as a string of up to four bytes a character, and as JSON while that grows
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 Json = dict[str, Any]
@@ -106,7 +106,7 @@ def validate(kind: type[Body], fields: Json, where: str = "") -> Body:
 
 def charge_repeats(text: str, num_choices: int, field: str) -> None:
     """For a client's text that each choice of the reply repeats, however it was truncated."""
-    num_bytes = sys.getsizeof(text) + 2 * len(to_json(text))  # the JSON grows by doubling
+    num_bytes = _REPEAT_FACTOR * len(to_json(text))
     num_repeats = min(max(num_choices, 0), MAX_CHOICES)
     charge(num_bytes * num_repeats, f"{field} repeated in each choice", field)
 
