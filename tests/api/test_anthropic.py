@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.reciter import reciting
+from tests.support.scripted_events import say
 from tests.support.servers import serve_in_thread
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import UpstreamError
@@ -217,9 +218,9 @@ def test_system_prompts_merged_turns_and_a_prefilled_reply(served):
 
 
 def test_models(served):
-    (card,) = served.anthropic.models.list()
-    assert (card.id, card.type) == ("reciter", "model")
-    assert served.anthropic.models.retrieve("reciter") == card
+    (info,) = served.anthropic.models.list()
+    assert (info.id, info.type) == ("reciter", "model")
+    assert served.anthropic.models.retrieve("reciter") == info
     with pytest.raises(anthropic.NotFoundError) as raised:
         served.anthropic.models.retrieve("other")
     assert raised.value.body["error"]["type"] == "not_found_error"
@@ -280,3 +281,16 @@ def test_a_real_model_is_held_to_a_tool_and_to_a_schema(server):
     assert isinstance(parsed.parsed_output, Answer)
     warmed = messages.create(**request, max_tokens=0)
     assert (warmed.content, warmed.stop_reason) == ([], "max_tokens")
+
+
+def test_a_silent_stream_is_kept_alive_with_pings(scripted, monkeypatch):
+    server, model = scripted
+    for name in ("KEEP_ALIVE_S", "_HEADERS_DELAY_S"):
+        monkeypatch.setattr(f"tokenmill.server.api.http.{name}", 0.01)
+    monkeypatch.setattr(model, "queued_s", 0.3)
+    model.script = say("Hello")
+    request = {"model": model.name, "messages": HI, "max_tokens": 5}
+    frames = server.post("/v1/messages", **request, stream=True).text
+    assert frames.startswith('event: ping\ndata: {"type":"ping"}\n\n')
+    with client_of(server).messages.stream(**request) as stream:
+        assert stream.get_final_text() == "Hello"

@@ -210,3 +210,15 @@ def test_a_bad_field_gets_400_that_names_it(server, field, value):
     response = server.post(ROUTE, **{"input": "Hi", "stream": True, field: value})
     assert response.status_code == 400
     assert response.json()["error"]["param"].partition(".")[0] == field
+
+
+@pytest.mark.parametrize("script", [CALLS, [UpstreamError("It broke off.")]])
+def test_a_silent_stream_is_kept_alive_with_events(scripted, monkeypatch, script):
+    server, model = scripted
+    for name in ("KEEP_ALIVE_S", "_HEADERS_DELAY_S"):
+        monkeypatch.setattr(f"tokenmill.server.api.http.{name}", 0.01)
+    monkeypatch.setattr(model, "queued_s", 0.3)
+    model.script = script
+    kinds = [event["type"].removeprefix("response.") for event in stream_of(server, input="Hi")]
+    assert kinds[:3] == ["created", "in_progress", "in_progress"] and kinds.count("created") == 1
+    assert kinds[-1] == ("completed" if script is CALLS else "error")

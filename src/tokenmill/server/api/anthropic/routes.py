@@ -45,7 +45,7 @@ async def create_message(body: MessageBody, http: HttpRequest) -> Response:
         generation = await prepare(model, body.to_requests)
     renderer = MessageRenderer(body, model)
     if body.stream:
-        return EventStream(generation, renderer.frames, _error_frame)
+        return EventStream(generation, renderer.frames, _error_frame, keep_alive=_ping)
     return WholeResponse(generation, renderer.whole)
 
 
@@ -56,26 +56,26 @@ async def count_tokens(body: ConversationBody, http: HttpRequest) -> Response:
 
 
 async def list_models(http: HttpRequest) -> Json:
-    cards = [_card(card) for card in await catalog_of(http).cards()]
+    models = [_model_object(info) for info in await catalog_of(http).list_models()]
     return {
-        "data": cards,
+        "data": models,
         "has_more": False,
-        "first_id": cards[0]["id"],
-        "last_id": cards[-1]["id"],
+        "first_id": models[0]["id"],
+        "last_id": models[-1]["id"],
     }
 
 
 async def retrieve_model(http: HttpRequest) -> Json:
-    return _card(await catalog_of(http).card(http.path_params["name"]))
+    return _model_object(await catalog_of(http).describe(http.path_params["name"]))
 
 
-def _card(card: ModelInfo) -> Json:
-    most_tokens = card.max_model_len and card.max_model_len - 1
+def _model_object(info: ModelInfo) -> Json:
+    most_tokens = info.max_model_len and info.max_model_len - 1
     return {
-        "id": card.name,
+        "id": info.name,
         "type": "model",
-        "display_name": card.name,
-        "created_at": datetime.fromtimestamp(card.created_at, UTC),
+        "display_name": info.name,
+        "created_at": datetime.fromtimestamp(info.created_at, UTC),
         "lifecycle": "active",
         "max_input_tokens": most_tokens,
         "max_tokens": most_tokens,
@@ -101,6 +101,10 @@ def _error_response(failure: Failure) -> Response:
     body = _error_body(replace(failure, status=404))
     body["error"]["details"] = {"error_code": THREAD_LOST}
     return json_response(body, 404)
+
+
+def _ping() -> bytes:
+    return typed_sse_frame({"type": "ping"})
 
 
 def _error_frame(failure: Failure) -> bytes:

@@ -48,7 +48,7 @@ class ResponseFormat(JsonSchema):
 
 
 class StructuredOutputs(WireModel):
-    ignored_fields: ClassVar = frozenset({"disable_additional_properties", "disable_fallback"})
+    reads_extra_fields: ClassVar = True
 
     json_: str | dict[str, Any] | None = Field(None, alias="json")
     json_object: bool | None = None

@@ -8,23 +8,26 @@ from tokenmill.server.api.wire import Json
 
 
 async def list_models(http: HttpRequest) -> Json:
-    return {"object": "list", "data": [_card(card) for card in await catalog_of(http).cards()]}
+    return {
+        "object": "list",
+        "data": [_model_object(info) for info in await catalog_of(http).list_models()],
+    }
 
 
 async def retrieve_model(http: HttpRequest) -> Json:
-    return _card(await catalog_of(http).card(http.path_params["name"]))
+    return _model_object(await catalog_of(http).describe(http.path_params["name"]))
 
 
-def _card(card: ModelInfo) -> Json:
+def _model_object(info: ModelInfo) -> Json:
     return {
-        "id": card.name,
+        "id": info.name,
         "object": "model",
-        "created": card.created_at,
+        "created": info.created_at,
         "owned_by": "tokenmill",
-        "root": card.origin,
+        "root": info.origin,
         "parent": None,
-        "revision": card.commit,
-        "max_model_len": card.max_model_len,
-        "aliases": card.aliases,
-        "loaded": card.is_loaded,
+        "revision": info.commit,
+        "max_model_len": info.max_model_len,
+        "aliases": info.aliases,
+        "loaded": info.is_loaded,
     }

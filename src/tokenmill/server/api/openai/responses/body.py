@@ -99,7 +99,7 @@ class ResponseBody(GenerationBody, ChatOptions):
         conversation.extend(earlier)
         conversation.extend(items)
         if conversation.format is not None:
-            self.text = validate(TextOptions, {"format": conversation.format})
+            self.text = validate(TextOptions, {"format": conversation.format}, "input[].text")
         instructions = [Message("system", self.instructions)] if self.instructions else []
         effort = conversation.effort or self.reasoning.effort
         chat = self.to_chat([*instructions, *conversation.messages], effort)

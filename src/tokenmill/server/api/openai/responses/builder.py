@@ -37,6 +37,7 @@ class ResponseBuilder:
         self._logprobs = logprobs
         self._tools = tools
         self._items: list[OutputItem] = []  # only the last is open
+        self._is_created = False
         self._usage = Usage()
         self._unshown_tokens: list[Token] = []  # their text is still held back
         self._sequence_numbers = itertools.count()
@@ -45,19 +46,31 @@ class ResponseBuilder:
         self._usage.count(event)
         match event:
             case Started():
-                kinds = ("created", "in_progress")
-                return self._number({"type": kind, "response": self.response} for kind in kinds)
+                return self.report_progress()
             case Delta():
                 return self._number(self._extend(event))
             case Finished():
                 return self._number(self._finish(event))
 
+    def report_progress(self) -> list[Json]:
+        """Also the keep-alive, since Codex's idle timer ignores SSE comments."""
+        created = self._create()
+        # Some clients replace their copy of the response with this one, so it has the output.
+        response = self.response | {"output": [item.to_json() for item in self._items]}
+        return created + self._number([{"type": "in_progress", "response": response}])
+
     def fail(self, failure: Failure) -> list[Json]:
         """Some clients look for `response.failed`. OpenAI's raises only on a key `error`."""
+        created = self._create()
         error = error_object(failure) | {"code": "server_error"}
         self._conclude("failed", error=error)
         failed, alarm = self._number([{"type": "failed", "response": self.response}, error])
-        return [failed, alarm | {"type": "error", "error": error}]
+        return [*created, failed, alarm | {"type": "error", "error": error}]
+
+    def _create(self) -> list[Json]:
+        """Clients insist on this event first, and only once."""
+        was_created, self._is_created = self._is_created, True
+        return [] if was_created else self._number([{"type": "created", "response": self.response}])
 
     def _extend(self, delta: Delta) -> Iterator[Json]:
         self._unshown_tokens += delta.tokens

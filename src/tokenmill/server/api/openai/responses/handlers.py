@@ -63,8 +63,13 @@ async def create_response(body: ResponseBody, http: HttpRequest) -> Response:
     def error_frames(failure: Failure) -> bytes:
         return b"".join(map(typed_sse_frame, builder.fail(failure)))
 
+    def keep_alive() -> bytes:
+        return b"".join(map(typed_sse_frame, builder.report_progress()))
+
     if body.stream:
-        return EventStream(generation, frames, error_frames)
+        return EventStream(
+            generation, frames, error_frames, keep_alive=keep_alive, keeps_tokens=True
+        )
     return WholeResponse(generation, whole)
 
 
