@@ -13,9 +13,11 @@ The clients are too large for CI. tests/api/test_agents.py replays requests of t
 import itertools
 import os
 import re
+import struct
 import subprocess
 import sys
 import tempfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +27,7 @@ from tests.support.servers import serve_in_thread
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 MIN_REUSE = 0.9  # of each prompt, by the next request
 NOTE, ANSWER, WEATHER = "The key is under the mat.", "That is all.", "Sleet, 1 C"
+NOTICE = "The image here was left out"
 PATCH = '*** Begin Patch\n*** Add File: new.txt\n+Say "café".\n*** End Patch\n'
 RECIPES = (Path(__file__).parents[2] / "docs/connect.md").read_text()
 _STAND_IN = "TOKENMILL_STAND_IN"  # set inside the namespace
@@ -64,10 +67,11 @@ TRIALS = [
         "Codex CLI",
         [
             "<think>\nI will read it.\n</think>\n" + call_text("exec_command", cmd="cat notes.txt"),
+            call_text("view_image", path="dot.png"),
             call_text("goals__get_goal"),
             ANSWER,
         ],
-        [NOTE, '"goal":null'],
+        [NOTE, NOTICE, '"goal":null'],
     ),
     # For a model that it knows, Codex sends a custom tool, and searches for its other tools.
     Trial(
@@ -88,11 +92,12 @@ TRIALS = [
         "Claude Code",
         [
             "<think>\nI will read it.\n</think>\n" + call_text("Bash", command="cat notes.txt"),
+            call_text("Read", file_path="dot.png"),
             call_text("ToolSearch", query="select:CronList", max_results=1),
             call_text("CronList"),
             ANSWER,
         ],
-        [NOTE, "No scheduled jobs"],
+        [NOTE, NOTICE, "No scheduled jobs"],
     ),
     Trial(
         "aider",
@@ -105,6 +110,13 @@ TRIALS = [
     Trial("langchain", "LangChain", _FORECAST, [WEATHER]),
     Trial("agents", "OpenAI Agents SDK", _FORECAST, [WEATHER]),
 ]
+
+
+def one_pixel_png():
+    header = struct.pack(">2I5B", 1, 1, 8, 0, 0, 0, 0)  # 8-bit grey
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(bytes(2)), b"IEND"]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def run_recipe(trial, bin_folder, url, home):
@@ -135,6 +147,7 @@ def run_trial(trial, bin_folder, stand_in):
     with serve_in_thread(engine.model) as server, tempfile.TemporaryDirectory() as scratch:
         (project := Path(scratch) / "project").mkdir()
         (project / "notes.txt").write_text(f"{NOTE}\n")
+        (project / "dot.png").write_bytes(one_pixel_png())
         printed = run_recipe(trial, bin_folder, server.url, Path(scratch))
         exchanges = engine.exchanges
         counts = [f"{e.num_prompt_tokens} ({e.num_cached_tokens} cached)" for e in exchanges]

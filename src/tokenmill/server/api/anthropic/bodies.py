@@ -113,7 +113,7 @@ class MessageBody(ConversationBody):
     max_tokens: int
     stream: bool = False
     stop_sequences: WireList[str] | None = None
-    temperature: float | None = None
+    temperature: float | None = Field(None, le=2)
     top_p: float | None = None
     top_k: int | None = None
     cache_salt: str | None = None

@@ -29,6 +29,7 @@ class GenerationBody(SamplingFields):
 
     model: str | None = None
     stream: bool = False
+    temperature: float | None = Field(None, le=2)  # other dialects allow more
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
 
