@@ -53,7 +53,7 @@ WITHOUT_SYSTEM = {
 @pytest.mark.parametrize("name", sorted({format.name for format in CHAT_FORMATS.values()}))
 def test_what_each_format_writes(name):
     def render(turns):
-        return compile_template(CHAT_FORMATS[name].source).render(
+        return compile_template(CHAT_FORMATS[name].source)(
             messages=[{"role": role, "content": content} for role, content in turns],
             add_generation_prompt=True,
             bos_token="<s>",

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.checkpoints import SMOLLM, copy_with, real_folder
+from tests.support.checkpoints import SMOLLM, real_folder
 from tests.support.vocabularies import write_files
 from tokenmill import LoadError, SamplingParams
 from tokenmill.checkpoints.checkpoint import Checkpoint
@@ -47,6 +47,11 @@ def test_the_servers_seed_seeds_the_requests_that_bring_none(tmp_path):
     assert all("seed" in one.given for one in drawn)
 
 
+def test_a_top_p_of_zero_is_greedy(tmp_path):
+    sampling = defaults_of(tmp_path).resolve(SamplingParams(top_p=0), 100)
+    assert (sampling.temperature, sampling.top_p) == (0.0, 1.0)
+
+
 def test_default_template_variables_lie_under_the_requests():
     defaults = {"enable_thinking": False, "tone": "dry"}
     template = template_of(
@@ -67,8 +72,9 @@ def test_the_content_format_can_be_forced(format, kind):
     assert isinstance(json.loads(template.render(CHAT)), kind)
 
 
-def test_overrides_reach_the_config_before_it_is_vetted(tiny, tmp_path):
-    folder = copy_with(tiny("llama"), tmp_path, text_config={"a": 1, "b": 2})
+def test_overrides_reach_the_config_before_it_is_vetted(tmp_path):
+    config = {"max_position_embeddings": 9, "text_config": {"a": 1, "b": 2}}
+    folder = write_files(tmp_path, {"config.json": config, "model.safetensors": b""})
     overrides = {"max_position_embeddings": 50, "text_config": {"b": 3}}
     seen = []
     checkpoint = locate(

@@ -1,16 +1,27 @@
 """Finds where a text spells a special token."""
 
 import functools
+import os
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Of those that start at the same place, it matches the longest."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    return re.compile(f"({_as_trie(sorted(set(filter(None, texts)))) or '(?!)'})")
+
+
+def _as_trie(sorted_texts: list[str]) -> str:
+    """Branches only where the texts differ, so that a search takes no longer for having many."""
+    if len(sorted_texts) < 2:
+        return re.escape("".join(sorted_texts))
+    start = os.path.commonprefix(sorted_texts)  # noqa: RUF071 (these are not paths)
+    rests = [text[len(start) :] for text in sorted_texts if text != start]
+    branches = (_as_trie(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(start)}(?:{'|'.join(branches)}){'?' * (start in sorted_texts)}"
 
 
 class SpecialTokens:

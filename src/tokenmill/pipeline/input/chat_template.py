@@ -30,6 +30,10 @@ _NUM_REMEMBERED_SHAPES = 1024
 _PROBE_TOOLS = [prompting.describe(PROBE_TOOL)]
 
 
+class _RefusedError(InvalidRequestError):
+    """The template raised."""
+
+
 class ChatTemplate:
     def __init__(
         self,
@@ -48,7 +52,7 @@ class ChatTemplate:
         self.tool_format = find_tool_format(source, tool_call_parser)
         self.reasoning = find_reasoning_format(source)
         try:
-            self._template = compile_template(source)
+            self._run_template = compile_template(source)
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
@@ -143,9 +147,11 @@ class ChatTemplate:
     ) -> str:
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render({**self._variables, **extras, **given})
+            return self._run_template(**{**self._variables, **extras, **given})
+        except InvalidRequestError:  # it is over the request's budget
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(
+            raise _RefusedError(
                 f"The chat template refused these messages: {error}", "messages"
             ) from error
 
@@ -183,7 +189,7 @@ class ChatTemplate:
         texts += [str(PROBE_TOOL.description)] * has_tools
         try:
             prompt = self._render(messages, True, {"tools": _PROBE_TOOLS} if has_tools else {})
-        except InvalidRequestError:
+        except _RefusedError:
             return False
         return all(text in prompt for text in texts)
 
@@ -214,7 +220,7 @@ class ChatTemplate:
     def _try(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         try:
             return self._run(messages, False, variables)
-        except InvalidRequestError:
+        except _RefusedError:
             return ""
 
     def _accepts(self, role: str, as_parts: bool) -> bool:

@@ -10,11 +10,14 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.core.budget import charge, check_cancelled
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, Message, Tool, ToolCall
 from tokenmill.pipeline.special_tokens import specials_of
 from tokenmill.pipeline.tokenizer import Tokenizer, encode_with
 from tokenmill.pipeline.tool_calls.history import arguments_of
+
+_BYTES_PER_HIDDEN_TOKEN = 256  # 49 digits, in a few copies
 
 
 class ControlTokenGuard:
@@ -39,13 +42,13 @@ class ControlTokenGuard:
             chat,
             messages=list(map(self._hide_message, chat.messages)),
             template_kwargs=self._hide(chat.template_kwargs),
-            tools=[Tool(t.name, *self._hide([t.description, t.parameters])) for t in chat.tools],
+            tools=list(map(self._hide_tool, chat.tools)),
             reasoning_effort=self._hide(chat.reasoning_effort),
         )
         try:
             return render(hidden)
         except InvalidRequestError as error:  # which may quote a message
-            raise InvalidRequestError(self._reveal(str(error)), error.field) from None
+            raise InvalidRequestError(self._reveal(str(error)), error.field, error.code) from None
 
     def encode(self, rendered: str, add_special_tokens: bool) -> list[int]:
         if self._mark not in rendered:
@@ -54,7 +57,13 @@ class ControlTokenGuard:
         text = self._reveal(self._spelling.sub(lambda m: self._alias(self._id_of[m[0]]), rendered))
         return [real_ids.get(id, id) for id in encode_with(backend, text, add_special_tokens)]
 
+    def _hide_tool(self, tool: Tool) -> Tool:
+        check_cancelled()
+        description, parameters = self._hide([tool.description, tool.parameters])
+        return replace(tool, description=description, parameters=parameters)
+
     def _hide_message(self, message: Message) -> Message:
+        check_cancelled()
         calls = [
             ToolCall(
                 self._hide(call.id),
@@ -76,12 +85,19 @@ class ControlTokenGuard:
     def _hide(self, value: Any) -> Any:
         """Copies JSON-like data, with the spellings in its strings hidden."""
         if isinstance(value, str):
-            return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", value)
+            return self._hide_text(value)
         if isinstance(value, Mapping):
             return {self._hide_key(key): self._hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(item) for item in value]
         return value
+
+    def _hide_text(self, text: str) -> str:
+        num_found = sum(1 for _ in self._spelling.finditer(text))
+        if not num_found:
+            return text
+        charge(num_found * _BYTES_PER_HIDDEN_TOKEN, "the control tokens in its text", "messages")
+        return self._spelling.sub(lambda m: f"{self._mark}{self._id_of[m[0]]:010}", text)
 
     def _hide_key(self, key: Any) -> Any:
         """Some templates write `<parameter=KEY>`, whose last character could complete a token."""
