@@ -3,6 +3,7 @@
 import pytest
 import sentencepiece
 import transformers
+from tokenizers import Regex, pre_tokenizers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from tests.support.checkpoints import SMOLLM, real_folder
@@ -39,7 +40,7 @@ def checkpoint_with(tiny, tmp_path):
 def test_smollm_tokenizes_as_its_original(checkpoint_with):
     checkpoint = checkpoint_with(describe_byte_level(real_folder(SMOLLM), "smollm"))
     ours = Tokenizer.load(checkpoint)
-    theirs = transformers.AutoTokenizer.from_pretrained(real_folder(SMOLLM))
+    theirs = transformers.TokenizersBackend.from_pretrained(real_folder(SMOLLM))
     for text in [*TEXTS, "Steps:\n\n1.  2<|im_end|> 345"]:
         assert ours.encode(text, True) == theirs.encode(text), text
     assert ours.special_tokens.keys() == theirs.added_tokens_decoder.keys()
@@ -47,8 +48,56 @@ def test_smollm_tokenizes_as_its_original(checkpoint_with):
 
 
 def test_the_ways_to_split_are_those_that_transformers_knows():
-    patterns = {name: pattern for name, pattern in vocabulary._PATTERNS.items() if pattern}
-    assert patterns == {name: GGUF_PRE_TOKENIZER_SPLITS[name] for name in patterns}
+    shared = vocabulary.PATTERNS.keys() & GGUF_PRE_TOKENIZER_SPLITS.keys()
+    assert len(shared) >= 16
+    assert all(vocabulary.PATTERNS[name] == (GGUF_PRE_TOKENIZER_SPLITS[name],) for name in shared)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("bloom", "It's| x+=|.|y| 12345| ok你好|!\n\n|2"),
+        ("deepseek-coder", "It|'|s| x|+=|.|y| |1|2|3|4|5| ok|你好|!|\n|\n|2"),
+        ("deepseek-llm", "It|'|s| x|+=.|y| |12345| ok|你好|!|\n|\n|2"),
+        ("deepseek-v3", "It|'s| x|+=.|y| |123|45| ok|你好|!\n\n|2"),
+        ("falcon", "It|'|s| x|+=.|y| |123|45| ok你好|!|\n|\n|2"),
+        ("mpt", "It|'s| x|+=.|y| 12345| ok你好|!|\n|\n|2"),
+        ("seed-coder", "It|'s| x|+=.|y| |1|2|3|4|5| ok你好|!|\n\n|2"),
+        ("starcoder", "It|'s| x|+=.|y| |1|2|3|4|5| ok你好|!|\n\n|2"),
+    ],
+)
+def test_the_other_ways_to_split(name, words):
+    """llama.cpp cuts at the same places."""
+    splitters = [pre_tokenizers.Split(Regex(p), "isolated") for p in vocabulary.PATTERNS[name]]
+    found = pre_tokenizers.Sequence(splitters).pre_tokenize_str(words.replace("|", ""))
+    assert "|".join(word for word, _ in found) == words
+
+
+def test_gemma4_has_merges_in_place_of_scores(checkpoint_with):
+    tokens = ["<unk>", "<bos>", "<eos>", "<0x21>", "▁", "a", "b", "ab", "▁a"]
+    values = {"model": "gemma4", "tokens": tokens, "merges": ["▁ a", "a b"], "bos_token_id": 1}
+    ours = Tokenizer.load(checkpoint_with({f"tokenizer.ggml.{k}": v for k, v in values.items()}))
+    assert ours.encode("ab ab!", True) == [1, 7, 8, 6, 3]
+    assert ours.decode([8, 6, 3]) == " ab!"
+
+
+def test_a_control_token_is_followed_by_one_space(checkpoint_with):
+    ours = Tokenizer.load(checkpoint_with(describe_sentencepiece(train_sentencepiece())))
+    assert "".join(ours.spellings(ours.encode("<s>a</s> b", False))) == "<s>▁a</s>▁b"
+
+
+def test_a_template_of_the_wrong_type_is_named(checkpoint_with):
+    with pytest.raises(LoadError, match=r"tokenizer.chat_template is .* of the wrong type"):
+        checkpoint_with({"tokenizer.chat_template": 5}).read_json("tokenizer_config.json")
+
+
+@pytest.mark.parametrize(("written", "expected"), [(1.25, 1.25), (0.87825, 1.0)])
+def test_yarns_attention_factor(checkpoint_with, written, expected):
+    values = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": written, "yarn_ext_factor": 1.0}
+    config = checkpoint_with(
+        {f"llama.rope.scaling.{k}": v for k, v in values.items()}
+    ).read_config()
+    assert config["rope_scaling"]["attention_factor"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("adds_space", [True, False], ids=["llama", "gemma"])
@@ -58,11 +107,8 @@ def test_sentencepiece_against_its_library(checkpoint_with, adds_space):
     checkpoint = checkpoint_with(describe_sentencepiece(content, add_space_prefix=adds_space))
     ours = Tokenizer.load(checkpoint)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=content)
-    for text in TEXTS:
-        # transformers takes a text's own first space for the one that it would add.
-        same = text.removeprefix(" ") if adds_space else text
-        if same or not text:
-            assert ours.encode(text, True) == theirs.encode(same, add_bos=True), text
+    for text in [*TEXTS, " ", "  a"]:
+        assert ours.encode(text, True) == theirs.encode(text, add_bos=True), text
     assert checkpoint.read_json("generation_config.json")["eos_token_id"] == [2, 900]
     assert 900 in ours.special_tokens and ours.token_bytes(901) == b""
 

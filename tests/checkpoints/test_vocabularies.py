@@ -1,11 +1,15 @@
+import base64
 import codecs
+import json
 import unicodedata
 
 import pytest
 import sentencepiece
 import tiktoken
+import tokenizers
 import transformers
 from tokenizers import normalizers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from tests.support.checkpoints import GPT2, real_folder
@@ -18,6 +22,8 @@ from tests.support.vocabularies import (
 )
 from tokenmill import LoadError
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.core.config import ModelConfig
+from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 
@@ -113,40 +119,77 @@ def saved_tokenizers(tmp_path_factory):
         ("llama", "LlamaTokenizer", "marked"),
         ("llama", "CodeLlamaTokenizer", "marked"),
         ("llama", "LlamaTokenizerFast", "bytes"),
-        ("llama", "PreTrainedTokenizerFast", "bytes"),
-        ("mistral", "LlamaTokenizer", "marked"),
-        ("mixtral", "LlamaTokenizer", "marked"),
-        ("phi3", "LlamaTokenizer", "marked"),
-        ("phi3", "GPT2Tokenizer", "bytes"),
+        ("llama", "GPT2Tokenizer", "bytes"),
         ("qwen2", "LlamaTokenizerFast", "bytes"),
-        ("qwen3", "Qwen2Tokenizer", "bytes"),
         ("qwen3_moe", None, "bytes"),
         ("gemma2", "GemmaTokenizer", "marked"),
-        ("gemma3_text", None, "marked"),
-        ("glm4", "PreTrainedTokenizer", "bytes"),
-        ("granite", "GPT2Tokenizer", "bytes"),
-        ("smollm3", "PreTrainedTokenizerFast", "bytes"),
-        ("smollm3", "GPT2Tokenizer", "bytes"),
         ("opt", None, "bytes"),
     ],
 )
-def test_classes_against_transformers(
+def test_no_class_replaces_what_tokenizer_json_says(
     saved_tokenizers, tmp_path, model_type, tokenizer_class, kind
 ):
     files = {"config.json": {"model_type": model_type}, "tokenizer.json": saved_tokenizers[kind]}
-    ours = load(tmp_path, files, tokenizer_class, add_bos_token=True)
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for text in [*TEXTS[:60], "a</s>b</s> c"]:
-        assert ours.encode(text, True) == theirs.encode(text), text
+    ours = load(tmp_path, files, tokenizer_class, legacy=False)
+    theirs = tokenizers.Tokenizer.from_buffer(saved_tokenizers[kind])
+    for text in [*TEXTS[:60], " a</s>b</s> c"]:
+        assert ours.encode(text, True) == theirs.encode(text).ids, text
+
+
+def test_add_prefix_space_overrules_the_file(saved_tokenizers, tmp_path):
+    files = {"tokenizer.json": saved_tokenizers["marked"]}
+    llama = load(tmp_path / "llama", files, "LlamaTokenizer", add_prefix_space=False)
+    assert "".join(llama.spellings(llama.encode("a</s>b c", False))) == "a</s>b▁c"
+    files = {"tokenizer.json": (real_folder(GPT2) / "tokenizer.json").read_bytes()}
+    gpt2 = load(tmp_path / "gpt2", files, "GPT2Tokenizer", add_prefix_space=True)
+    assert gpt2.spellings(gpt2.encode("a", False)) == ["Ġa"]
+
+
+def test_a_special_token_that_the_file_normalizes_is_still_found(saved_tokenizers, tmp_path):
+    saved = json.loads(saved_tokenizers["marked"])
+    saved["added_tokens"] = [token | {"normalized": True} for token in saved["added_tokens"]]
+    assert 2 not in tokenizers.Tokenizer.from_str(json.dumps(saved)).encode("a</s>").ids
+    ours = load(tmp_path, {"tokenizer.json": saved}, "LlamaTokenizer")
+    assert ours.encode("a</s>", False)[-1] == 2 and 2 in ours.special_tokens
+
+
+@pytest.mark.parametrize(("legacy", "expected"), [(True, "▁▁a</s>▁b"), (False, "▁▁a</s>b")])
+def test_legacy_says_whether_a_space_follows_a_token(tmp_path, legacy, expected):
+    files = {"tokenizer.model": train_sentencepiece()}
+    ours = load(tmp_path, files, "LlamaTokenizer", legacy=legacy)
+    assert "".join(ours.spellings(ours.encode(" a</s>b", False))) == expected
+
+
+@pytest.mark.parametrize("listed", [None, ["<unk>", "<s>", "</s>", "[THINK]"]], ids=["v3", "v13"])
+def test_tekken_against_tiktoken(tmp_path, listed):
+    tokens, pattern = train_ranks(), GGUF_PRE_TOKENIZER_SPLITS["tekken"]
+    content = {
+        "config": {"pattern": pattern, "default_vocab_size": 830, "default_num_special_tokens": 30},
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(token).decode()}
+            for rank, token in enumerate(tokens)
+        ],
+        "special_tokens": listed and [{"rank": i, "token_str": t} for i, t in enumerate(listed)],
+    }
+    ours = Tokenizer.load(Checkpoint(write_files(tmp_path, {"tekken.json": content})))
+    ranks = {token: rank for rank, token in enumerate(tokens[:800])}
+    theirs = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    for text in TEXTS:
+        assert ours.encode(text, True) == [1, *(30 + id for id in theirs.encode(text))], text
+    assert ours.encode(f"{'[THINK]' if listed else '[INST]'}<SPECIAL_29>", False) == [3, 29]
+    assert ours.named_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 def test_tokens_that_only_the_settings_declare(saved_tokenizers, tmp_path):
-    listed = {900: {"content": "<|im_start|>"}, 901: {"content": "<|x|>", "special": True}}
+    listed = {
+        900: {"content": "<|im_start|>", "normalized": False},
+        901: {"content": "<|x|>", "special": True},
+    }
     settings = {"added_tokens_decoder": listed, "additional_special_tokens": ["<|im_start|>"]}
     ours = load(
         tmp_path, {"tokenizer.json": saved_tokenizers["marked"]}, "LlamaTokenizer", **settings
     )
-    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "<|im_start|>a<|x|>b"
+    theirs, text = transformers.TokenizersBackend.from_pretrained(tmp_path), "<|im_start|>a<|x|>b"
     assert ours.encode(text, True) == theirs.encode(text)
     assert ours.special_tokens.keys() == {0, 1, 2, 900, 901}
 
@@ -164,9 +207,34 @@ def test_tokens_that_only_the_settings_declare(saved_tokenizers, tmp_path):
         ),
         ("qwen.tiktoken", lambda: ranks_file(train_ranks())[:-2], "Cannot read .*download it"),
         ("qwen.tiktoken", lambda: b"<html>", "Cannot read .*download it"),
+        ("tekken.json", lambda: b'{"config": {}}', "Cannot read .*download it"),
         ("merges.txt", lambda: b"a b", "needs a vocab.json"),
     ],
 )
 def test_a_damaged_vocabulary(tmp_path, name, content, message):
     with pytest.raises(LoadError, match=message):
         load(tmp_path, {name: content()})
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("tokenizer_config.json", "chat_template", 5),
+        ("tokenizer_config.json", "chat_template", [{"name": "default", "template": 5}]),
+        ("tokenizer_config.json", "eos_token", {"content": 2}),
+        ("tokenizer_config.json", "add_bos_token", "false"),
+        ("tokenizer_config.json", "added_tokens_decoder", {"x": {"content": "a"}}),
+        ("tokenizer_config.json", "tokenizer_class", ["A"]),
+        ("special_tokens_map.json", "additional_special_tokens", "<a>"),
+        ("added_tokens.json", "<a>", "900"),
+        ("generation_config.json", "eos_token_id", [2, "3"]),
+        ("generation_config.json", "do_sample", "no"),
+        ("generation_config.json", "temperature", "0.5"),
+        ("generation_config.json", "max_new_tokens", [1]),
+        ("config.json", "eos_token_id", "</s>"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named(saved_tokenizers, tmp_path, name, key, value):
+    files = {"tokenizer.json": saved_tokenizers["marked"], name: {key: value}}
+    with pytest.raises(LoadError, match=f"{name}.*{key.replace('_new', '')}.*Correct that file"):
+        PipelineBuilder.load(ModelConfig(model="m"), Checkpoint(write_files(tmp_path, files)), 900)

@@ -25,4 +25,6 @@ def tokenizer_pair(request, tmp_path_factory):
         end = transformers.AddedToken("<|im_end|>", rstrip=True, special=True, normalized=False)
         made.add_special_tokens({"extra_special_tokens": ["<|im_start|>", end]})
         made.save_pretrained(folder)
-    return Tokenizer.load(Checkpoint(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    # This class takes tokenizer.json as it is.
+    theirs = transformers.TokenizersBackend.from_pretrained(folder)
+    return Tokenizer.load(Checkpoint(folder)), theirs

@@ -1,8 +1,14 @@
+import re
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tests.support.checkpoints import SMOLLM, real_folder
+from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.pipeline.output.detokenizer import Detokenizer
 from tokenmill.pipeline.output.stop_strings import StopScanner
+from tokenmill.pipeline.special_tokens import any_of
+from tokenmill.pipeline.tokenizer import Tokenizer
 
 texts = st.lists(st.sampled_from(["the", " ", "\n", "1", "<|im_end|>"]) | st.text(max_size=4)).map(
     "".join
@@ -11,10 +17,22 @@ texts = st.lists(st.sampled_from(["the", " ", "\n", "1", "<|im_end|>"]) | st.tex
 
 @given(text=texts, add_special_tokens=st.booleans())
 @example(text="Steps:\n\n1.  2", add_special_tokens=True)
-def test_ids_are_transformers_ids(tokenizer_pair, text, add_special_tokens):
+def test_ids_are_those_of_tokenizer_json(tokenizer_pair, text, add_special_tokens):
     ours, theirs = tokenizer_pair
     expected = theirs.encode(text, add_special_tokens=add_special_tokens)
     assert ours.encode(text, add_special_tokens) == expected
+
+
+def test_smollm2_splits_digits_off_first():
+    ours = Tokenizer.load(Checkpoint(real_folder(SMOLLM)))
+    assert ours.spellings(ours.encode("\n\n2", False)) == ["ĊĊ", "2"]
+
+
+@given(st.lists(st.text("ab[", max_size=4)), st.text("ab[", max_size=12))
+def test_any_of_finds_the_longest_at_the_first_place(spellings, text):
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    slow_twin = "|".join(map(re.escape, longest_first)) or "(?!)"
+    assert any_of(spellings).findall(text) == re.findall(slow_twin, text)
 
 
 @given(text=texts, skips_special=st.booleans())

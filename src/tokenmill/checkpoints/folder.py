@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tokenmill.checkpoints.json_types import find_wrong_type
 from tokenmill.core.errors import LoadError
 
 _LFS_POINTER_START = b"version https://git-lfs"
@@ -27,6 +28,8 @@ class Folder:
                 raise damaged(path, error) from error
             if not isinstance(content, dict):
                 raise damaged(path, "it does not hold a JSON object")
+            if fault := find_wrong_type(name, content):
+                raise LoadError(f"In {path}, {fault}. Correct that file.")
             self._parsed[name] = content
         return self._parsed.get(name, {})
 

@@ -1,4 +1,4 @@
-"""Picks the GGUF file that `repo:Q4_K_M` means, and finds the parts of a split one."""
+"""Chooses the GGUF file that `repo:Q4_K_M` means, and finds the parts of a split one."""
 
 import re
 from collections.abc import Collection

@@ -105,9 +105,10 @@ class GgufCheckpoint(Checkpoint):
         return defaults | {"eos_token_id": self._vocabulary.end_ids()}
 
     def _make_tokenizer_config(self) -> dict[str, Any]:
+        section = self._section("tokenizer.chat_template.")
         templates = {
-            "default": self._header.metadata.get("tokenizer.chat_template"),
-            **self._section("tokenizer.chat_template.").values,
+            "default": self._section("tokenizer.").get("chat_template", str, ""),
+            **{name: section.get(name, str) for name in section.values},
         }
         listed = [{"name": name, "template": source} for name, source in templates.items()]
         return {"chat_template": listed, **self._vocabulary.named_tokens()}

@@ -1,5 +1,6 @@
 """Rebuilds config.json from a GGUF file's metadata and its list of tensors."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ _RENAMED = {
 _RENAMED_IN_SCALING = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
 }
@@ -71,6 +73,8 @@ def _width_per_head(metadata: Metadata) -> int:
 def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Config | None:
     scaling = Metadata(metadata.path, metadata.values, "rope.scaling.")
     known = {"type", "finetuned", *_RENAMED_IN_SCALING, *(["attn_factor"] if divisors else [])}
+    if scaling.values.get("yarn_ext_factor") == 1:  # plain YaRN
+        known.add("yarn_ext_factor")
     if unknown := scaling.values.keys() - known:
         raise LoadError(
             f"{metadata.path} sets rope.scaling.{min(unknown)}, which Tokenmill does not support. "
@@ -89,6 +93,11 @@ def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Co
             "original_max_position_embeddings": metadata.get("context_length", int),
             **options,
         }
+    # The converter also writes vLLM's `attn_factor` there, which multiplies YaRN's own factor
+    # instead of replacing it. That is what a value below 1 is, since YaRN only sharpens.
+    if (multiplier := scaling.get("yarn_attn_factor", float, 1.0)) < 1:
+        stretch = max(scaling.get("factor", float, 1.0), 1)
+        options["attention_factor"] = multiplier * (1 + 0.1 * math.log(stretch))
     if "rope.scale_linear" in metadata.values:  # the older spelling
         options["factor"] = metadata.values["rope.scale_linear"]
     kind = scaling.get("type", str, "linear")

@@ -8,7 +8,7 @@ import tokenizers
 from tokenmill.checkpoints.folder import damaged
 from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.vocabularies import splitting
-from tokenmill.checkpoints.vocabularies.pieces import Pieces, surround
+from tokenmill.checkpoints.vocabularies.pieces import Merge, Pieces, surround
 from tokenmill.core.errors import LoadError
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -17,16 +17,28 @@ _END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
     | {"<end_of_turn>", "<eos>"}
 )
-_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral")
+# The values of `tokenizer.ggml.pre`.
+_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "lfm2")
 _QWEN_NAMES = ("qwen2", "deepseek-r1-qwen")
-# By `tokenizer.ggml.pre`. SmolLM2 is split as transformers splits its original, as GPT-2.
-_PATTERNS = {
-    **dict.fromkeys(("gpt-2", "smollm"), splitting.GPT2),
-    **dict.fromkeys((*_LLAMA3_NAMES, "dbrx", "smaug-bpe"), splitting.LLAMA3),
-    **dict.fromkeys(_QWEN_NAMES, splitting.QWEN),
-    "tekken": splitting.TEKKEN,
-    "gpt-4o": splitting.GPT4O,
+_GLM_NAMES = ("glm4", "chatglm-bpe")
+_NAMES_BY_PATTERNS = {
+    splitting.BLOOM: ("bloom", "poro-chat", "gpt3-finnish"),
+    splitting.DEEPSEEK_CODER: ("deepseek-coder",),
+    splitting.DEEPSEEK_LLM: ("deepseek-llm",),
+    splitting.DEEPSEEK_V3: ("deepseek-v3", "hunyuan-dense"),
+    splitting.FALCON: ("falcon",),
+    splitting.GPT2: ("gpt-2", "phi-2", "mpt", "olmo", "jais", "mellum", "exaone4"),
+    splitting.GPT4O: ("gpt-4o", "llama4", "minimax-m2"),
+    splitting.LLAMA3: (*_LLAMA3_NAMES, *_GLM_NAMES, "dbrx", "smaug-bpe"),
+    splitting.QWEN: (*_QWEN_NAMES, "stablelm2", "hunyuan", "megrez", "grok-2"),
+    splitting.QWEN35: ("qwen35",),
+    splitting.SEED_CODER: ("seed-coder",),
+    splitting.STARCODER: ("starcoder", "refact", "command-r", "smollm", "codeshell", "exaone"),
+    splitting.TEKKEN: ("tekken",),
 }
+PATTERNS = {name: patterns for patterns, names in _NAMES_BY_PATTERNS.items() for name in names}
+# As their originals do. The file does not say so.
+_NORMALIZING_NAMES = (*_QWEN_NAMES, "qwen35", "mpt", "olmo", "command-r")
 # In Phi-3's original, every other control token swallows the spaces after it.
 _PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -55,18 +67,18 @@ class Vocabulary:
         model = metadata.get("model", str, "none")
         if model in ("none", "no_vocab"):
             return None
-        pieces = Pieces.from_kinds(self._spellings, self._kinds, marks_spaces=model == "llama")
+        pieces = Pieces.from_kinds(self._spellings, self._kinds, marks_spaces=model != "gpt2")
         for id in {*self.end_ids(), self._named_id("bos")}:
             if id is not None:
                 pieces.place(id, self._spellings[id])
-        if model == "llama":
-            backend = self._build_sentencepiece(pieces, is_phi3=architecture == "phi3")
-        elif model == "gpt2":
-            backend = self._build_byte_level(pieces)
-        else:
-            raise self._unsupported("model", model)
+        try:
+            backend = self._build(model, pieces, architecture)
+        except LoadError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(metadata.path, error) from error
         named = self.named_tokens()
-        is_llama = model == "llama" or metadata.values.get("pre") in (*_LLAMA3_NAMES, "tekken")
+        is_llama = model != "gpt2" or metadata.values.get("pre") in (*_LLAMA3_NAMES, "tekken")
         surround(
             backend,
             [named.get("bos_token")] * metadata.get("add_bos_token", bool, is_llama),
@@ -74,30 +86,39 @@ class Vocabulary:
         )
         return backend
 
+    def _build(self, model: str, pieces: Pieces, architecture: str) -> tokenizers.Tokenizer:
+        if model == "llama":
+            return self._build_sentencepiece(pieces, is_phi3=architecture == "phi3")
+        if model == "gemma4":  # SentencePiece's spellings, with merges in place of scores
+            return pieces.build_sentencepiece(self._merges(), adds_space=False)
+        if model == "gpt2":
+            return self._build_byte_level(pieces)
+        raise self._unsupported("model", model)
+
     def _build_sentencepiece(self, pieces: Pieces, is_phi3: bool) -> tokenizers.Tokenizer:
         if is_phi3:
             for id, token in list(pieces.whole.items()):
                 strips = token.content not in _PHI3_KEEPS_SPACES
                 pieces.place(id, token.content, special=token.special, rstrip=strips)
         adds_space = self._metadata.get("add_space_prefix", bool, True)
-        backend = pieces.build_sentencepiece(self._per_token("scores", float, 0.0), adds_space)
+        merges = pieces.merges_by_score(self._per_token("scores", float, 0.0))
+        backend = pieces.build_sentencepiece(merges, adds_space)
         if adds_space and not is_phi3:
-            splitting.mark_spaces(backend, "first")
+            splitting.mark_spaces(backend, at_start=True, after_tokens=True)
         return backend
 
     def _build_byte_level(self, pieces: Pieces) -> tokenizers.Tokenizer:
         name = self._metadata.get("pre", str, "default")
-        if name not in _PATTERNS:
+        if name not in PATTERNS:
             raise self._unsupported("pre", name)
-        merges = [merge.partition(" ")[::2] for merge in self._metadata.get_list("merges", str)]
-        takes_whole_words = name in (*_LLAMA3_NAMES, "tekken")
-        try:
-            backend = pieces.build_byte_level(merges, _PATTERNS[name], takes_whole_words)
-        except Exception as error:  # the library raises nothing narrower
-            raise damaged(self._metadata.path, error) from error
-        if name in _QWEN_NAMES:
+        takes_whole_words = name in (*_LLAMA3_NAMES, *_GLM_NAMES, "tekken")
+        backend = pieces.build_byte_level(self._merges(), PATTERNS[name], takes_whole_words)
+        if name in _NORMALIZING_NAMES:
             backend.normalizer = tokenizers.normalizers.NFC()
         return backend
+
+    def _merges(self) -> list[Merge]:
+        return [merge.partition(" ")[::2] for merge in self._metadata.get_list("merges", str)]
 
     def _named_id(self, name: str) -> int | None:
         id = self._metadata.get(f"{name}_token_id", int, -1)

@@ -1,4 +1,8 @@
-"""What transformers' tokenizer classes do, whatever tokenizer.json says."""
+"""transformers' tokenizer classes, as far as they say something that a vocabulary's file does not.
+
+transformers 5 replaces a tokenizer.json's way of splitting text by its class's. We do not: the
+model was trained on the file's, and the class's loses SmolLM2's digits and Llama's leading space.
+"""
 
 import tokenizers
 
@@ -16,7 +20,6 @@ _IMPOSED = {
 _USUAL = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
 
@@ -28,17 +31,13 @@ def find_class(files: Folder) -> str:
     return str(name or _USUAL.get(model_type, _AS_SAVED)).removesuffix("Fast")
 
 
-def apply_class(backend: tokenizers.Tokenizer, files: Folder) -> None:
-    name, settings = find_class(files), files.read_json("tokenizer_config.json")
-    adds_space = settings.get("add_prefix_space")
-    splitter = backend.pre_tokenizer.__getstate__() if backend.pre_tokenizer else b""
-    if name == "GPT2Tokenizer":
-        splitting.split_bytes(backend, splitting.GPT2, bool(adds_space))
-    elif name == "Qwen2Tokenizer":
-        splitting.split_bytes(backend, splitting.QWEN, bool(adds_space))
-        backend.normalizer = tokenizers.normalizers.NFC()
-    elif name == "GemmaTokenizer":
-        splitting.mark_spaces(backend, "never")
-    elif name in ("LlamaTokenizer", "CodeLlamaTokenizer") and b"ByteLevel" not in splitter:
-        scheme = "always" if name == "LlamaTokenizer" and settings.get("legacy") else "first"
-        splitting.mark_spaces(backend, "never" if adds_space is False else scheme)
+def apply_prefix_space(backend: tokenizers.Tokenizer, files: Folder) -> None:
+    """`add_prefix_space` overrules the file, as it already did in transformers 4."""
+    name = find_class(files)
+    adds_space = files.read_json("tokenizer_config.json").get("add_prefix_space")
+    splitter = backend.pre_tokenizer
+    if name == "GPT2Tokenizer" and isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel):
+        splitter.add_prefix_space = bool(adds_space)
+    is_marking = splitter is None or isinstance(splitter, tokenizers.pre_tokenizers.Metaspace)
+    if name in ("LlamaTokenizer", "CodeLlamaTokenizer") and is_marking and adds_space is False:
+        splitting.mark_spaces(backend, at_start=False, after_tokens=False)

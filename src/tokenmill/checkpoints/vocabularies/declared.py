@@ -11,7 +11,8 @@ _NAMES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 def read_named_tokens(files: Folder) -> dict[str, str]:
     """Such as "bos_token"."""
-    settings = _read_settings(files)
+    implied = {"bos_token": "<s>", "eos_token": "</s>"} if files.find("tekken.json") else {}
+    settings = implied | _read_settings(files)
     texts = {f"{name}_token": _text_of(settings.get(f"{name}_token")) for name in _NAMES}
     return {name: text for name, text in texts.items() if text}
 

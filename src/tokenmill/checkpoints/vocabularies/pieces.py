@@ -8,10 +8,9 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from tokenmill.checkpoints.vocabularies.splitting import split_bytes
+from tokenmill.checkpoints.vocabularies.splitting import SPACE_MARK, Patterns, split_bytes
 
 Merge = tuple[str, str]
-SPACE_MARK = "▁"
 
 
 def _byte_level_letters() -> list[str]:
@@ -72,23 +71,25 @@ class Pieces:
             if (left := piece[:cut]) in parts and (right := piece[cut:]) in parts
         ]
 
+    def merges_by_score(self, scores: Sequence[float]) -> list[Merge]:
+        scored_ids = range(min(len(scores), len(self.spellings)))
+        return self.derive_merges(sorted(scored_ids, key=scores.__getitem__, reverse=True))
+
     def build_byte_level(
-        self, merges: list[Merge], pattern: str | None, takes_whole_words: bool
+        self, merges: list[Merge], patterns: Patterns, takes_whole_words: bool
     ) -> tokenizers.Tokenizer:
         backend = self._build(models.BPE(self._ids(), merges, ignore_merges=takes_whole_words))
-        split_bytes(backend, pattern, adds_space=False)
+        split_bytes(backend, patterns)
         backend.decoder = decoders.ByteLevel()
         return backend
 
     def build_sentencepiece(
         self,
-        scores: Sequence[float],
+        merges: list[Merge],
         adds_space: bool,
         cleaners: Sequence[normalizers.Normalizer] = (),
     ) -> tokenizers.Tokenizer:
         """Each stretch between whole tokens is a text of its own, and so gets the space."""
-        scored_ids = range(min(len(scores), len(self.spellings)))
-        merges = self.derive_merges(sorted(scored_ids, key=scores.__getitem__, reverse=True))
         model = models.BPE(
             self._ids(), merges, unk_token=self.unknown, fuse_unk=True, byte_fallback=True
         )

@@ -75,14 +75,12 @@ def _read_override(override: str) -> ChatFormat:
 
 
 def _read_own(home: Checkpoint) -> ChatFormat | None:
-    listed = home.read_json("tokenizer_config.json").get("chat_template")
-    named = {"default": listed}
-    if isinstance(listed, list):
-        named = {str(t.get("name")): t.get("template") for t in listed if isinstance(t, dict)}
+    listed = home.read_json("tokenizer_config.json").get("chat_template", "")
+    is_list = isinstance(listed, list)
+    named = {t["name"]: t["template"] for t in listed} if is_list else {"default": listed}
 
     def read(name: str, file: str) -> str | None:
-        source = _read_template(path) if (path := home.find(file)) else named.get(name)
-        return source if isinstance(source, str) else None
+        return _read_template(path) if (path := home.find(file)) else named.get(name)
 
     source = read("default", "chat_template.jinja")
     tool_source = read("tool_use", "additional_chat_templates/tool_use.jinja")

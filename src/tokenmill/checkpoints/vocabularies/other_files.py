@@ -1,9 +1,10 @@
-"""Vocabularies from before tokenizer.json: SentencePiece, tiktoken, and GPT-2's two files.
+"""Vocabularies other than tokenizer.json: SentencePiece, tiktoken, Tekken, and GPT-2's two files.
 
 Where a checkpoint's own code adds tokens, they are added here, and that code is never run.
 """
 
 import base64
+import json
 from pathlib import Path
 
 import tokenizers
@@ -26,6 +27,13 @@ _CHATGLM_OPENING = ("[gMASK]", "<sop>")
 _QWEN_TOKENS = (
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     *(f"<|extra_{number}|>" for number in range(205)),
+)
+# Files up to version 7 do not list them.
+_TEKKEN_TOKENS = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
+    *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "[TOOL_CONTENT]",
 )
 _BAICHUAN_ROLE_IDS = (195, 196)
 _MAX_ADDED_TOKENS = 2**20
@@ -51,6 +59,26 @@ def read_qwen_ranks(path: Path, files: Folder) -> tokenizers.Tokenizer:
     return backend
 
 
+def read_tekken(path: Path, files: Folder) -> tokenizers.Tokenizer:
+    """Mistral's tiktoken ranks, whose ids start after a block of control tokens."""
+    content = json.loads(read_file(path))
+    config = content["config"]
+    size, num_special = config["default_vocab_size"], config["default_num_special_tokens"]
+    ranked = content["vocab"][: size - num_special]
+    if not 0 <= num_special < _MAX_ADDED_TOKENS or len(ranked) != size - num_special:
+        raise ValueError("its sizes do not match its tokens")
+    if any(token["rank"] != rank for rank, token in enumerate(ranked)):
+        raise ValueError("some ranks are missing")
+    listed = {token["rank"]: token["token_str"] for token in content.get("special_tokens") or ()}
+    named, pieces = listed or dict(enumerate(_TEKKEN_TOKENS)), Pieces([])
+    for id in range(num_special):
+        pieces.place(id, named.get(id, f"<SPECIAL_{id}>"))
+    pieces.spellings += (_spell(base64.b64decode(token["token_bytes"])) for token in ranked)
+    backend = _build_tiktoken(pieces, (config["pattern"],))
+    surround(backend, ["<s>"])
+    return backend
+
+
 def read_merges(path: Path, files: Folder) -> tokenizers.Tokenizer:
     ids = files.read_json("vocab.json")
     pieces = Pieces(sorted(ids, key=ids.__getitem__))
@@ -61,7 +89,10 @@ def read_merges(path: Path, files: Folder) -> tokenizers.Tokenizer:
     merges = [
         line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
     ]
-    backend = pieces.build_byte_level(merges, splitting.GPT2, takes_whole_words=False)
+    is_qwen = find_class(files) == "Qwen2Tokenizer"  # these files do not say how to split
+    patterns = splitting.QWEN if is_qwen else splitting.GPT2
+    backend = pieces.build_byte_level(merges, patterns, takes_whole_words=False)
+    backend.normalizer = normalizers.NFC() if is_qwen else None
     _surround_as_configured(backend, files)
     return backend
 
@@ -88,7 +119,11 @@ def _read_sentencepiece(path: Path, files: Folder) -> tokenizers.Tokenizer:
         cleaners.append(normalizers.Precompiled(model.charsmap))
     if model.collapses_spaces:
         cleaners.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
-    backend = pieces.build_sentencepiece(model.scores, model.adds_space, cleaners)
+    merges = pieces.merges_by_score(model.scores)
+    backend = pieces.build_sentencepiece(merges, model.adds_space, cleaners)
+    is_legacy = files.read_json("tokenizer_config.json").get("legacy") is not False
+    if name == "llamatokenizer" and model.adds_space and not (is_legacy or cleaners):
+        splitting.mark_spaces(backend, at_start=True, after_tokens=False)
     if name == "chatglmtokenizer":
         surround(backend, _CHATGLM_OPENING)
     else:
@@ -102,12 +137,16 @@ def _read_ranks(path: Path) -> Pieces:
     ranked = sorted((int(rank), base64.b64decode(token)) for token, rank in filter(None, lines))
     if len(ranked) < 256 or any(rank != id for id, (rank, _) in enumerate(ranked)):
         raise ValueError("some ranks are missing")
-    return Pieces([token.decode("latin-1").translate(LETTER_OF_BYTE) for _, token in ranked])
+    return Pieces([_spell(token) for _, token in ranked])
 
 
-def _build_tiktoken(pieces: Pieces, pattern: str) -> tokenizers.Tokenizer:
+def _spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(LETTER_OF_BYTE)
+
+
+def _build_tiktoken(pieces: Pieces, patterns: splitting.Patterns) -> tokenizers.Tokenizer:
     merges = pieces.derive_merges(range(len(pieces.spellings)))
-    return pieces.build_byte_level(merges, pattern, takes_whole_words=True)
+    return pieces.build_byte_level(merges, patterns, takes_whole_words=True)
 
 
 def _add_listed_tokens(pieces: Pieces, files: Folder) -> None:
