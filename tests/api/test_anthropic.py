@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.reciter import reciting
+from tests.support.scripted_events import say
 from tests.support.servers import serve_in_thread
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import UpstreamError
 from tokenmill.loader.load import load
-from tokenmill.server.api.anthropic.signatures import sign
 
 HI = [{"role": "user", "content": "Hi"}]
 PLACE = {
@@ -22,7 +22,7 @@ PLACE = {
 }
 WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": PLACE}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-DAMAGED = {"type": "thinking", "thinking": "", "signature": sign("Hm.")[:-1]}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 # Hermes calls and <think> tags, with a switch for thinking.
 TEMPLATE = """
 {%- if tools %}<|im_start|>system
@@ -218,9 +218,9 @@ def test_system_prompts_merged_turns_and_a_prefilled_reply(served):
 
 
 def test_models(served):
-    (card,) = served.anthropic.models.list()
-    assert (card.id, card.type) == ("reciter", "model")
-    assert served.anthropic.models.retrieve("reciter") == card
+    (info,) = served.anthropic.models.list()
+    assert (info.id, info.type) == ("reciter", "model")
+    assert served.anthropic.models.retrieve("reciter") == info
     with pytest.raises(anthropic.NotFoundError) as raised:
         served.anthropic.models.retrieve("other")
     assert raised.value.body["error"]["type"] == "not_found_error"
@@ -233,17 +233,18 @@ def test_models(served):
         ({"max_tokens": -1}, "max_tokens must be"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages is empty"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]: "),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0].type: this model reads"),
         ({"messages": [{"role": "user", "content": [{"type": "x" * 9999}]}]}, "content[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "role assistant"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context length"),
-        ({"messages": [*HI, {"role": "assistant", "content": [DAMAGED]}, *HI]}, "signature"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences takes"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "Hosted"),
+        ({"tools": [{"name": "weather"}]}, "tools[0].input_schema"),
+        ({"tools": [WEATHER, WEATHER]}, "two tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "needs a name"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "other"),
-        ({"mcp_servers": [{"name": "mine"}]}, "mcp_servers: this is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction: this is not supported"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -280,3 +281,16 @@ def test_a_real_model_is_held_to_a_tool_and_to_a_schema(server):
     assert isinstance(parsed.parsed_output, Answer)
     warmed = messages.create(**request, max_tokens=0)
     assert (warmed.content, warmed.stop_reason) == ([], "max_tokens")
+
+
+def test_a_silent_stream_is_kept_alive_with_pings(scripted, monkeypatch):
+    server, model = scripted
+    for name in ("KEEP_ALIVE_S", "_HEADERS_DELAY_S"):
+        monkeypatch.setattr(f"tokenmill.server.api.http.{name}", 0.01)
+    monkeypatch.setattr(model, "queued_s", 0.3)
+    model.script = say("Hello")
+    request = {"model": model.name, "messages": HI, "max_tokens": 5}
+    frames = server.post("/v1/messages", **request, stream=True).text
+    assert frames.startswith('event: ping\ndata: {"type":"ping"}\n\n')
+    with client_of(server).messages.stream(**request) as stream:
+        assert stream.get_final_text() == "Hello"

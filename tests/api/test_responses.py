@@ -189,11 +189,13 @@ def test_a_real_reply_is_parsed(server):
         ("input", [{"type": "item_reference", "id": "a"}]),
         ("input", [{"role": "tool", "content": "a"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
-        ("input", [{"type": "function_call_output", "output": "a"}]),
+        ("input", [{"type": "function_call_output", "output": 1}]),
         ("max_output_tokens", 0),
         ("max_output_tokens", -1),
         ("top_logprobs", 21),
-        ("tools", [{"type": "web_search"}]),
+        ("tools", [{"type": "namespace", "tools": []}]),
+        ("tools", [{"type": "custom", "name": "a", "format": {"type": "grammar"}}]),
+        ("tool_choice", {"type": "web_search"}),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "nothing"}}}),
         ("reasoning", {"effort": "some"}),
         ("background", True),
@@ -208,3 +210,15 @@ def test_a_bad_field_gets_400_that_names_it(server, field, value):
     response = server.post(ROUTE, **{"input": "Hi", "stream": True, field: value})
     assert response.status_code == 400
     assert response.json()["error"]["param"].partition(".")[0] == field
+
+
+@pytest.mark.parametrize("script", [CALLS, [UpstreamError("It broke off.")]])
+def test_a_silent_stream_is_kept_alive_with_events(scripted, monkeypatch, script):
+    server, model = scripted
+    for name in ("KEEP_ALIVE_S", "_HEADERS_DELAY_S"):
+        monkeypatch.setattr(f"tokenmill.server.api.http.{name}", 0.01)
+    monkeypatch.setattr(model, "queued_s", 0.3)
+    model.script = script
+    kinds = [event["type"].removeprefix("response.") for event in stream_of(server, input="Hi")]
+    assert kinds[:3] == ["created", "in_progress", "in_progress"] and kinds.count("created") == 1
+    assert kinds[-1] == ("completed" if script is CALLS else "error")

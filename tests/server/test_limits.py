@@ -55,10 +55,10 @@ def infer(server, text=b"Hi"):
         return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, DEADLINE_S)
 
 
-def test_requests_beyond_the_limit_get_429_until_a_seat_is_free(babbling):
+def test_requests_beyond_the_limit_get_429_until_one_has_ended(babbling):
     with babbling(ServerConfig(max_concurrent_requests=1), with_grpc=True) as server:
-        with server.connect() as seated:
-            seated.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
+        with server.connect() as first:
+            first.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
             wait_until(lambda: server.metrics()["tokenmill:requests_in_flight"] == 1)
             with pytest.raises(openai.RateLimitError) as refusal:
                 server.client.completions.create(model="m", prompt="Hi")
@@ -70,7 +70,7 @@ def test_requests_beyond_the_limit_get_429_until_a_seat_is_free(babbling):
             assert server.get("/health").status_code == 200
             assert server.get("/info").json()["max_concurrent_requests"] == 1
         wait_until(lambda: server.metrics()["tokenmill:requests_in_flight"] == 0)
-        for _ in range(3):  # however a request ends, the next finds its seat
+        for _ in range(3):  # however a request ends, the next is admitted
             assert server.post("/v1/completions", prompt="").status_code == 400
             assert server.stream("/v1/completions", prompt="Hi", max_tokens=1)
             assert infer(server).outputs
@@ -165,7 +165,8 @@ def test_no_large_body_is_parsed_on_an_event_loop(served, monkeypatch):
     served.complete(prompt="Hi", max_tokens=1, padding=large)
     served.post("/v2/models/m/generate", text_input="Hi", sampling_parameters=large)
     served.post("/v2/models/m/infer", inputs=tensors)
-    assert threads == ["tokenmill-parser_0"] * 5  # Triton's have JSON within JSON
+    assert len(threads) >= 5  # Triton's have JSON within JSON
+    assert all(name.startswith("tokenmill-small") for name in threads)
 
 
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(served):
@@ -173,10 +174,12 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(served):
         metrics = served.metrics()
         return metrics["vllm:num_requests_running"], metrics["vllm:kv_cache_usage_perc"]
 
+    num_before = served.metrics()["vllm:generation_tokens_total"]
     with start_post(served, FLOOD) as connection, connection.makefile("rb") as reply:
         assert b"200" in reply.readline()
+        wait_until(lambda: served.metrics()["vllm:generation_tokens_total"] > num_before)
         wait_until(lambda: time.sleep(0.05) or counts() == (0, 0))
-        num_sent = served.metrics()["vllm:generation_tokens_total"]
+        num_sent = served.metrics()["vllm:generation_tokens_total"] - num_before
         assert num_sent < FLOOD["n"] * FLOOD["max_tokens"] / 4
         texts = [""] * FLOOD["n"]
         frames = (json.loads(line[6:]) for line in reply if line.startswith(b"data: "))

@@ -26,6 +26,10 @@ class UnknownModelError(InvalidRequestError):
     """A request names a model that is not served."""
 
 
+class OverloadedError(TokenmillError):
+    """The server has no capacity for a request now. The same request may pass later."""
+
+
 class GenerationError(TokenmillError):
     """A valid request failed while it ran."""
 
@@ -38,7 +42,7 @@ class ModelUnavailableError(EngineStoppedError):
     """A model that is served cannot be loaded now."""
 
 
-class NoRoomError(ModelUnavailableError):
+class MemoryBusyError(ModelUnavailableError):
     """Other models' requests hold the memory that a model needs."""
 
 

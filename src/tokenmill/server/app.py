@@ -54,10 +54,14 @@ class App(Starlette):
     def build_middleware_stack(self) -> ASGIApp:
         """Outside all that Starlette builds, so that even a 500 has an id and CORS headers."""
         inner = super().build_middleware_stack()
-        gate = AdmissionMiddleware(inner, self._dialects, self.keys, self._origins, self.monitor)
-        return self._origins.add_cors(gate)
+        admission = AdmissionMiddleware(
+            inner, self._dialects, self.keys, self._origins, self.monitor
+        )
+        return self._origins.add_cors(admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (root_path := self.state.config.root_path) and not scope.get("root_path"):
+            scope["root_path"] = root_path.rstrip("/")
         async with contextlib.AsyncExitStack() as scope[CLEANUP_KEY]:
             await super().__call__(scope, receive, send)
 

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 
+from tokenmill.core.budget import RequestBudget
 from tokenmill.server.keys import Keys
 from tokenmill.server.monitor import Monitor
 from tokenmill.server.request_tracker import RequestTracker
@@ -32,25 +33,26 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         return handler
 
     @contextlib.contextmanager
-    def admit(self, method: str, context: Any) -> Iterator[None]:
+    def admit(self, method: str, context: Any) -> Iterator[RequestBudget]:
         """Around one request to a model, of which a stream can hold many."""
-        with self._visit(method, context) as visit:
-            visit.take_seat()
-            yield
-            visit.end(200)
+        with self._track(method, context) as tracker:
+            tracker.client_id = self._keys.check(context.invocation_metadata())
+            tracker.admit()
+            yield tracker.budget
+            tracker.end(200)
 
     def _refusing(self, method: str, refusal: HTTPException) -> Any:
         async def refuse(requests: object, context: Any) -> None:
-            with self._visit(method, context) as visit:
-                visit.end(refusal.status_code)
+            with self._track(method, context) as tracker:
+                tracker.end(refusal.status_code)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal.detail)
 
         # On the wire, this kind can answer any call, and it reads no message first.
         return grpc.stream_stream_rpc_method_handler(refuse)
 
-    def _visit(
+    def _track(
         self, method: str, context: Any
     ) -> contextlib.AbstractContextManager[RequestTracker]:
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # ipv6:[::1]:5
         request_id = dict(context.invocation_metadata()).get("x-request-id")
-        return self._monitor.visit("gRPC", method, address.strip("[]"), request_id)
+        return self._monitor.track("gRPC", method, address.strip("[]"), request_id)

@@ -1,7 +1,7 @@
 """What the bodies of the generating routes share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
@@ -20,8 +20,16 @@ from tokenmill.server.api.wire import Json, WireModel
 
 
 class GenerationBody(SamplingFields):
+    # Hints, and settings of a hosted service.
+    ignored_fields: ClassVar = frozenset(
+        {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"}
+        | {"media_io_kwargs", "mm_processor_kwargs", "request_id", "session_id", "stream_interval"}
+    )
+
     model: str | None = None
     stream: bool = False
+    temperature: float | None = Field(None, le=2)  # other dialects allow more
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -41,6 +49,8 @@ class GenerationBody(SamplingFields):
 
 
 class StreamOptions(WireModel):
+    ignored_fields: ClassVar = frozenset({"include_obfuscation"})
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
