@@ -6,12 +6,22 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.cuda import DEVICE, assert_close, cases, noise
-from tokenmill.backends.cuda.kernels import experts
+from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
+from tokenmill import LoadError
+from tokenmill.backends.cuda.kernels import experts, tuning
+from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
+from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED, gpu_limits
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
-from tokenmill.backends.cuda.kernels.tiles import TILES
-from tokenmill.models.ops import RouterConfig
+from tokenmill.backends.cuda.kernels.tiles import (
+    MAX_DECODE_ROWS,
+    MAX_SPLIT_TILE_SIZE,
+    TILES,
+    WGMMA_ROWS,
+    can_use_tma,
+    choose_tile,
+)
+from tokenmill.models.ops import AttentionConfig, RouterConfig
 
 FORMATS = [
     ("bfloat16", torch.bfloat16),
@@ -46,7 +56,9 @@ def unpack(packed, dtype):
     return (codes * pairs[..., 0::2] + pairs[..., 1::2])[..., : packed.depth].to(dtype).double()
 
 
-@pytest.mark.parametrize(("format", "dtype"), FORMATS)
+@pytest.mark.parametrize(
+    ("format", "dtype"), cases([*FORMATS[::2], ("float32", torch.bfloat16)], FORMATS)
+)
 @pytest.mark.parametrize(
     ("num_rows", "num_outputs", "depth"), cases([(19, 35, 150)], [(150, 300, 1024), (1, 9, 7)])
 )
@@ -66,6 +78,88 @@ def test_many_tiles_of_whole_turns(format, dtype):
     rows, packed = noise(130, 512, dtype=dtype), pack(format, noise(1, 33, 512))
     tile = TILES[format][-1]
     assert_close(matmul(rows, packed, tile=tile), rows.double() @ unpack(packed, dtype)[0].T)
+
+
+@pytest.mark.parametrize(("format", "dtype"), cases(FORMATS[::3], FORMATS))
+def test_splits_give_the_same_right_bits_in_one_program_or_several(format, dtype):
+    rows, residual = noise(MAX_DECODE_ROWS + 1, 1100, dtype=dtype), noise(MAX_DECODE_ROWS + 1, 20)
+    whole = pack(format, noise(1, 20, 1100), has_bias=True)
+    packed = whole.split(3)
+    together = matmul(rows, packed, residual=residual)
+    assert_close(together, rows.double() @ unpack(packed, dtype)[0].T + packed.bias + residual)
+    assert not together.equal(matmul(rows, whole, residual=residual))
+    tiles = [own for own in TILES[format] if own.rows * own.outputs <= MAX_SPLIT_TILE_SIZE]
+    for tile in cases(tiles[-2:], tiles):
+        assert matmul(rows[-3:], packed, residual=residual[-3:], tile=tile).equal(together[-3:])
+
+
+@pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter runs one program at a time")
+def test_splits_do_not_race():
+    rows = noise(2, 16, 4096, dtype=torch.bfloat16)
+    packed = pack("bfloat16", noise(1, 4096, 4096)).split(8)
+    expected = [matmul(own.repeat(8, 1), packed)[:16] for own in rows]
+    assert all(matmul(rows[turn % 2], packed).equal(expected[turn % 2]) for turn in range(2000))
+
+
+@pytest.mark.parametrize("kernel", ["tma", "persistent"])
+@pytest.mark.parametrize(
+    ("shape", "max_splits", "is_gated"),
+    cases(
+        [((130, 140, 72), 1, True), ((70, 20, 600), 2, False)],
+        [((2000, 2500, 1032), 1, False), ((2000, 2500, 1032), 3, True)] * (not IS_INTERPRETED),
+    ),
+)
+def test_tma_gives_the_bits_that_pointers_give(kernel, shape, max_splits, is_gated):
+    num_rows, num_outputs, depth = shape
+    rows = noise(num_rows, depth, dtype=torch.bfloat16)
+    packed = pack("bfloat16", noise(1, num_outputs, depth), True, is_gated).split(max_splits)
+    if not can_use_tma(packed):
+        pytest.skip("needs Hopper")
+    options = {"activation": "silu"} if is_gated else {"residual": noise(num_rows, num_outputs)}
+    expected, tiles = matmul(rows, packed, **options), TILES["bfloat16"][max_splits > 1 : 4]
+    for tile in cases(tiles[-1:], tiles):
+        assert matmul(rows, packed, **options, tile=tile._replace(kernel=kernel)).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "num_pairs", "are_adjacent", "max_splits"),
+    [
+        ("bfloat16", 8, False, 1),
+        ("int4", 11, False, 2),
+        ("int8", 5, True, 1),
+        ("bfloat16", 0, False, 1),
+    ],
+)
+def test_rope_in_the_epilogue_gives_the_bits_of_its_own_kernel(
+    format, num_pairs, are_adjacent, max_splits
+):
+    config = AttentionConfig(num_heads=2, num_kv_heads=1, head_size=22, scale=1)
+    depth = 520 if max_splits > 1 else 40
+    rows = noise(4, depth, dtype=torch.bfloat16)
+    packed = pack(format, noise(1, 88, depth), has_bias=True).split(max_splits)
+    angles = noise(4, 2 * num_pairs) if num_pairs else None
+    paging = ints([17, 0, 15, 0]), ints([2, 2, 0, -1]), ints([[1, 0], [2, 0]])
+    fused, apart = (
+        LayerStep(config, angles, are_adjacent, *paging, rows.new_zeros(3, 720)) for _ in range(2)
+    )
+    assert matmul(rows, packed, layer=fused).equal(rotate_and_store(matmul(rows, packed), apart))
+    assert fused.pages.equal(apart.pages) and fused.pages.count_nonzero() == 3 * 44
+
+
+def test_each_tuning_option_chooses_its_kernel(monkeypatch):
+    def choose(options, num_rows, num_outputs=4096):
+        monkeypatch.setenv(tuning.VARIABLE, options)
+        packed = PackedMatrices.allocate("bfloat16", (1, num_outputs, 4096), torch.device("meta"))
+        return packed.num_splits, choose_tile(packed, num_rows)
+
+    assert choose("", 1)[1].rows < WGMMA_ROWS <= choose("wgmma", 1)[1].rows
+    assert [choose(own, 1)[0] for own in ("", "split_k")] == [1, 2]
+    assert choose("split_k", 1, num_outputs=28_672)[0] == 1
+    if gpu_limits().has_hopper_features:
+        kernels = [choose(own, 2048)[1].kernel for own in ("", "tma", "pdl,persistent")]
+        assert kernels == ["pointers", "tma", "persistent"]
+    with pytest.raises(LoadError, match="has no option 'tpu'"):
+        choose("tma,tpu", 1)
 
 
 @pytest.mark.parametrize(("format", "most_error"), [("int8", 0.008), ("int4", 0.09)])

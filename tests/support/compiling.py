@@ -60,7 +60,7 @@ class MetaDevice(HostDevice):
 @contextlib.contextmanager
 def compiling_for(capability):
     """Yields the variants that are launched, by their hashes."""
-    properties = {"max_shared_mem": SHARED_BYTES[capability]}
+    properties = {"max_shared_mem": SHARED_BYTES[capability], "multiprocessor_count": 132}
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
         get_current_stream=lambda device: 0,
@@ -68,7 +68,7 @@ def compiling_for(capability):
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
-    common._shared_memory_bytes.cache_clear()
+    common.gpu_limits.cache_clear()
     variants, run = {}, JITFunction.run
 
     def compile_only(kernel, *arguments, grid, warmup, **options):

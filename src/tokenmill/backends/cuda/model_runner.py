@@ -23,8 +23,9 @@ from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
+from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.backends.cuda.kv_cache import PagedCache
-from tokenmill.backends.cuda.ops import CudaOps
+from tokenmill.backends.cuda.ops import CudaOps, fuse_projection
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights
@@ -55,6 +56,8 @@ class ModelRunner:
         self._gpu, self._rank, self._config = gpu, rank, config
         model, settings, tensors = config.model, config.settings, config.open_tensors()
         self._graph = compile_graphs(model, CudaOps, "cuda")["decode"]
+        if is_on("fused_rope"):
+            self._graph = self._graph.rewrite(fuse_projection)
         self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
         self._weights = DeviceWeights(gpu, rank, model)
         self._check_weights_fit(tensors)

@@ -8,22 +8,46 @@ from typing import TypeAlias
 
 import torch
 
+from tokenmill.backends.compiler import PagedAttention, RopeAngles
 from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
 from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.models.cache import KvCache
-from tokenmill.models.ops import Activation, AttentionConfig, Experts
+from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm
 
 Rows: TypeAlias = torch.Tensor
+
+
+class ProjectAndAttend(Op):
+    """`PagedAttention` of `rows @ matrix.T + bias`."""
+
+    rows: Op
+    matrix: Matrix
+    angles: RopeAngles | None
+    config: AttentionConfig
+    rope: Rope | None
+    cache: KvCache
+
+
+def fuse_projection(op: Op) -> Op:
+    """A head's norm is left out: how its sum is grouped would depend on the tile."""
+    if not (isinstance(op, PagedAttention) and isinstance(qkv := op.qkv, Matmul)):
+        return op
+    if op.head_norms or op.config.log_scaling_start or op.config.head_size % 2:
+        return op
+    if qkv.activation != "none" or qkv.residual:
+        return op
+    return ProjectAndAttend(qkv.rows, qkv.matrix, op.angles, op.config, op.rope, op.cache)
 
 
 @dataclass(frozen=True)
@@ -74,6 +98,22 @@ class CudaOps:
         norms = [self._weights.norms[norm][0] for norm in head_norms or ()]
         epsilon = head_norms[0].epsilon if head_norms else 0
         return self._attend(rotate_and_store(qkv, step, epsilon, *norms), step)
+
+    def project_and_attend(
+        self,
+        rows: Rows,
+        matrix: Matrix,
+        angles: Rows | None,
+        config: AttentionConfig,
+        rope: Rope | None,
+        cache: KvCache,
+    ) -> Rows:
+        """With many rows the epilogue would spill registers. Both ways give the same bits."""
+        rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
+        step = self._layer_step(angles, config, rope, cache)
+        if len(rows) <= MAX_DECODE_ROWS:
+            return self._attend(matmul(rows, packed, layer=step), step)
+        return self._attend(rotate_and_store(matmul(rows, packed), step), step)
 
     def mix_experts(
         self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None

@@ -22,6 +22,7 @@ from tokenmill.backends.cuda.kernels.common import (
     narrow,
     power_of_two_from,
     stages_that_fit,
+    wait_for_inputs,
 )
 
 # A tile's queries: some tokens, times the heads that share a KV head. With 4 warps, each query
@@ -112,7 +113,9 @@ def _attend(
     PAGE_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     tiles += 4 * tl.program_id(0)
     first_row, num_tokens = tl.load(tiles), tl.load(tiles + 1)
     first_position, table_start = tl.load(tiles + 2), tl.load(tiles + 3)
@@ -189,7 +192,9 @@ def _merge_spans(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     vectors = tl.program_id(0).to(tl.int64) * num_heads + heads
     dimensions = tl.arange(0, PADDED)[None, :]

@@ -7,7 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.cuda.kernels.common import divide_up, launch, narrow, power_of_two_from
+from tokenmill.backends.cuda.kernels.common import (
+    divide_up,
+    launch,
+    narrow,
+    power_of_two_from,
+    wait_for_inputs,
+)
 from tokenmill.models.ops import AttentionConfig
 
 PAGE_TOKENS = 16
@@ -91,7 +97,9 @@ def _rotate_and_store(
     ARE_ADJACENT: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
     rows, heads = vectors // (HEADS + 2 * KV_HEADS), vectors % (HEADS + 2 * KV_HEADS)
     dimensions = tl.arange(0, PADDED)[None, :]

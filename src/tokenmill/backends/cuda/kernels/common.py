@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tokenmill.backends.cuda.kernels.tuning import is_on
 
 IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 # The interpreter's products are BLAS's, whose order depends on the tile. In float64 that is lost
@@ -17,8 +20,27 @@ INFINITY = tl.constexpr(float("inf"))
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
+class GpuLimits(NamedTuple):
+    shared_bytes: int  # for one program
+    num_multiprocessors: int
+    has_hopper_features: bool  # TMA and programmatic dependent launch
+
+
+@functools.cache
+def gpu_limits() -> GpuLimits:
+    if IS_INTERPRETED:
+        return GpuLimits(2**30, 2, True)
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    sizes = int(properties["max_shared_mem"]), int(properties["multiprocessor_count"])
+    return GpuLimits(*sizes, driver.get_current_target().arch >= 90)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """The compiler may not fuse a multiply and an add: it would do so in some variants only."""
+    if "IS_DEPENDENT" in kernel.arg_names:  # it calls `wait_for_inputs`, so it may start early
+        is_early = is_on("pdl", "prefetch") and gpu_limits().has_hopper_features
+        options["IS_DEPENDENT"] = options["launch_pdl"] = is_early and not IS_INTERPRETED
     with np.errstate(all="ignore") if IS_INTERPRETED else contextlib.nullcontext():
         kernel[grid](*arguments, **options, enable_fp_fusion=False)
 
@@ -33,15 +55,32 @@ def power_of_two_from(number: int) -> int:
 
 def stages_that_fit(wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
     """How far loads run ahead. It changes no bit, so it may depend on the GPU."""
-    if IS_INTERPRETED:
-        return wanted
-    return max(1, min(wanted, (_shared_memory_bytes() - other_bytes) // stage_bytes))
+    return max(1, min(wanted, (gpu_limits().shared_bytes - other_bytes) // stage_bytes))
 
 
-@functools.cache
-def _shared_memory_bytes() -> int:
-    driver = triton.runtime.driver.active
-    return int(driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"])
+@triton.jit
+def wait_for_inputs(IS_DEPENDENT: tl.constexpr, IS_LONG: tl.constexpr = False):
+    """Comes before any return, and before any access to memory other than the weights.
+
+    A short kernel lets the next one start at once, so that a matmul can prefetch while the matmul
+    before it still runs. A long one waits first, which bounds how many kernels hold resources.
+    """
+    if IS_DEPENDENT:
+        if IS_LONG:
+            gdc_wait()
+            gdc_launch_dependents()
+        else:
+            gdc_launch_dependents()
+            gdc_wait()
+
+
+@triton.jit
+def prefetch(rows, size):
+    """Asks L2 for the first 2 KiB at each of the pointers `rows`, which have `size` values."""
+    LINE: tl.constexpr = 128 * 8 // rows.dtype.element_ty.primitive_bitwidth
+    lines = rows[:, None] + tl.minimum(tl.arange(0, 16) * LINE, size - 1)[None, :]
+    PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(PTX, "=r,l", [lines.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

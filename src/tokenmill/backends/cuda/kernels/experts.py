@@ -4,7 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.cuda.kernels.common import INFINITY, divide_up, launch, power_of_two_from
+from tokenmill.backends.cuda.kernels.common import (
+    INFINITY,
+    divide_up,
+    launch,
+    power_of_two_from,
+    wait_for_inputs,
+)
 from tokenmill.backends.cuda.kernels.matmul import Assignment
 from tokenmill.models.ops import RouterConfig
 
@@ -54,7 +60,9 @@ def _route(
     TOKENS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     experts = tl.broadcast_to(tl.arange(0, EXPERTS)[None, :], (TOKENS, EXPERTS))
     is_free = experts < NUM_EXPERTS
@@ -120,7 +128,10 @@ def assign(ids: torch.Tensor, num_experts: int) -> Assignment:
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_tokens"])
-def _assign(ids, members, counts, num_rows, num_tokens, BLOCK: tl.constexpr):
+def _assign(
+    ids, members, counts, num_rows, num_tokens, BLOCK: tl.constexpr, IS_DEPENDENT: tl.constexpr
+):
+    wait_for_inputs(IS_DEPENDENT)
     expert = tl.program_id(0)
     count = 0
     for first in range(0, num_rows, BLOCK):
@@ -146,8 +157,17 @@ def combine(
 
 @triton.jit
 def _combine(
-    results, weights, residual, output, size, width, CHOICES: tl.constexpr, BLOCK: tl.constexpr
+    results,
+    weights,
+    residual,
+    output,
+    size,
+    width,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_inside = places < size
     total = tl.full((BLOCK,), 0, tl.float32)

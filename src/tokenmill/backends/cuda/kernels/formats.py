@@ -4,7 +4,7 @@ int8 has one scale per row. int4 has a scale and an offset per group of 64 colum
 groups is 32 words of 16 bits, whose nth nibbles hold its nth quarter, so unpacking moves nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -12,11 +12,16 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import divide_up, multiply_add, narrow, widen_nibbles
+from tokenmill.backends.cuda.kernels.tuning import is_on
 
 _GROUP = 64
 INT4_BLOCK, INT4_WORDS = tl.constexpr(2 * _GROUP), tl.constexpr(_GROUP // 2)
 # Of a group's range. Clipping its extremes often serves the rest better.
 _INT4_SHARES = (1.0, 0.95, 0.9, 0.85)
+_SPLIT_UNIT = 512  # every tile's depth divides it
+_MAX_SPLITS = 8
+# Outputs times splits, to give a GPU enough work. Decoding int4 needs more warps to hide behind.
+_ENOUGH_SUMS, _ENOUGH_INT4_SUMS = 8192, 16_384
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class PackedMatrices:
     scales: torch.Tensor | None
     bias: torch.Tensor | None  # float32 [matrix, output]
     is_gated: bool  # each even output gates the next
+    split_depth: int  # each so many columns are summed from zero, and those sums added in order
+    arrivals: torch.Tensor | None  # if it is split: zeros, in which a tile counts its splits
 
     @classmethod
     def allocate(
@@ -53,7 +60,23 @@ class PackedMatrices:
             values = empty(getattr(torch, format), num_outputs, depth)
             scales = empty(torch.float32, num_outputs) if format == "int8" else None
         bias = empty(torch.float32, num_outputs) if has_bias else None
-        return cls(format, depth, values, scales, bias, is_gated)
+        packed = cls(format, depth, values, scales, bias, is_gated, depth, None)
+        if count > 1 or not is_on("split_k"):
+            return packed
+        enough = _ENOUGH_INT4_SUMS if format == "int4" else _ENOUGH_SUMS
+        return packed.split(min(enough // num_outputs, _MAX_SPLITS))
+
+    def split(self, max_splits: int) -> Self:
+        """The same weights, with another order of summing."""
+        size = divide_up(self.depth, max(max_splits, 1) * _SPLIT_UNIT) * _SPLIT_UNIT
+        if size >= self.depth:
+            return replace(self, split_depth=self.depth, arrivals=None)
+        arrivals = self.values.new_zeros(self.num_outputs, dtype=torch.int32)
+        return replace(self, split_depth=size, arrivals=arrivals)
+
+    @property
+    def num_splits(self) -> int:
+        return divide_up(self.depth, self.split_depth)
 
     @property
     def num_outputs(self) -> int:

@@ -1,4 +1,7 @@
-"""Each output is one accumulator, run along the depth in order, whatever the tile."""
+"""Each output is summed along the depth in an order that the matrix alone fixes, whatever the tile.
+
+That is one accumulator from end to end, or one for each of the matrix's splits, added in order.
+"""
 
 from typing import NamedTuple
 
@@ -6,28 +9,29 @@ import torch
 import triton
 import triton.language as tl
 
+from tokenmill.backends.cuda.kernels.cache import LayerStep
 from tokenmill.backends.cuda.kernels.common import (
     ACCUMULATOR,
     add_product,
-    cap_softly,
     divide_up,
     launch,
-    narrow,
     power_of_two_from,
+    prefetch,
     stages_that_fit,
+    wait_for_inputs,
     widen_int8,
 )
+from tokenmill.backends.cuda.kernels.epilogue import activate_and_store, pair_up, rotate_and_store
 from tokenmill.backends.cuda.kernels.formats import (
     INT4_BLOCK,
     INT4_WORDS,
     PackedMatrices,
     decode_int4,
 )
-from tokenmill.backends.cuda.kernels.tiles import Tile, choose_tile
+from tokenmill.backends.cuda.kernels.matmul_tma import launch_with_tma
+from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS, Tile, choose_tile, place_tile
+from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.models.ops import Activation
-
-# Programs that run together cover this many tiles of rows, so that they share weights in L2.
-_BAND = tl.constexpr(8)
 
 
 class Assignment(NamedTuple):
@@ -45,47 +49,57 @@ def matmul(
     residual: torch.Tensor | None = None,
     soft_cap: float | None = None,
     assignment: Assignment | None = None,
+    layer: LayerStep | None = None,
     tile: Tile | None = None,
 ) -> torch.Tensor:
-    """Gives float32, unless it is activated: then it feeds a matmul, and has the type of `rows`."""
-    num_outputs = weights.num_outputs
+    """Gives float32, unless it is activated: then it feeds a matmul, and has the type of `rows`.
+
+    For a `layer`'s qkv matrix, it rotates, stores the keys and values, and gives the queries.
+    """
     members, counts, num_rows = assignment or (None, None, len(rows))
     num_used = min(len(weights.values), num_rows)
-    tile = tile or choose_tile(weights.format, divide_up(num_rows, num_used), num_outputs, num_used)
-    num_row_tiles = min(num_rows, divide_up(num_rows, tile.rows) + num_used - 1)
-    dtype = torch.float32 if activation == "none" else rows.dtype
-    output = rows.new_empty(num_rows, num_outputs // (1 + weights.is_gated), dtype=dtype)
+    is_plain = assignment is None and layer is None
+    tile = tile or choose_tile(weights, divide_up(num_rows, num_used), num_used, is_plain)
+    if layer:
+        output = layer.pages.new_empty(num_rows, layer.config.num_heads, layer.config.head_size)
+    else:
+        dtype = torch.float32 if activation == "none" else rows.dtype
+        output = rows.new_empty(num_rows, weights.num_outputs >> weights.is_gated, dtype=dtype)
+    if tile.kernel != "pointers":
+        launch_with_tma(rows, weights, activation, residual, soft_cap, output, tile)
+        return output
 
+    num_row_tiles = min(num_rows, divide_up(num_rows, tile.rows) + num_used - 1)
+    grid, partials = (num_row_tiles * divide_up(weights.num_outputs, tile.outputs), 1), None
+    if weights.arrivals is not None and assignment is None and num_rows <= MAX_DECODE_ROWS:
+        grid = grid[0], weights.num_splits
+        partials = rows.new_empty(*grid, tile.rows, tile.outputs, dtype=torch.float32)
     num_weights = tile.outputs * tile.depth
     bits_per_weight = 4.5 if weights.format == "int4" else 8 * weights.values.element_size()
     stage_bytes = tile.rows * tile.depth * rows.element_size()
     stage_bytes += int(num_weights * bits_per_weight / 8)
     decoded_bytes = num_weights * {"int8": 2, "int4": 1}.get(weights.format, 0)  # int4: in halves
+    if weights.format == "float32" and rows.dtype != torch.float32:
+        decoded_bytes = tile.rows * tile.depth * 4
     launch(
         _matmul,
-        (num_row_tiles * divide_up(num_outputs, tile.outputs),),
-        rows,
-        weights.values,
-        weights.scales,
-        weights.bias,
-        residual,
-        output,
-        members,
-        counts,
-        soft_cap,
+        grid,
+        *(rows, weights.values, weights.scales, weights.bias, residual, output, soft_cap),
+        *(members, counts, partials, weights.arrivals),
+        *(layer.tensors if layer else [None] * 5),
         num_rows if members is None else members.shape[1],
         num_rows // len(rows),
-        len(weights.values),
-        num_outputs,
-        weights.depth,
+        *(len(weights.values), weights.num_outputs, weights.depth, weights.split_depth),
         FORMAT=weights.format,
         ACTIVATION=activation,
         IS_GATED=weights.is_gated,
         HAS_TAIL=weights.depth % tile.depth != 0,
+        PREFETCHES=is_on("prefetch") and assignment is None and tile.rows <= MAX_DECODE_ROWS,
         EXPERTS=power_of_two_from(len(weights.values)),
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
+        **(layer.constants if layer else {}),
         num_warps=tile.num_warps,
         num_stages=stages_that_fit(tile.num_stages, stage_bytes, decoded_bytes),
     )
@@ -102,28 +116,52 @@ def _matmul(
     bias,
     residual,
     output,
+    soft_cap,
     members,
     counts,
-    soft_cap,
+    partials,
+    arrivals,
+    angles,
+    positions,
+    table_starts,
+    tables,
+    pages,
     num_tokens,
     rows_per_input,
     num_experts,
     num_outputs,
     depth,
+    split_depth,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     IS_GATED: tl.constexpr,
     HAS_TAIL: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
+    HEADS: tl.constexpr = 0,
+    KV_HEADS: tl.constexpr = 0,
+    SIZE: tl.constexpr = 0,
+    PAGE_SIZE: tl.constexpr = 0,
+    PAIRS: tl.constexpr = 0,
+    ARE_ADJACENT: tl.constexpr = True,
 ):
-    num_output_tiles = (num_outputs + OUTPUTS - 1) // OUTPUTS
-    band = tl.program_id(0) // (_BAND * num_output_tiles)
-    place = tl.program_id(0) % (_BAND * num_output_tiles)
-    height = tl.minimum(tl.num_programs(0) // num_output_tiles - band * _BAND, _BAND)
-    row_tile, output_tile = band * _BAND + place % height, place // height
+    num_output_tiles = tl.cdiv(num_outputs, OUTPUTS)
+    num_row_tiles = tl.num_programs(0) // num_output_tiles
+    row_tile, output_tile = place_tile(tl.program_id(0), num_row_tiles, num_output_tiles)
+    first_output, start = output_tile * OUTPUTS, tl.program_id(1) * split_depth
+    # Past the edge, the last is computed again.
+    own = tl.minimum(first_output + tl.arange(0, OUTPUTS), num_outputs - 1)
+    own = pair_up(own, SIZE, PAIRS, ARE_ADJACENT)
+    row_size, first_value = depth, start
+    if FORMAT == "int4":
+        row_size, first_value = tl.cdiv(depth, INT4_BLOCK) * INT4_WORDS, start // 4
+    if PREFETCHES and IS_DEPENDENT:
+        prefetch(weights + own.to(tl.int64) * row_size + first_value, row_size - first_value)
+    wait_for_inputs(IS_DEPENDENT, IS_LONG=True)
 
     if members is None:
         expert = 0
@@ -137,41 +175,73 @@ def _matmul(
         is_row = first + tl.arange(0, ROWS) < count
         rows = tl.load(members + expert * num_tokens + first + tl.arange(0, ROWS), is_row, 0)
         sources = rows // rows_per_input
-    columns = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
-    own = tl.minimum(columns, num_outputs - 1)  # past the edge, the last is computed again
     stacked = expert * num_outputs + own
-
     inputs += sources.to(tl.int64)[:, None] * depth
+    weights += stacked.to(tl.int64)[None, :] * row_size
     if FORMAT == "int4":
-        num_blocks = (depth + INT4_BLOCK - 1) // INT4_BLOCK
-        weights += stacked.to(tl.int64)[None, :] * (num_blocks * INT4_WORDS)
-        scales += expert * 2 * num_blocks * num_outputs + own
-        total = _multiply_int4(
-            inputs, is_row, weights, scales, num_outputs, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH
-        )
+        scales += expert * 2 * tl.cdiv(depth, INT4_BLOCK) * num_outputs + own
+        operands = inputs, is_row, weights, scales, num_outputs
     else:
-        weights += stacked.to(tl.int64)[None, :] * depth
-        total = _multiply(inputs, is_row, weights, depth, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+        operands = inputs, is_row, weights
+
+    if arrivals is None:
+        total = _multiply(operands, 0, depth, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+    elif partials is None:
+        total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
+        for split in range(0, depth, split_depth):
+            stop = tl.minimum(split + split_depth, depth)
+            total += _multiply(operands, split, stop, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+    else:  # each split has a program, and the last one to end adds them up
+        stop = tl.minimum(start + split_depth, depth)
+        part = _multiply(operands, start, stop, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+        partials += tl.program_id(0) * tl.num_programs(1) * (ROWS * OUTPUTS)
+        partials += tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        tl.store(partials + tl.program_id(1) * (ROWS * OUTPUTS), part, is_row[:, None])
+        tl.debug_barrier()  # one thread makes the release, for all
+        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") < tl.num_programs(1) - 1:
+            return
+        tl.store(arrivals + tl.program_id(0), 0)
+        total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
+        for split in range(tl.num_programs(1)):
+            others = partials + split * (ROWS * OUTPUTS)
+            total += tl.load(others, is_row[:, None], 0.0, cache_modifier=".cg")
+
     if FORMAT == "int8":
         total *= tl.load(scales + stacked)[None, :]
     if bias is not None:
         total += tl.load(bias + stacked)[None, :]
-
-    width = num_outputs
-    if IS_GATED:
-        gates, gated = tl.split(tl.reshape(total, (ROWS, OUTPUTS // 2, 2)))
-        total = _activate(gates, ACTIVATION) * gated
-        columns = output_tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
-        width = num_outputs // 2
-    elif ACTIVATION != "none":
-        total = _activate(total, ACTIVATION)
-    if soft_cap is not None:
-        total = cap_softly(total, soft_cap)
-    places = rows.to(tl.int64)[:, None] * width + columns[None, :]
-    is_inside = is_row[:, None] & (columns < width)[None, :]
-    if residual is not None:
-        total += tl.load(residual + places, is_inside, 0).to(tl.float32)
-    tl.store(output + places, narrow(total, output.dtype.element_ty), is_inside)
+    if pages is None:
+        activate_and_store(
+            total,
+            rows,
+            is_row,
+            first_output,
+            num_outputs,
+            residual,
+            output,
+            soft_cap,
+            ACTIVATION,
+            IS_GATED,
+        )
+    else:
+        rotate_and_store(
+            total,
+            rows,
+            is_row,
+            first_output,
+            output,
+            angles,
+            positions,
+            table_starts,
+            tables,
+            pages,
+            HEADS,
+            KV_HEADS,
+            SIZE,
+            PAGE_SIZE,
+            PAIRS,
+            ARE_ADJACENT,
+        )
 
 
 @triton.jit
@@ -188,23 +258,34 @@ def _find_expert(counts, num_experts, row_tile, EXPERTS: tl.constexpr, ROWS: tl.
 
 @triton.jit
 def _multiply(
-    inputs,
-    is_row,
-    weights,
-    depth,
+    operands,
+    start,
+    stop,
+    FORMAT: tl.constexpr,
     HAS_TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    steps = tl.arange(0, DEPTH)
-    inputs += steps[None, :]
-    weights += steps[:, None]
+    """Along the depth from `start` to `stop`, in one accumulator."""
     total = tl.full((ROWS, OUTPUTS), 0, ACCUMULATOR)
-    for start in range(0, depth, DEPTH):
+    if FORMAT == "int4":
+        total = _add_int4_products(total, operands, start, stop, HAS_TAIL, DEPTH)
+    else:
+        total = _add_products(total, operands, start, stop, HAS_TAIL, DEPTH)
+    return total.to(tl.float32)
+
+
+@triton.jit
+def _add_products(total, operands, start, stop, HAS_TAIL: tl.constexpr, DEPTH: tl.constexpr):
+    inputs, is_row, weights = operands
+    steps = tl.arange(0, DEPTH)
+    inputs += start + steps[None, :]
+    weights += start + steps[:, None]
+    for turn in range(start, stop, DEPTH):
         if HAS_TAIL:
-            left = tl.load(inputs, is_row[:, None] & (steps[None, :] < depth - start), 0.0)
-            right = tl.load(weights, steps[:, None] < depth - start, 0.0)
+            left = tl.load(inputs, is_row[:, None] & (steps[None, :] < stop - turn), 0.0)
+            right = tl.load(weights, steps[:, None] < stop - turn, 0.0)
         else:
             left, right = tl.load(inputs, is_row[:, None], 0.0), tl.load(weights)
         if right.dtype == tl.int8:
@@ -214,52 +295,29 @@ def _multiply(
         total = add_product(total, left, right)
         inputs += DEPTH
         weights += DEPTH
-    return total.to(tl.float32)
+    return total
 
 
 @triton.jit
-def _multiply_int4(
-    inputs,
-    is_row,
-    weights,
-    scales,
-    num_outputs,
-    depth,
-    HAS_TAIL: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
+def _add_int4_products(total, operands, start, stop, HAS_TAIL: tl.constexpr, DEPTH: tl.constexpr):
+    inputs, is_row, weights, scales, num_outputs = operands
     steps = tl.arange(0, INT4_WORDS)
     inputs += steps[None, :]
     weights += steps[:, None]
-    total = tl.full((ROWS, OUTPUTS), 0, ACCUMULATOR)
-    for start in range(0, depth, DEPTH):
+    for turn in range(start, stop, DEPTH):
         for ahead in tl.static_range(0, DEPTH, INT4_BLOCK):
-            block = start // INT4_BLOCK + ahead // INT4_BLOCK
+            block = turn // INT4_BLOCK + ahead // INT4_BLOCK
             if HAS_TAIL:  # past the end, the last block is read again, and multiplies zeros
-                block = tl.minimum(block, (depth - 1) // INT4_BLOCK)
+                block = tl.minimum(block, (stop - 1) // INT4_BLOCK)
             words = tl.load(weights + block * INT4_WORDS)
             for nibble in tl.static_range(4):
-                first = start + ahead + nibble * INT4_WORDS
+                first = turn + ahead + nibble * INT4_WORDS
                 is_input = is_row[:, None]
                 if HAS_TAIL:
-                    is_input &= steps[None, :] < depth - first
+                    is_input &= steps[None, :] < stop - first
                 left = tl.load(inputs + first, is_input, 0.0)
                 if nibble % 2 == 0:
                     pairs = tl.load(scales + (2 * block + nibble // 2) * num_outputs)
                 right = decode_int4(words, pairs, nibble, left.dtype)
                 total = add_product(total, left, right)
-    return total.to(tl.float32)
-
-
-@triton.jit
-def _activate(values, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "relu":
-        return tl.where(values < 0, 0.0, values)
-    elif ACTIVATION == "silu":
-        return values / (1 + tl.exp(-values))
-    else:
-        tl.static_assert(ACTIVATION == "gelu_tanh")
-        inner = 0.7978845608028654 * (values + 0.044715 * values * values * values)
-        return values / (1 + tl.exp(-2 * inner))
+    return total

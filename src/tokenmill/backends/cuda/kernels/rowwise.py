@@ -4,7 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.backends.cuda.kernels.common import divide_up, launch, narrow, power_of_two_from
+from tokenmill.backends.cuda.kernels.common import (
+    divide_up,
+    launch,
+    narrow,
+    power_of_two_from,
+    wait_for_inputs,
+)
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 
 _BLOCK = 2048  # values per program
@@ -47,7 +53,9 @@ def _look_up(
     width,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     is_inside = (rows < num_rows) & (columns < width)
@@ -80,8 +88,18 @@ def normalize(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _normalize(
-    inputs, weight, bias, output, epsilon, num_rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    inputs,
+    weight,
+    bias,
+    output,
+    epsilon,
+    num_rows,
+    width,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     is_inside = (rows < num_rows) & (columns < width)
@@ -111,7 +129,17 @@ def add_up(
 
 
 @triton.jit
-def _add_up(terms, residual, output, factor, size, TERMS: tl.constexpr, BLOCK: tl.constexpr):
+def _add_up(
+    terms,
+    residual,
+    output,
+    factor,
+    size,
+    TERMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
+):
+    wait_for_inputs(IS_DEPENDENT)
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     is_inside = places < size
     total = tl.load(terms + places, is_inside, 0.0).to(tl.float32)
@@ -145,7 +173,9 @@ def _rope_angles(
     width,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
 ):
+    wait_for_inputs(IS_DEPENDENT)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     is_inside = (rows < num_rows) & (columns < width)

@@ -3,9 +3,19 @@
 No tile changes a bit of the result, so the table can be tuned freely. It has not been yet.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED, divide_up
+import triton
+import triton.language as tl
+
+from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED, divide_up, gpu_limits
+from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+from tokenmill.backends.cuda.kernels.tuning import is_on
+
+# With no more rows, a matmul waits for its weights, and not for its arithmetic.
+MAX_DECODE_ROWS = 64
+WGMMA_ROWS = 64  # on Hopper, a tile of fewer rows is multiplied by mma
+MAX_SPLIT_TILE_SIZE = 128 * 128  # the registers hold two accumulators of this size
 
 
 class Tile(NamedTuple):
@@ -14,6 +24,7 @@ class Tile(NamedTuple):
     depth: int
     num_warps: int
     num_stages: int
+    kernel: Literal["pointers", "tma", "persistent"] = "pointers"
 
 
 _HALF = (
@@ -31,7 +42,7 @@ _HALF = (
 TILES: dict[str, tuple[Tile, ...]] = {
     "bfloat16": _HALF,
     "float16": _HALF,
-    "float32": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 4)),
+    "float32": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 4), Tile(16, 16, 64, 4, 4)),
     "int8": (
         Tile(128, 128, 64, 8, 4),
         Tile(64, 64, 128, 4, 4),
@@ -49,14 +60,46 @@ TILES: dict[str, tuple[Tile, ...]] = {
 }
 # About one for each multiprocessor. The interpreter runs programs in turn, so it wants few.
 _ENOUGH_PROGRAMS = 1 if IS_INTERPRETED else 120
+# Programs that run together cover this many tiles of rows, so that they share weights in L2.
+_BAND = tl.constexpr(8)
 
 
-def choose_tile(format: str, num_rows: int, num_outputs: int, num_matrices: int = 1) -> Tile:
-    """The largest that is more than half full and still gives the whole GPU work."""
-    tiles = TILES[format]
+def choose_tile(
+    weights: PackedMatrices, num_rows: int, num_matrices: int = 1, is_plain: bool = True
+) -> Tile:
+    """The largest that is more than half full and still gives the whole GPU work.
+
+    A plain matmul has neither experts nor rope.
+    """
+    tiles, enough = TILES[weights.format], _ENOUGH_PROGRAMS / num_matrices
+    if is_on("wgmma") and weights.format != "float32":
+        tiles = tuple(tile for tile in tiles if tile.rows >= WGMMA_ROWS)
+    if weights.num_splits > 1:
+        tiles = tuple(tile for tile in tiles if tile.rows * tile.outputs <= MAX_SPLIT_TILE_SIZE)
+        if num_rows <= MAX_DECODE_ROWS:  # each split has a program, and two fit a multiprocessor
+            enough *= 2 / weights.num_splits
     for tile in tiles:
-        num_programs = divide_up(num_rows, tile.rows) * divide_up(num_outputs, tile.outputs)
-        is_filled = tile.rows < 2 * num_rows or tile.rows == tiles[-1].rows
-        if is_filled and num_matrices * num_programs >= _ENOUGH_PROGRAMS:
-            return tile
-    return tiles[-1]
+        num_programs = divide_up(num_rows, tile.rows) * divide_up(weights.num_outputs, tile.outputs)
+        if (tile.rows < 2 * num_rows or tile.rows == tiles[-1].rows) and num_programs >= enough:
+            break
+    if (
+        is_plain
+        and num_rows > MAX_DECODE_ROWS
+        and is_on("tma", "persistent")
+        and can_use_tma(weights)
+    ):
+        return tile._replace(kernel="persistent" if is_on("persistent") else "tma")
+    return tile
+
+
+def can_use_tma(weights: PackedMatrices) -> bool:
+    """Each row must start at a multiple of 16 bytes."""
+    is_half = weights.format in ("bfloat16", "float16")
+    return is_half and weights.depth % 8 == 0 and gpu_limits().has_hopper_features
+
+
+@triton.jit
+def place_tile(index, num_row_tiles, num_output_tiles):
+    band, place = index // (num_output_tiles * _BAND), index % (num_output_tiles * _BAND)
+    height = tl.minimum(num_row_tiles - band * _BAND, _BAND)
+    return band * _BAND + place % height, place // height
