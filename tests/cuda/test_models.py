@@ -52,6 +52,6 @@ def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(tiny):
             choices = llm.generate([TOKEN_IDS[:20]], params)[0].outputs
         return [c.token_ids for c in choices], [c.cumulative_logprob for c in choices]
 
-    token_ids, logprobs = generate(LLM(tiny("baichuan"), dtype="float32"))
+    token_ids, logprobs = generate(LLM(tiny("baichuan"), dtype="float32", threads=1))
     expected = token_ids, pytest.approx(logprobs, abs=0.001)
     assert generate(load(tiny("baichuan"), dtype="float32")) == expected

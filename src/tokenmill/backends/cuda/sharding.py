@@ -52,7 +52,7 @@ class Rank:
         return range(start, divide_up(num_heads * (self.index + 1), self.count))
 
     def narrow(self, config: AttentionConfig) -> AttentionConfig:
-        queries, keys = self.heads_of(config.num_heads), self._heads_of(config.num_kv_heads)
+        queries, keys = self.heads_of(config.num_heads), self.heads_of(config.num_kv_heads)
         slopes = config.alibi_slopes[queries.start : queries.stop]
         return replace(config, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes)
 

@@ -49,7 +49,7 @@ def _adjust(logits, samples, masks, listed_ids, slot_words, adjusted, size, BLOC
     is_token = ids < size
     slot_words += tl.load(sample + SLOT).to(tl.int64) * 2 * size + ids
 
-    is_masked = is_token & (tl.load(sample + IS_MASKED) != 0)
+    is_masked = ids < tl.where(tl.load(sample + IS_MASKED) != 0, size, 0)
     words = tl.load(masks + index * ((size + 31) // 32) + ids // 32, is_masked, -1)
     values = tl.load(logits + index * size + ids, is_token)
     values = tl.where(words >> ids % 32 & 1 != 0, values, -INFINITY)
@@ -70,7 +70,7 @@ def _adjust(logits, samples, masks, listed_ids, slot_words, adjusted, size, BLOC
 
 @triton.jit
 def _count_listed(ids, listed_ids, start_word, end_word):
-    counts = tl.zeros_like(ids)
+    counts = tl.full(ids.shape, 0, tl.int32)
     for place in range(tl.load(start_word), tl.load(end_word)):
         counts += (ids == tl.load(listed_ids + place)).to(tl.int32)
     return counts
