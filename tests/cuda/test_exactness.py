@@ -3,6 +3,7 @@
 Under the interpreter this checks the scheme. Only a GPU can show that its arithmetic keeps to it.
 """
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -14,6 +15,8 @@ from tests.support.cuda import IS_INTERPRETED, cases, load
 from tests.support.scoring import random_ids
 from tests.support.tiny_configs import FAMILIES
 from tokenmill import SamplingParams
+from tokenmill.backends.cuda import backend, ops
+from tokenmill.backends.cuda.kernels import tuning
 from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.drafts import LookupDrafter
 from tokenmill.engine.scheduler import Scheduler
@@ -86,6 +89,30 @@ def test_in_a_crowd_however_the_prompts_are_chunked(setup, budget):
     assert outputs(load(max_num_batched_tokens=budget), others + PROMPTS, params)[-3:] == expected
 
 
+@pytest.mark.parametrize("options", cases(["persistent,prefetch,fused_rope"], ["tma,pdl,wgmma"]))
+def test_tuning_options_change_no_bit(setup, options, monkeypatch, request):
+    load, expected = setup
+    if not request.node.callspec.id.startswith(("narrow", "wide")):
+        pytest.skip("each model would compile its kernels again")
+    monkeypatch.setenv(tuning.VARIABLE, options)
+    with spy(ops.CudaOps, "project_and_attend") as fused:
+        assert outputs(load(), PROMPTS[:1], PARAMS[:1]) == expected[:1]
+    assert fused.called == ("fused_rope" in options)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_check_at_start_names_the_sizes_that_differ(tmp_path, monkeypatch, caplog, is_faulty):
+    def matmul(rows, *arguments):
+        return original(rows, *arguments) * (1.01 if is_faulty and len(rows) == 2 else 1)
+
+    original = ops.matmul
+    monkeypatch.setattr(ops, "matmul", matmul)
+    monkeypatch.setattr(backend, "IS_INTERPRETED", False)
+    make_tiny("llama", **MODELS["narrow"][1]).save_pretrained(tmp_path)
+    load(tmp_path, max_num_batched_tokens=4, max_num_seqs=4).close()
+    assert re.findall("in a step of (.*) rows differ", caplog.text) == ["2"] * is_faulty
+
+
 def test_from_the_prefix_cache(setup):
     load, expected = setup
     with load() as llm:
@@ -97,7 +124,7 @@ def test_from_the_prefix_cache(setup):
 def test_after_preemption(setup):
     load, expected = setup
     with (
-        spy(Scheduler, "_preempt_newest") as preempt,
+        spy(Scheduler, "_preempt") as preempt,
         mock.patch("tokenmill.loader.load.plan_capacity", lambda *_: Capacity(3, 48)),
     ):
         # There is a page each, until the older sequences need a second.

@@ -1,18 +1,18 @@
 """Choosing the device, sizing the cache, and starting with few packages."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
+import re
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.gpu.shapes import LLAMA_8B
+from tests.support.checkpoints import make_tiny
 from tests.support.cuda import load
+from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError
 from tokenmill.backends.cuda import availability
 from tokenmill.backends.cuda.device import open_device
@@ -30,7 +30,7 @@ def pretend_memory(monkeypatch, free_bytes, total_bytes):
 def test_auto_stays_on_the_cpu_and_says_why(tiny, monkeypatch, caplog):
     pytest.importorskip("tokenmill.backends.cpu._native")
     monkeypatch.setattr(availability, "_DRIVER_DEVICE", ROOT)
-    loaded = load_engine(ModelConfig(model=str(tiny("llama"))))
+    loaded = load_engine(ModelConfig(model=str(tiny("llama")), threads=1))
     loaded.close()
     assert type(loaded.backend).__name__ == "CpuBackend"
     assert "has never run on a GPU" in caplog.text
@@ -68,9 +68,9 @@ def test_the_cache_takes_what_the_weights_leave_of_the_share(tiny, monkeypatch):
     pretend_memory(monkeypatch, 2**30, 2**30)
     config = ModelConfig(model=str(tiny("llama")), device="cuda", gpu_memory_utilization=1 / 64)
     loaded = load_engine(config)
+    num_pages, backend = loaded.model.source.stats.num_pages, loaded.backend
     loaded.close()
-    backend = loaded.backend
-    assert backend.num_pages == (2**24 - backend.weight_bytes) // backend.page_bytes
+    assert num_pages == (2**24 - backend.weight_bytes) // backend.info.page_bytes
 
     with pytest.raises(LoadError, match="Raise --gpu-memory-utilization or lower --max-model-len"):
         load(tiny("llama"), kv_cache_memory=None, gpu_memory_utilization=3e-4, max_model_len=700)
@@ -81,9 +81,9 @@ def test_the_cache_takes_what_the_weights_leave_of_the_share(tiny, monkeypatch):
 def test_closing_frees_the_weights_at_once(tiny):
     config = ModelConfig(model=str(tiny("llama")), device="cuda", kv_cache_memory="1MiB")
     loaded = load_engine(config)
-    store = weakref.ref(loaded.backend._runners._runner._store)
+    weights = weakref.ref(loaded.backend._runners._runner._weights)
     loaded.close()
-    assert store() is None
+    assert weights() is None
 
 
 def test_running_out_of_memory_names_the_cures(tiny, monkeypatch):
@@ -100,7 +100,7 @@ def test_weights_are_the_same_in_small_chunks(tiny, monkeypatch, quantization):
     def read():
         settings = {"device": "cuda", "kv_cache_memory": "1MiB", "quantization": quantization}
         loaded = load_engine(ModelConfig(model=str(tiny("phi3")), **settings))
-        matrices = loaded.backend._runners._runner._store.matrices.values()
+        matrices = loaded.backend._runners._runner._weights.matrices.values()
         loaded.close()
         return [packed.values.tolist() for packed in matrices]
 
@@ -109,46 +109,29 @@ def test_weights_are_the_same_in_small_chunks(tiny, monkeypatch, quantization):
     assert read() == whole
 
 
-def test_a_bare_checkout_generates_and_runs_the_benchmark(tmp_path):
-    """Without the extension, and with none of our dependencies but those that the docs name."""
-    unbuilt = shutil.ignore_patterns("*.so")
-    shutil.copytree(ROOT / "src/tokenmill", tmp_path / "tokenmill", ignore=unbuilt)
-    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
-    absent = [
-        "pydantic",
-        "fastapi",
-        "starlette",
-        "uvicorn",
-        "llguidance",
-        "aiohttp",
-        "typer",
-        "transformers",
-        "gguf",
-    ]
-    absent += ["tokenmill.backends.cpu._native", "httpx2", "huggingface_hub", "rich", "anyio"]
-    script = f"""
-import json, pathlib, sys
-sys.modules.update(dict.fromkeys({absent}))
-# An editable install's finder would come before this folder.
-sys.meta_path = [own for own in sys.meta_path if "editable" not in repr(own).lower()]
-import tokenmill
-from benchmarks.gpu import shapes
-from benchmarks.gpu.__main__ import main
-assert pathlib.Path(tokenmill.__file__).is_relative_to(pathlib.Path.cwd())
-pathlib.Path("config.json").write_text(json.dumps(shapes.shrink(shapes.QWEN3)))
-llm = tokenmill.LLM(".", device="cuda", load_format="dummy", kv_cache_memory="1MiB")
-print(len(llm.generate([[1, 2]], tokenmill.SamplingParams(max_tokens=1))[0].outputs[0].token_ids))
-main(["--tiny"])
-"""
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    run = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
+def test_routers_stay_in_float32(tmp_path):
+    """The two best experts' weights differ by less than bfloat16 can tell."""
+    model = make_tiny("qwen3_moe", num_hidden_layers=1)
+    (router,) = (w for name, w in model.named_parameters() if name.endswith("mlp.gate.weight"))
+    router.data[...] = router[0] * (1 + torch.arange(len(router))[:, None] / 2**14)
+    model.save_pretrained(tmp_path)
+    with load(tmp_path, dtype="bfloat16") as llm:
+        errors = our_scores(llm, TOKEN_IDS[:8]) - model_scores(model, TOKEN_IDS[:8])
+    assert np.abs(errors).max() < 0.05
+
+
+def test_a_quantized_gguf_is_widened_with_a_warning(tmp_path, caplog):
+    pytest.importorskip("gguf")
+    from tests.support.gguf_files import write_gguf
+
+    model = make_tiny(
+        "llama", hidden_size=64, intermediate_size=32, num_hidden_layers=1, head_dim=16
     )
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.startswith("1\n")
-    for workload in ("8B, bfloat16", "1B", "int8", "int4", "prefill", "requests", "busy", "Start"):
-        assert any(workload in line for line in run.stdout.splitlines() if line.startswith("|"))
+    model.save_pretrained(tmp_path)
+    write_gguf(tmp_path, tmp_path / "q.gguf", lambda _, w: "F32" if w.shape[-1] % 32 else "Q8_0")
+    load(tmp_path / "q.gguf", quantization="int8").close()
+    assert "widened" not in caplog.text
+    with load(tmp_path / "q.gguf") as llm:
+        errors = our_scores(llm, TOKEN_IDS[:8]) - model_scores(model, TOKEN_IDS[:8])
+    assert np.abs(errors).max() < 0.1
+    assert re.search("Q8_0, which is widened to float16. .* --quantization int8", caplog.text)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import make_tiny
-from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, cases, load
+from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, TooLargeBatch, cases, load
 from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.sharding import Rank
@@ -41,8 +41,10 @@ def workers_of(process):
 
 
 @needs_two
-@pytest.mark.parametrize("name", cases(["llama-biased-tied"], MODELS))
-def test_two_workers_are_right_and_exact_until_one_dies(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "is_killed"), cases([("llama-biased-tied", True)], [(name, False) for name in MODELS])
+)
+def test_two_workers_are_right_and_exact_until_one_fails(tmp_path, monkeypatch, name, is_killed):
     model = make_tiny(name, **MODELS[name])
     model.save_pretrained(tmp_path)
     with load(tmp_path, tensor_parallel_size=2) as llm:
@@ -57,8 +59,12 @@ def test_two_workers_are_right_and_exact_until_one_dies(tmp_path, name):
         workers = workers_of(psutil.Process())
         assert len(workers) == 2
         next(stream)
-        workers[1].kill()
-        with pytest.raises(EngineStoppedError, match=r"The worker for GPU \d has ended"):
+        if is_killed:
+            workers[1].kill()
+        else:
+            monkeypatch.setattr("tokenmill.engine.core.build_forward", lambda *_: TooLargeBatch())
+        how = ", with status -9" if is_killed else ". The GPU ran out of memory"
+        with pytest.raises(EngineStoppedError, match=rf"The worker for GPU \d has ended{how}"):
             list(stream)
         assert not any(worker.is_running() for worker in workers)
         assert not llm._runner.model.source.is_healthy

@@ -13,6 +13,14 @@ RUNS_ALL_CASES = bool(os.environ.get("ALL_GPU_CASES"))
 SETTINGS = {"device": "cuda", "kv_cache_memory": "16MiB", "speculation": "off"}
 
 
+class TooLargeBatch:
+    """Makes the worker that it is sent to run out of memory."""
+
+    @property
+    def page_writes(self):
+        raise torch.OutOfMemoryError
+
+
 def cases(always, others):
     return list(dict.fromkeys([*always, *others] if RUNS_ALL_CASES else always))
 

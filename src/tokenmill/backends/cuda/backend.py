@@ -1,5 +1,7 @@
 """The backend for one GPU, in this process, or for several, in workers."""
 
+import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +14,17 @@ from tokenmill.backends.base import (
     StepOutput,
 )
 from tokenmill.backends.cuda.device import open_device
+from tokenmill.backends.cuda.failures import explaining_gpu_errors
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
-from tokenmill.backends.cuda.model_runner import MemoryProfile, ModelRunner
+from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED
+from tokenmill.backends.cuda.model_runner import STEP_METHODS, MemoryProfile, ModelRunner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
 from tokenmill.models.ops import Attend
+
+logger = logging.getLogger(__name__)
 
 
 class CudaBackend:
@@ -45,6 +51,8 @@ class CudaBackend:
 
     def allocate_cache(self, num_pages: int) -> None:
         self._ask_while_loading("allocate_cache", num_pages)
+        if not IS_INTERPRETED:  # where it would take hours
+            self._check_exactness()
 
     def forward(self, batch: ForwardBatch) -> None:
         self._runners.tell("forward", batch)
@@ -67,6 +75,15 @@ class CudaBackend:
         """Bytes per second that the GPUs move in a copy, read plus written."""
         return float(sum(self._runners.ask("measure_copy_bandwidth")))
 
+    def _check_exactness(self) -> None:
+        if sizes := self._ask_while_loading("find_inexact_sizes")[0]:
+            logger.warning(
+                "With %s, a token's logits in a step of %s rows differ from its logits alone. "
+                "So the same request may get another reply under load. See docs/gpu.md, Exactness.",
+                self.kernel_set,
+                ", ".join(map(str, sizes)),
+            )
+
     def _ask_while_loading(self, method: str, *arguments: object) -> list[Any]:
         try:
             return self._runners.ask(method, *arguments)
@@ -78,14 +95,16 @@ class _OwnRunner:
     """As `Workers`, for a single GPU."""
 
     def __init__(self, config: BackendConfig) -> None:
-        self._gpu = open_device(0)
-        self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), config)
+        with explaining_gpu_errors(is_loading=True):
+            self._gpu = open_device(0)
+            self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), config)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)
 
     def ask(self, method: str, *arguments: object) -> list[Any]:
-        return [getattr(self._runner, method)(*arguments)]
+        with explaining_gpu_errors(is_loading=method not in STEP_METHODS):
+            return [getattr(self._runner, method)(*arguments)]
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """It can fail only in a call."""
@@ -95,7 +114,8 @@ class _OwnRunner:
         if self._runner:
             self._runner.close()
         self._runner = None
-        self._gpu.release_memory()
+        with contextlib.suppress(RuntimeError):  # after a CUDA error, every call repeats it
+            self._gpu.release_memory()
 
 
 def _check_attention(config: BackendConfig) -> None:

@@ -31,6 +31,10 @@ class PagedCache:
         self._tables = torch.zeros(shape, dtype=torch.int32, device=gpu.device)
 
     @property
+    def num_pages(self) -> int:
+        return int(self._pool.shape[1])
+
+    @property
     def page_bytes(self) -> int:
         return int(self._pool[:, 0].nbytes)
 

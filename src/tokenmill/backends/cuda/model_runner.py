@@ -1,8 +1,7 @@
 """Loads one GPU's share of a model, and runs its steps."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -23,6 +22,8 @@ from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
+from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
+from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.ops import CudaOps, fuse_projection
@@ -36,7 +37,12 @@ from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import format_bytes
 from tokenmill.models.ops import Attend, Logits
 
+STEP_METHODS = "forward", "sample", "read"
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
+_CHECKED_TOKENS = 300  # attention has two spans to merge
+_NO_IDS, _ZEROS = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
+# It has no rows, writes page 0 where page 0 is, and copies that page onto itself.
+_PADDING = ForwardBatch(_NO_IDS, _ZEROS[0, :1], _NO_IDS, _NO_IDS, _ZEROS, _ZEROS[:, :2], _NO_IDS)
 
 
 @dataclass(frozen=True)
@@ -68,18 +74,17 @@ class ModelRunner:
         num_slots = settings.max_sequences
         buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))
         self._replays: dict[int, Callable[[], None]] = {}
-        with _explaining_out_of_memory():
-            self._weights.load(tensors, config.formats)
-            self._cache = PagedCache(gpu, rank, config)
-            self._buffers = {
-                size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
-                for size in reversed(buckets)  # later graphs then fit in the first one's memory
-            }
-            num_words = self._buffers[buckets[-1]].num_words
-            self._inputs = torch.zeros(num_words, dtype=torch.int32, device=gpu.device)
-            held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
-            self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
-            self._step_bytes = gpu.peak_bytes(self.warm_up)
+        self._weights.load(tensors, config.formats)
+        self._cache = PagedCache(gpu, rank, config)
+        self._buffers = {
+            size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
+            for size in reversed(buckets)  # later graphs then fit in the first one's memory
+        }
+        num_words = self._buffers[buckets[-1]].num_words
+        self._inputs = torch.zeros(num_words, dtype=torch.int32, device=gpu.device)
+        held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
+        self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
+        self._step_bytes = gpu.peak_bytes(self.warm_up)
 
     def profile_memory(self) -> MemoryProfile:
         weight_bytes = self._weights.bytes_needed(self._config.formats)
@@ -97,16 +102,43 @@ class ModelRunner:
         )
 
     def allocate_cache(self, num_pages: int) -> None:
-        with _explaining_out_of_memory():
-            self._cache.allocate(num_pages)
-            for size, buffers in self._buffers.items():
-                self._replays[size] = self._gpu.capture(functools.partial(self._pass, buffers))
+        self._cache.allocate(num_pages)
+        for size, buffers in self._buffers.items():
+            self._replays[size] = self._gpu.capture(functools.partial(self._pass, buffers))
+
+    def find_inexact_sizes(self) -> list[int]:
+        """The step sizes whose graphs give a row other logits than the graph for one row does.
+
+        The largest step computes a prompt, and each smaller one computes the prompt's end again.
+        """
+        num_groups, sizes = len(self._config.cache.windows), sorted(self._buffers)
+        num_pages = min(self._cache.num_pages // num_groups, self._cache.table_size)
+        length = min(_CHECKED_TOKENS, sizes[-1], self._config.context, num_pages * PAGE_TOKENS)
+        token_ids = np.random.default_rng(0).integers(self._config.model.vocab_size, size=length)
+        places = np.ndindex(num_groups, divide_up(length, PAGE_TOKENS))
+        writes = np.array([(0, *place, page) for page, place in enumerate(places)], np.int32)
+        self._cache.update(replace(_PADDING, page_writes=writes))
+        logits = {}
+        for size in [sizes[-1], *sizes[:-1]]:  # so none reads keys that a smaller one wrote
+            count = min(size, length)
+            batch = replace(
+                _PADDING,
+                token_ids=token_ids[-count:].astype(np.int32),
+                row_starts=np.array([0, count], np.int32),
+                first_positions=np.array([length - count], np.int32),
+                slots=np.zeros(1, np.int32),
+            )
+            self._replay(batch, size)
+            row_ids = self._gpu.upload(np.full(min(size, MAX_LOGIT_ROWS), count - 1, np.int32))
+            last = self._sampler.compute_logits(row_ids)[-1]
+            logits[size] = self._gpu.download(last.view(torch.int32))()
+        writes[:, 3] = 0
+        self._cache.update(replace(_PADDING, page_writes=writes))
+        return [size for size in sizes if not np.array_equal(logits[size], logits[1])]
 
     def forward(self, batch: ForwardBatch) -> None:
         self._cache.update(batch)
-        size = bucket_for(len(batch.token_ids))
-        self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)
-        self._replays[size]()
+        self._replay(batch, bucket_for(len(batch.token_ids)))
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
         self._read = self._sampler.run(batch, masks)
@@ -123,17 +155,18 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Runs padding through every variant of every kernel, so that serving compiles nothing."""
-        none, zeros = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
-        pair = zeros[:, :2]
-        padding = ForwardBatch(none, zeros[0, :1], none, none, zeros, pair, pair)
-        self._cache.update(padding)
-        reset = SlotReset(0, none, np.empty(0, np.float32), none)
+        self._cache.update(_PADDING)
+        reset, generated = SlotReset(0, _NO_IDS, np.empty(0, np.float32), _NO_IDS), _ZEROS[:, :2]
         for size, buffers in self._buffers.items():
-            self._gpu.upload(buffers.encode(padding), into=self._inputs)
+            self._gpu.upload(buffers.encode(_PADDING), into=self._inputs)
             self._pass(buffers)
             if size <= MAX_LOGIT_ROWS:
                 rows = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
-                self._sampler.run(SamplingBatch([reset], pair, rows, none), None)
+                self._sampler.run(SamplingBatch([reset], generated, rows, _NO_IDS), None)
+
+    def _replay(self, batch: ForwardBatch, size: int) -> None:
+        self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)
+        self._replays[size]()
 
     def _pass(self, buffers: InputBuffers) -> None:
         inputs = buffers.view(self._inputs)
@@ -162,15 +195,3 @@ class ModelRunner:
             f"free, of which they may take {format_bytes(allowed)}. They would fit with "
             f"{', or with '.join(cures)}."
         )
-
-
-@contextlib.contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise LoadError(
-            "The GPU ran out of memory while the model was loading. Lower --kv-cache-memory, "
-            "--gpu-memory-utilization, --max-num-batched-tokens or --max-model-len, use "
-            "--quantization int8 or int4, or stop the other programs that use it."
-        ) from error

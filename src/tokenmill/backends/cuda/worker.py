@@ -14,7 +14,7 @@ def main(connection_descriptor: int, lifeline_descriptor: int) -> NoReturn:
     os.set_inheritable(lifeline_descriptor, False)
     threading.Thread(target=_end_with_server, args=[lifeline_descriptor], daemon=True).start()
     try:
-        _serve(Connection(connection_descriptor))
+        _serve(Connection(connection_descriptor), lifeline_descriptor)
     except EOFError:
         pass  # the server has gone
     except Exception:
@@ -27,13 +27,14 @@ def _end_with_server(lifeline_descriptor: int) -> None:
     os._exit(0)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, lifeline_descriptor: int) -> None:
     # Only now, so that the server's end is noticed during these slow imports too.
     import torch
 
     from tokenmill.backends.cuda.device import open_device
-    from tokenmill.backends.cuda.model_runner import ModelRunner
-    from tokenmill.core.errors import LoadError
+    from tokenmill.backends.cuda.failures import explaining_gpu_errors
+    from tokenmill.backends.cuda.model_runner import STEP_METHODS, ModelRunner
+    from tokenmill.core.errors import EngineStoppedError, LoadError
 
     rank, store_path, config = connection.recv()
     gpu = open_device(rank.index)
@@ -46,15 +47,19 @@ def _serve(connection: Connection) -> None:
         world_size=rank.count,
     )
     try:
-        runner = ModelRunner(gpu, rank, config)
+        with explaining_gpu_errors(is_loading=True):
+            runner = ModelRunner(gpu, rank, config)
         while True:
             method, arguments, wants_answer = connection.recv()
-            answer = getattr(runner, method)(*arguments)
+            with explaining_gpu_errors(is_loading=method not in STEP_METHODS):
+                answer = getattr(runner, method)(*arguments)
             if wants_answer:
                 connection.send(answer)
     except LoadError as error:
         connection.send(error)
-        threading.Event().wait()  # to be killed, once the server has read it
+    except EngineStoppedError as error:  # the server may be sending, or idle, and not listening
+        os.write(lifeline_descriptor, str(error).encode())
+    threading.Event().wait()  # to be killed, once the server has read it
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from tokenmill.backends.base import BackendConfig
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
 
+_MAX_MESSAGE_BYTES = 4096
+
 
 class Workers:
     """Calls a method of every worker's `ModelRunner`. When one worker ends, all are killed."""
@@ -57,7 +59,7 @@ class Workers:
         self._ending.result()
 
     def _start_worker(self) -> None:
-        """Nothing is sent on a lifeline. Each side learns of the other's end by its closing."""
+        """Each side learns of the other's end by the lifeline's closing, or by a last message."""
         (connection, their_connection), (lifeline, their_lifeline) = Pipe(), socket.socketpair()
         with their_connection, their_lifeline:
             descriptors = their_connection.fileno(), their_lifeline.fileno()
@@ -75,6 +77,7 @@ class Workers:
     def _watch(self) -> None:
         ended = wait(self._lifelines)
         index = next(i for i, lifeline in enumerate(self._lifelines) if lifeline in ended)
+        message = self._lifelines[index].recv(_MAX_MESSAGE_BYTES).decode(errors="replace")
         for process in self._processes:
             process.kill()
         for process, lifeline in zip(self._processes, self._lifelines, strict=True):
@@ -82,7 +85,8 @@ class Workers:
             lifeline.close()
         self._folder.cleanup()
         status = self._processes[index].returncode
-        self._ending.set_result(f"The worker for GPU {index} has ended, with status {status}.")
+        how = f". {message}" if message else f", with status {status}."
+        self._ending.set_result(f"The worker for GPU {index} has ended{how}")
 
     def _send(self, method: str, arguments: tuple[object, ...], wants_answer: bool) -> None:
         message = pickle.dumps((method, arguments, wants_answer))
