@@ -14,6 +14,7 @@ from tests.support.cuda import RUNS_ALL_CASES, cases
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
 from tokenmill.backends.cuda.kernels.tiles import TILES
 
+ALL_OPTIONS = "persistent,split_k,prefetch,fused_rope"
 _SHALLOW = {"num_hidden_layers": 1}
 _GLM = (
     LLAMA_8B
@@ -49,22 +50,28 @@ def in_compiler():
 
 def check_any(kernel, capability):
     assert kernel.shared_bytes <= SHARED_BYTES[capability], (kernel.name, kernel.options)
-    assert not re.search(r"(atom|red)\S*\.add\S*\.f\d", kernel.ptx) or kernel.name == "_adjust"
+    assert not re.search(r"(atom|red)\S*\.add\S*\.f\d", kernel.ptx)
+    if kernel.options.get("launch_pdl"):  # the kernel before it may still be running
+        before, wait, _ = kernel.ptx.partition("griddepcontrol.wait")
+        assert wait and not re.search(r"\b(ld|st|atom|red)\S*\.global|cp\.async|\bret;", before)
 
 
 def check_depth_order(kernel):
     """A thread may hold up to 4 neighbours. With more, an instruction's 16 terms are others."""
     widths = set(re.findall(r"kWidth = (\d+)", kernel.gpu_ir))
-    assert widths <= {"4" if kernel.options["FORMAT"] == "int8" else "2"}
+    assert widths <= {"4" if kernel.options.get("FORMAT") == "int8" else "2"}
     assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", kernel.ptx)) == {"16"}
 
 
-@pytest.mark.parametrize("capability", cases([80, 90], SHARED_BYTES))
+FORMATS = [(format, torch.bfloat16) for format in ("bfloat16", "int8", "int4")]
+FORMATS += [(format, torch.float16) for format in ("float16", "int8", "int4")]
+
+
 @pytest.mark.parametrize(
-    ("format", "dtype"),
+    ("capability", "format", "dtype"),
     cases(
-        [(format, torch.bfloat16) for format in ("bfloat16", "int8", "int4")],
-        [(format, torch.float16) for format in ("float16", "int8", "int4")],
+        [(90, *FORMATS[0]), (90, *FORMATS[1]), (80, *FORMATS[2])],
+        [(capability, *own) for capability in SHARED_BYTES for own in FORMATS],
     ),
 )
 def test_tiles(in_compiler, capability, format, dtype):
@@ -77,24 +84,48 @@ def test_tiles(in_compiler, capability, format, dtype):
         assert not kernel.spilled_bytes or tile.rows > 64
 
 
+def test_the_tuning_options_reach_the_ptx(in_compiler):
+    largest, *_, smallest = TILES["bfloat16"]
+    persistent = largest._replace(kernel="persistent", num_stages=4)
+    prefill = in_compiler(compile_tile, 90, *FORMATS[0], persistent, "pdl")
+    decode = in_compiler(compile_tile, 90, *FORMATS[0], smallest, ALL_OPTIONS, True)
+    for kernel in (prefill, decode):
+        check_any(kernel, 90)
+        check_depth_order(kernel)
+        assert kernel.options["launch_pdl"] and not kernel.spilled_bytes
+    assert "cp.async.bulk.tensor" in prefill.ptx
+    assert decode.ptx.index("prefetch.global.L2") < decode.ptx.index("griddepcontrol.wait")
+    assert re.search(
+        r"bar\S*\.sync.*?atom\S*\.acq_rel.*?bar\S*\.sync.*?ld\.global\.cg", decode.ptx, re.S
+    )
+    assert "fma.rn.f32" not in decode.ptx  # rope rounds as its own kernel does
+
+
 @pytest.mark.parametrize(
-    ("capability", "name", "quantization"),
+    ("capability", "name", "quantization", "options"),
     cases(
-        [(80, "narrow", "none"), (90, "narrow", "none")],
+        [(90, "narrow", "none", "pdl")],
         [
-            *itertools.product([90], MODELS, ["none"]),
-            *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"]),
-            *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"]),
+            *itertools.product([90], MODELS, ["none"], [""]),
+            *itertools.product([80], ["narrow"], ["none"], ["", ALL_OPTIONS]),
+            *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"], [""]),
+            *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"], [""]),
+            *itertools.product([90], ["llama-8b"], ["none", "int4"], [ALL_OPTIONS, "tma,wgmma"]),
         ],
     ),
 )
-def test_a_model_compiles_all_it_needs_while_loading(in_compiler, capability, name, quantization):
+def test_a_model_compiles_all_it_needs_while_loading(
+    in_compiler, capability, name, quantization, options
+):
     settings = {"quantization": quantization, "max_model_len": 600}
     settings["max_num_batched_tokens"] = 2048 if RUNS_ALL_CASES else 33
-    loaded, late = in_compiler(compile_model, capability, MODELS[name], settings)
+    loaded, late = in_compiler(compile_model, capability, MODELS[name], settings, options)
     assert [(kernel.name, kernel.options) for kernel in late] == []
     for kernel in loaded:
         check_any(kernel, capability)
+
+    if "wgmma" in options:
+        assert not any("mma.sync" in kernel.ptx for kernel in loaded)
 
     # How a row's sum is grouped follows from its layout. Nothing in softmax may be fused.
     prefill, decode = (kernel for kernel in loaded if kernel.name == "_attend")

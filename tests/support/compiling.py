@@ -6,6 +6,7 @@ hands a kernel host memory, fails here as it would while a graph is recorded.
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -23,9 +24,11 @@ from triton.runtime.jit import JITFunction
 from tests.support.cuda import load
 from tokenmill import SamplingParams
 from tokenmill.backends.cuda.device import HostDevice
-from tokenmill.backends.cuda.kernels import common
+from tokenmill.backends.cuda.kernels import common, tuning
+from tokenmill.backends.cuda.kernels.cache import LayerStep
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.models.ops import AttentionConfig
 
 # The most that one program may use, by compute capability.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -58,8 +61,8 @@ class MetaDevice(HostDevice):
 
 
 @contextlib.contextmanager
-def compiling_for(capability):
-    """Yields the variants that are launched, by their hashes."""
+def compiling_for(capability, options):
+    """Yields the variants that are launched, by their hashes. `options` are tuning options."""
     properties = {"max_shared_mem": SHARED_BYTES[capability], "multiprocessor_count": 132}
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
@@ -71,14 +74,17 @@ def compiling_for(capability):
     common.gpu_limits.cache_clear()
     variants, run = {}, JITFunction.run
 
-    def compile_only(kernel, *arguments, grid, warmup, **options):
+    def compile_only(kernel, *arguments, grid, warmup, **constants):
         for tensor in filter(torch.is_tensor, arguments):
             assert tensor.device == META and tensor.is_contiguous()
-        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **constants)
         if compiled.hash not in variants:
-            variants[compiled.hash] = _describe(compiled, options)
+            variants[compiled.hash] = _describe(compiled, constants)
 
-    with mock.patch.object(JITFunction, "run", compile_only):
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.dict(os.environ, {tuning.VARIABLE: options}),
+    ):
         yield variants
 
 
@@ -91,19 +97,27 @@ def _describe(compiled, options):
     return Compiled(compiled.name, options, compiled.metadata.shared, int(spilled), *listings)
 
 
-def compile_tile(capability, format, dtype, tile):
-    rows = torch.empty(tile.rows, 4096, dtype=dtype, device=META)
-    with compiling_for(capability) as variants:
-        matmul(rows, PackedMatrices.allocate(format, (1, 4096, 4096), META), tile=tile)
+def compile_tile(capability, format, dtype, tile, options="", is_qkv=False):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    config = AttentionConfig(num_heads=16, num_kv_heads=8, head_size=128, scale=1)
+    angles, words = empty(tile.rows, 128, dtype=torch.float32), empty(64, dtype=torch.int32)
+    layer = (
+        LayerStep(config, angles, False, words, words, words, empty(1, 2**15)) if is_qkv else None
+    )
+    with compiling_for(capability, options) as variants:
+        packed = PackedMatrices.allocate(format, (1, 4096, 4096), META)
+        matmul(empty(tile.rows, 4096), packed, layer=layer, tile=tile)
     (compiled,) = variants.values()
     return compiled
 
 
-def compile_model(capability, config, settings):
+def compile_model(capability, config, settings, options):
     """The variants that loading compiles, and those that serving adds."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        compiling_for(capability) as variants,
+        compiling_for(capability, options) as variants,
         mock.patch("tokenmill.loader.load.check_gpus"),
         mock.patch("tokenmill.backends.cuda.backend.open_device", lambda index: MetaDevice()),
         mock.patch("tokenmill.backends.cuda.weights.DeviceWeights._fill"),
