@@ -5,8 +5,8 @@ sandbox charges its steps and its strings to the request's budget, while it runs
 """
 
 import json
+import threading
 from collections.abc import Callable, Iterable, Sized
-from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -25,16 +25,22 @@ _BYTES_PER_STEP = 100
 _COPIED_CHARACTERS_PER_BYTE = 16
 _BYTES_PER_CHARACTER = 8  # up to 4, as pieces and again joined
 _CHARGE_INTERVAL_BYTES = 2**18
+_SHORT_CHARACTERS = 2**12  # a string that counts for no more than the step that made it
 
-_spent_bytes: ContextVar[int] = ContextVar("spent_bytes", default=0)
+
+class _Meter(threading.local):
+    spent_bytes = 0  # by the template that this thread renders
+
+
+_meter = _Meter()
 
 
 def _spend(num_bytes: int, num_held_characters: int = 0) -> None:
-    before = _spent_bytes.get()
-    _spent_bytes.set(after := before + num_bytes)
-    held_bytes = _BYTES_PER_CHARACTER * num_held_characters
-    if before // _CHARGE_INTERVAL_BYTES != (after + held_bytes) // _CHARGE_INTERVAL_BYTES:
-        with scratch(after + held_bytes, "the chat template", "messages"):
+    before = _meter.spent_bytes
+    _meter.spent_bytes = after = before + num_bytes
+    needed_bytes = after + _BYTES_PER_CHARACTER * num_held_characters
+    if before // _CHARGE_INTERVAL_BYTES != needed_bytes // _CHARGE_INTERVAL_BYTES:
+        with scratch(needed_bytes, "the chat template", "messages"):
             pass
 
 
@@ -44,23 +50,26 @@ def _make_room(num_characters: int) -> None:
 
 def _join(pieces: Iterable[str]) -> str:
     """Stops as soon as the text is too long."""
-    taken, num_characters = [], 0
+    taken, num_characters, num_charged = [], 0, 0
     for piece in pieces:
         taken.append(piece)
         num_characters += len(piece)
-        _spend(_BYTES_PER_STEP // 4, num_characters)
+        if num_characters - num_charged > _SHORT_CHARACTERS:
+            _spend(num_characters - num_charged, num_characters)
+            num_charged = num_characters
     return "".join(taken)
 
 
 @jinja2.pass_context  # which keeps Jinja from running it while it compiles
-def _count_turns(context: Context, items: Any) -> Any:
+def _count_iterations(context: Context, items: Any) -> Any:
     _spend(_BYTES_PER_STEP * len(items) if isinstance(items, Sized) else 0)
     return items
 
 
 @jinja2.pass_context
 def _count_length(context: Context, value: Any) -> Any:
-    _make_room(len(value) if isinstance(value, Sized) else 0)
+    if isinstance(value, str | list) and len(value) > _SHORT_CHARACTERS:
+        _make_room(len(value))
     return value
 
 
@@ -70,7 +79,7 @@ class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = nodes.Filter(node.iter, "_count_turns", [], [], None, None)
+            node.iter = nodes.Filter(node.iter, "_count_iterations", [], [], None, None)
         elif isinstance(node, nodes.Add | nodes.Concat):
             return nodes.Filter(node, "_count_length", [], [], None, None)
         return node
@@ -140,7 +149,10 @@ def compile_template(source: str) -> Callable[..., str]:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters.update(
-        tojson=_to_json, indent=_indent, _count_turns=_count_turns, _count_length=_count_length
+        tojson=_to_json,
+        indent=_indent,
+        _count_iterations=_count_iterations,
+        _count_length=_count_length,
     )
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
@@ -148,7 +160,7 @@ def compile_template(source: str) -> Callable[..., str]:
     template = environment.from_string(tree.set_lineno(1).set_environment(environment))
 
     def render(**variables: Any) -> str:
-        _spent_bytes.set(0)
+        _meter.spent_bytes = 0
         return template.render(variables)
 
     return render
