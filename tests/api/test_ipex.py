@@ -50,12 +50,22 @@ def test_parameters_reach_the_engine(served):
     assert served.source.job.sampling.temperature == 0
 
 
+def test_what_the_original_passes_on_unchecked_is_taken(served):
+    served.source.say("a")
+    off = {"temperature": 0, "top_k": 0, "top_p": 1.0, "typical_p": 1, "do_sample": True}
+    lengths = {"max_new_tokens": "8", "min_new_tokens": 9.0}
+    parameters = off | lengths | {"details": False, "stop": []}
+    assert served.post("/generate", inputs="Hi", parameters=parameters).status_code == 200
+    job = served.source.job
+    assert (job.sampling.temperature, job.min_tokens, job.max_tokens) == (0, 8, 8)
+
+
 @pytest.mark.parametrize(
     ("body", "complaint"),
     [
         ({"req_type": "poem"}, "req_type"),
         ({"parameters": []}, "parameters"),
-        ({"parameters": {"min_new_tokens": 33}}, "min_new_tokens (33) cannot exceed max_new_tok"),
+        ({"parameters": {"min_new_tokens": -1}}, "min_new_tokens must be"),
         ({"parameters": {"min_new_tokens": 1, "stop": ["a"]}}, "stop is TGI's"),
     ],
 )

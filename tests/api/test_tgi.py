@@ -148,7 +148,7 @@ def test_tokenize_info_and_health(served):
         ("typical_p", float("nan")),
         ("seed", 2**64),
         ("truncate", 10**30),
-        ("best_of", 0),
+        ("best_of", -1),
         ("best_of", 2),
         ("top_n_tokens", 21),
         ("top_n_tokens", -1),

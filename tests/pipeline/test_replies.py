@@ -66,8 +66,6 @@ def test_a_bad_word_is_banned_with_and_without_a_space():
         ({"use_beam_search": True, "top_k": 5}, "top_k"),
         ({"use_beam_search": True, "stop": "a"}, "stop"),
         ({"use_beam_search": True, "early_stopping": "soon"}, "early_stopping"),
-        ({"early_stopping": True}, "early_stopping"),
-        ({"length_penalty": 2}, "length_penalty"),
         ({"bad_words": "word"}, "bad_words"),
         ({"bad_words": [""]}, "bad_words"),
         ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),

@@ -202,6 +202,52 @@ def test_which_posts_a_keyless_server_takes(keyless, headers, status):
     assert response.status_code == status
 
 
+BROWSER = {"User-Agent": "Mozilla/5.0 Gecko/20100101 Firefox/140.0", "Accept-Language": "en"}
+
+
+def test_a_page_on_a_rebound_name_can_read_no_route_of_a_keyless_server(keyless):
+    for method, template, path in routes_of(keyless):
+        if method == "GET":
+            response = keyless.request(method, path, BROWSER | {"Host": "rebound.example:8000"})
+            assert response.status_code == (200 if template in OPEN else 403), path
+
+
+@pytest.mark.parametrize(
+    ("host", "headers", "status"),
+    [
+        ("rebound.example:{port}", {}, 403),  # straight to our port, whatever it claims to be
+        ("rebound.example.:{port}", BROWSER | {"X-Forwarded-For": "10.0.0.1"}, 403),
+        ("rebound.example", {"Accept-Language": ""}, 403),
+        ("localhost:{port}", BROWSER, 200),
+        ("192.168.1.2:{port}", BROWSER, 200),
+        ("tokenmill:{port}", BROWSER, 200),  # a container's name
+        ("host.docker.internal:{port}", BROWSER, 200),
+        ("llm.default.svc.cluster.local:{port}", {"User-Agent": "Prometheus/3.5"}, 200),
+        ("llm.example.com", {}, 200),  # through a proxy
+        ("llm.example.com:{port}", {"X-Forwarded-For": "10.0.0.1"}, 200),
+        ("llm.example.com", BROWSER | {"Sec-Fetch-Mode": "cors"}, 200),  # a proxy with TLS
+        ("llm.example.com", {"Accept-Language": "*", "Sec-Fetch-Mode": "cors"}, 200),  # Node.js
+    ],
+)
+def test_which_gets_a_keyless_server_takes(keyless, host, headers, status):
+    host = host.format(port=keyless.url.rpartition(":")[2])
+    assert keyless.request("GET", "/v1/models", headers | {"Host": host}).status_code == status
+
+
+def test_a_name_in_allowed_origins_is_not_taken_for_a_rebound_one():
+    with scripted(allowed_origins=("http://llm.example.com",)) as server:
+        headers = BROWSER | {"Host": "llm.example.com"}
+        assert server.request("GET", "/metrics", headers).status_code == 200
+
+
+def test_routes_answer_with_and_without_the_root_path():
+    with scripted(root_path="/llm/", api_key=("key",)) as server:
+        for prefix in ("", "/llm"):
+            assert server.get(f"{prefix}/health").status_code == 200
+            assert server.get(f"{prefix}/v1/models").status_code == 401
+            assert server.request("GET", f"{prefix}/v1/models", {"x-api-key": "key"}).is_success
+
+
 def test_cors_is_for_the_origins_that_are_named(keyed):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-any"}
     for origin, status in {PAGE: 200, "https://other.example": 400}.items():

@@ -19,7 +19,10 @@ COUNTERS = """prompt_tokens generation_tokens request_success num_preemptions pr
     prefix_cache_hits spec_decode_num_drafts spec_decode_num_draft_tokens
     spec_decode_num_accepted_tokens"""
 HISTOGRAMS = """time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds
-    request_queue_time_seconds request_prompt_tokens request_generation_tokens"""
+    request_queue_time_seconds request_prompt_tokens request_generation_tokens
+    request_prefill_time_seconds request_decode_time_seconds request_inference_time_seconds
+    request_max_num_generation_tokens request_time_per_output_token_seconds
+    time_per_output_token_seconds"""
 
 
 def facts_of(caplog, event):
@@ -44,6 +47,9 @@ def test_metrics_have_vllms_names_from_the_start_and_agree_with_usage(babbling):
         "prompt_tokens_total": sum(usage["prompt_tokens"] for usage in usages),
         "generation_tokens_total": sum(usage["completion_tokens"] for usage in usages),
         "request_generation_tokens_sum": 91,
+        "request_max_num_generation_tokens_sum": 61,
+        "request_time_per_output_token_seconds_count": 3,
+        "time_per_output_token_seconds_sum": metrics["vllm:inter_token_latency_seconds_sum"],
         "prefix_cache_hits_total": sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages),
         "request_success_total length": 3,
         "request_success_total stop": 1,

@@ -83,6 +83,16 @@ def test_stop_ends_the_reply(page):
     assert page[".note"].text == "Stopped."
 
 
+def test_keep_alives_are_not_shown(browser, scripted, monkeypatch):
+    server, model = scripted
+    monkeypatch.setattr("tokenmill.server.api.http.KEEP_ALIVE_S", 0.05)
+    monkeypatch.setattr(model, "queued_s", 0.5)
+    model.script = scripted_events.say("Late.")
+    page = Playground(browser, server.url)
+    page.say("Hi")
+    assert page[".content"].text == "Late."
+
+
 def test_reasoning_and_calls_are_shown_apart_and_results_go_back(browser, scripted):
     server, model = scripted
     model.script = scripted_events.CALLS

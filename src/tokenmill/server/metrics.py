@@ -69,6 +69,15 @@ class ModelMetrics:
         self.decode_time = histogram("request_decode_time_seconds", "From first to last token.")
         self._prompt_length = histogram("request_prompt_tokens", "Tokens of a prompt.")
         self.output_length = histogram("request_generation_tokens", "Tokens of a choice.")
+        self.longest_output = histogram(
+            "request_max_num_generation_tokens", "Tokens of a prompt's longest choice."
+        )
+        self.time_per_token = histogram(
+            "request_time_per_output_token_seconds", "A choice's mean time between tokens."
+        )
+        self.inference_time = histogram(
+            "request_inference_time_seconds", "From the first step to the last token."
+        )
 
     def count_start(self, started: Started) -> None:
         self.num_prompt_tokens.inc(len(started.prompt_ids))
@@ -151,6 +160,17 @@ class Metrics:
         lora = GaugeMetricFamily("vllm:lora_requests_info", "No adapters.", labels=lora_labels)
         lora.add_metric(["0", "", ""], time.time())  # gateways take the series with the latest
         yield from (is_loaded, cache, lora)
+        yield from self._under_old_name(
+            "inter_token_latency_seconds", "time_per_output_token_seconds"
+        )
+
+    def _under_old_name(self, metric: str, old_name: str) -> Iterator[Metric]:
+        for family in self._families[metric].collect() if metric in self._families else ():
+            copy = Metric(f"vllm:{old_name}", f"The older name of {metric}.", family.type)
+            for sample in family.samples:
+                if not sample.name.endswith("_created"):
+                    copy.add_sample(sample.name.replace(metric, old_name), *sample[1:3])
+            yield copy
 
     def _family(self, kind: Any, metric: str, meaning: str, *labels: str, **options: Any) -> Any:
         if metric not in self._families:

@@ -79,6 +79,9 @@ class RequestTracker:
         self._reasons: set[str] = set()
         self._failure_status: int | None = None
         self._choices: dict[tuple[int, int], _Progress] = {}
+        # By prompt.
+        self._first_step_at: dict[int, float] = {}
+        self._longest_output: dict[int, int] = {}
 
     def admit(self) -> None:
         """Counts it toward the limit on concurrent requests."""
@@ -100,6 +103,9 @@ class RequestTracker:
             self._limiter.release()
         if self._model and (self._failure_status or status == CLIENT_LEFT):
             self._model.endings["error" if self._failure_status else "abort"].inc()
+        if self._model:
+            for num_tokens in self._longest_output.values():
+                self._model.longest_output.observe(num_tokens)
         self._on_end(self)
 
     def facts(self) -> dict[str, object]:
@@ -124,6 +130,7 @@ class RequestTracker:
         self._usage.count(event)
         if isinstance(event, Started):
             model.count_start(event)
+            self._first_step_at[event.request] = time.monotonic() - event.prefill_s
             if self._queued_s is None:
                 self._queued_s = event.queued_s
             return
@@ -139,12 +146,20 @@ class RequestTracker:
         progress.num_tokens += num_tokens
         model.num_output_tokens.inc(num_tokens)
         if isinstance(event, Finished):
-            del self._choices[key]
-            self._reasons.add(event.reason)
-            model.endings["length" if event.reason == "length" else "stop"].inc()
-            model.output_length.observe(progress.num_tokens)
-            model.decode_time.observe(now - progress.first_token_at)
-            model.total_time.observe(now - self._arrived_at)
+            self._finish(event, self._choices.pop(key), model, now)
+
+    def _finish(self, end: Finished, progress: _Progress, model: ModelMetrics, now: float) -> None:
+        self._reasons.add(end.reason)
+        longest = self._longest_output.get(end.request, 0)
+        self._longest_output[end.request] = max(longest, progress.num_tokens)
+        model.endings["length" if end.reason == "length" else "stop"].inc()
+        model.output_length.observe(progress.num_tokens)
+        decode_s = now - progress.first_token_at
+        model.decode_time.observe(decode_s)
+        if progress.num_tokens > 1:
+            model.time_per_token.observe(decode_s / (progress.num_tokens - 1))
+        model.inference_time.observe(now - self._first_step_at[end.request])
+        model.total_time.observe(now - self._arrived_at)
 
 
 def _to_ms(seconds: float | None) -> float | None:

@@ -39,7 +39,7 @@ def charge_echo(prepared: PreparedRequest) -> None:
     events_bytes = num_tokens * (_TOKEN_BYTES + num_candidates * (_SCORE_BYTES + _CANDIDATE_BYTES))
     text_bytes = max(3 * sys.getsizeof(prepared.prompt_text), num_tokens * _TEXT_BYTES_PER_TOKEN)
     choice_bytes = text_bytes + num_tokens * num_candidates * _RENDERED_CANDIDATE_BYTES
-    field = "prompt_logprobs" if num_candidates else "echo"
+    field = "echo" if request.echo else "prompt_logprobs"
     charge(events_bytes + request.params.n * choice_bytes, f"{field} in each choice", field)
 
 

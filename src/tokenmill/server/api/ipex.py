@@ -4,7 +4,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -23,24 +23,48 @@ from tokenmill.server.api.http import (
     server_config,
     sse_frame,
 )
-from tokenmill.server.api.tgi.bodies import SharedParameters, TgiParameters
+from tokenmill.server.api.tgi.bodies import TgiParameters
 from tokenmill.server.api.wire import Json, WireModel
 
-_DEFAULT_MAX_TOKENS = 32
 _SENT_AS = {
     "prompt": "inputs",
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "truncate_prompt_tokens": "the server's --truncate",
 }
-_ONLY_TGIS = TgiParameters.model_fields.keys() - SharedParameters.model_fields.keys()
 
 
-class IpexParameters(SharedParameters):
+class _LaxModel(WireModel):
+    model_config = ConfigDict(strict=False)  # as under FastAPI, "8" is a number too
+
+
+class IpexParameters(_LaxModel):
+    """They go to transformers unchecked, where 0 turns `top_k` off and 1 turns the others off."""
+
+    max_new_tokens: int = Field(default=32, gt=0)
     min_new_tokens: int = 0
+    do_sample: bool | None = None
+    temperature: float | None = Field(default=None, ge=0)
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float = 1.0
+    repetition_penalty: float | None = None
+    cache_salt: str | None = None  # ours
+
+    ignored_fields = frozenset(TgiParameters.model_fields)  # or refused
+
+    @property
+    def samples(self) -> bool:
+        if self.do_sample is not None:
+            return self.do_sample
+        is_narrowed = self.top_k or self.top_p not in (None, 1) or self.typical_p != 1
+        return bool(self.temperature or is_narrowed)
 
 
-class IpexBody(WireModel):
+_ONLY_TGIS = TgiParameters.model_fields.keys() - IpexParameters.model_fields.keys()
+
+
+class IpexBody(_LaxModel):
     inputs: str
     parameters: IpexParameters = Field(default_factory=IpexParameters)
     stream: bool = False
@@ -48,20 +72,20 @@ class IpexBody(WireModel):
 
     def to_requests(self) -> list[Request]:
         given = self.parameters
-        for name in sorted(_ONLY_TGIS & (given.model_extra or {}).keys()):
+        for name in sorted(filter((given.model_extra or {}).get, _ONLY_TGIS)):
             raise InvalidRequestError(
                 f"{name} is TGI's, while req_type and min_new_tokens are IPEX-LLM's. Send the "
                 "parameters of only one.",
                 name,
             )
-        samples = given.shapes_sampling if given.do_sample is None else given.do_sample
+        temperature = 1.0 if given.temperature is None else given.temperature
         params = SamplingParams(
-            max_tokens=given.max_new_tokens or _DEFAULT_MAX_TOKENS,
-            min_tokens=given.min_new_tokens,
-            temperature=(given.temperature or 1.0) if samples else 0.0,
+            max_tokens=given.max_new_tokens,
+            min_tokens=min(given.min_new_tokens, given.max_new_tokens),
+            temperature=temperature if given.samples else 0.0,
             top_k=given.top_k,
             top_p=given.top_p,
-            typical_p=given.typical_p or 1.0,
+            typical_p=given.typical_p,
             repetition_penalty=given.repetition_penalty,
             cache_salt=given.cache_salt,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from importlib.metadata import version
+from typing import ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -27,7 +28,15 @@ from tokenmill.server.api.wire import Json, charge_repeats, to_json
 _FRAMINGS = {"nul": (b"\0", "application/octet-stream"), "newline": (b"\n", "application/x-ndjson")}
 
 
+# Of vLLM's SamplingParams: they only shape its own output objects.
+OUTPUT_OPTIONS = frozenset(
+    {"detokenize", "flat_logprobs", "output_kind", "output_text_buffer_length", "skip_clone"}
+)
+
+
 class VllmBody(SamplingFields):
+    ignored_fields: ClassVar = OUTPUT_OPTIONS | {"logprobs"}  # the reply has only texts
+
     prompt: str
     stream: bool = False
 

@@ -1,8 +1,8 @@
 """Bodies of `inputs` and `parameters`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Request, Text
@@ -19,30 +19,13 @@ SENT_AS = {
 }
 
 
-class SharedParameters(WireModel):
-    """Those that IPEX-LLM took over."""
-
-    max_new_tokens: int | None = Field(default=None, gt=0)
-    do_sample: bool | None = None
-    temperature: float | None = Field(default=None, gt=0)
-    top_k: int | None = Field(default=None, gt=0)
-    top_p: float | None = Field(default=None, gt=0, lt=1)
-    typical_p: float | None = Field(default=None, gt=0, lt=1)
-    repetition_penalty: float | None = Field(default=None, gt=0)
-    cache_salt: str | None = None  # ours
-
-    @property
-    def shapes_sampling(self) -> bool:
-        return any((self.temperature, self.top_k, self.top_p, self.typical_p))
-
-
 class GrammarParameter(WireModel):
-    type: Literal["json", "regex", "json_schema"]
+    type: Literal["json", "json_object", "regex", "json_schema"]
     value: str | dict[str, Any]
 
     def to_params(self) -> StructuredOutputsParams:
         match self.type, self.value:
-            case ("json", schema) | ("json_schema", {"schema": dict() as schema}):
+            case ("json" | "json_object", schema) | ("json_schema", {"schema": dict() as schema}):
                 return StructuredOutputsParams(json=schema)
             case "regex", str(pattern):
                 return StructuredOutputsParams(regex=pattern)
@@ -52,23 +35,31 @@ class GrammarParameter(WireModel):
         )
 
 
-class TgiParameters(SharedParameters):
+class TgiParameters(WireModel):
+    max_new_tokens: int | None = Field(default=None, gt=0)
+    do_sample: bool | None = None
+    temperature: float | None = Field(default=None, gt=0)
+    top_k: int | None = Field(default=None, gt=0)
+    top_p: float | None = Field(default=None, gt=0, lt=1)
+    typical_p: float | None = Field(default=None, gt=0, lt=1)
+    repetition_penalty: float | None = Field(default=None, gt=0)
     frequency_penalty: float = 0.0
     stop: WireList[str] | None = None
     seed: int | None = Field(default=None, ge=0, lt=2**64)
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool | None = None
-    best_of: int = 1
+    best_of: Annotated[int, Field(ge=0), AfterValidator(lambda count: count or 1)] = 1
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = 0
     grammar: GrammarParameter | None = None
     watermark: Unsupported = None
     adapter_id: Unsupported = None
+    cache_salt: str | None = None  # ours
 
     @property
     def samples(self) -> bool:
-        return self.do_sample or self.shapes_sampling
+        return any((self.do_sample, self.temperature, self.top_k, self.top_p, self.typical_p))
 
     @property
     def has_details(self) -> bool:

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.api.http import json_response
+from tokenmill.server.api.triton.queries import charge_tensor
 from tokenmill.server.api.wire import Json, WireList, WireModel, parse_object, validate
 from tokenmill.upstreams.kserve.tensors import MAX_TENSORS, Tensor
 
@@ -63,6 +64,7 @@ def read_infer(content: bytes, json_length: str | None) -> tuple[InferBody, list
         if size is None:
             tensors.append(Tensor(*header, _flatten(entry.data)))
         else:
+            charge_tensor(entry.datatype, entry.shape, size)
             tensors.append(Tensor.from_bytes(*header, content[start : start + size]))
             start += size
     return body, tensors

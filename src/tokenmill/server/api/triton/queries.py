@@ -1,13 +1,15 @@
 """Reads a request in either backend's layout, whichever protocol brought it."""
 
 import contextlib
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
+from tokenmill.core.budget import charge
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Request, Text
 from tokenmill.pipeline.output.generation import Generation
@@ -15,7 +17,9 @@ from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.failures import renaming
 from tokenmill.server.api.http import prepare
 from tokenmill.server.api.openai.sampling import SamplingFields
+from tokenmill.server.api.openai.unsupported import UNSUPPORTED
 from tokenmill.server.api.triton.schema import INPUTS, LIST_INPUTS, OUTPUTS, VLLM_INPUTS
+from tokenmill.server.api.vllm import OUTPUT_OPTIONS
 from tokenmill.server.api.wire import (
     Json,
     WireList,
@@ -32,7 +36,11 @@ _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repeti
 # Triton keeps these from a model.
 _PROTOCOL_PARAMETER = re.compile(r"binary_data_output|priority|timeout|(sequence|triton)_.*")
 _TEXT_FIELDS = ("stop", "cache_salt", "guided_regex", "guided_grammar", "guided_whitespace_pattern")
+_OTHER_VLLM_FIELDS = OUTPUT_OPTIONS | UNSUPPORTED.keys()  # refused later, if they ask for anything
 _SCORED_OUTPUTS = {"cumulative_logprob", "logprobs", "cum_log_probs", "output_log_probs"}
+_ELEMENT_BYTES = 100
+_BYTES_PER_TEXT_BYTE = 5  # a copy, and a string of up to four bytes a character
+_MAX_AXES = 8  # a tensor with more is refused
 _GUIDE_KINDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
 _TENSORRT_NAMES = {
     "n": "num_return_sequences",
@@ -98,7 +106,7 @@ class Query:
             params = self.sampling.sampling_params(logprobs=logprobs)
             if self.repeats_prompt:
                 charge_repeats(self.prompt, params.n, "text_input")
-            return [Request(Text(self.prompt), params)]
+            return [Request(Text(self.prompt), params, priority=self.sampling.priority)]
 
         names = _TENSORRT_NAMES if self.is_tensorrt else self.sampling.sent_as
         with renaming({"prompt": "text_input", **names}):
@@ -113,6 +121,15 @@ class Query:
             )
 
 
+def charge_tensor(datatype: str, shape: Sequence[int], num_bytes: int) -> None:
+    """Before its raw bytes are decoded, each element into an object of its own."""
+    if datatype == "BYTES":
+        num_items = min(abs(math.prod(shape[:_MAX_AXES])), num_bytes)
+        charge(_BYTES_PER_TEXT_BYTE * num_bytes + _ELEMENT_BYTES * num_items, "its tensors")
+    else:
+        charge(_ELEMENT_BYTES * num_bytes, "its tensors")
+
+
 def values_of(tensors: Iterable[Tensor]) -> Json:
     return {tensor.name: list(tensor.values) for tensor in tensors}
 
@@ -125,6 +142,7 @@ def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Q
     values = {name: _unwrap(name, value) for name, value in values.items()}
     # As a tensor, only TensorRT-LLM has it, and requires it.
     is_tensorrt = "max_tokens" in values and "sampling_parameters" not in values
+    priority = _priority_of(parameters)
     parameters = {k: v for k, v in parameters.items() if not _PROTOCOL_PARAMETER.fullmatch(k)}
     if is_tensorrt:
         inputs = validate(_Inputs, values)
@@ -141,8 +159,8 @@ def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Q
         )
     usual = ["text_output", *["sequence_index"] * is_tensorrt]
     usual += [name for name, (_, switch) in OUTPUTS.items() if switch and getattr(inputs, switch)]
-    sampling = validate(_Sampling, _DEFAULTS | fields)
-    _refuse_unknown("sampling parameter", sampling.model_extra or (), _Sampling.model_fields)
+    sampling = validate(_Sampling, _DEFAULTS | {"priority": priority} | fields)
+    _refuse_unknown("sampling parameter", sampling.model_extra or (), _OTHER_VLLM_FIELDS)
     return Query(
         inputs.text_input,
         sampling,
@@ -151,6 +169,12 @@ def read_query(values: Json, parameters: Json, outputs: Sequence[str] = ()) -> Q
         is_streamed=inputs.stream,
         repeats_prompt=not (inputs.stream or inputs.exclude_input_in_output),
     )
+
+
+def _priority_of(parameters: Json) -> Any:
+    """Triton's levels start at 1, the earliest, and 0 is its default. Both are our default, 0."""
+    level = parameters.get("priority", 0)
+    return level - 1 if isinstance(level, int | float) and level >= 1 else level
 
 
 def _vllm_fields(sampling_parameters: str | Json | None, loose: Json) -> Json:
@@ -230,7 +254,7 @@ def _unwrap(name: str, value: Any) -> Any:
     return value[0]
 
 
-def _refuse_unknown(kind: str, names: Iterable[str], known: Json) -> None:
+def _refuse_unknown(kind: str, names: Iterable[str], known: Container[str]) -> None:
     for name in names:
         if name not in known:
             raise InvalidRequestError(

@@ -10,13 +10,13 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from tokenmill.core.budget import RequestBudget
+from tokenmill.core.budget import RequestBudget, charge
 from tokenmill.core.errors import InvalidRequestError, TokenmillError, UnknownModelError
 from tokenmill.server.api.catalog import Catalog, ModelInfo
 from tokenmill.server.api.failures import Failure, describe, drop_tracebacks
 from tokenmill.server.api.http import run_parser
 from tokenmill.server.api.triton import schema
-from tokenmill.server.api.triton.queries import Query, read_query, values_of
+from tokenmill.server.api.triton.queries import Query, charge_tensor, read_query, values_of
 from tokenmill.server.api.triton.replies import stream_outputs
 from tokenmill.upstreams.kserve import protobuf
 from tokenmill.upstreams.kserve.protobuf import grpc, messages, stubs
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_OPEN_REQUESTS = 1024  # on one stream; it is not read further until one has ended
 _MAX_WAITING_BYTES = 2**17  # about what an HTTP connection buffers
+_ENTRY_BYTES = 200  # of a list or a map in a message, once it is read into Python
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     404: grpc.StatusCode.NOT_FOUND,
@@ -156,9 +157,17 @@ def _read(request: Any) -> tuple[Query, bool]:
     schema.check_version(request.model_version)
     if len(request.id) > schema.MAX_ID_CHARACTERS:
         raise InvalidRequestError(f"id takes up to {schema.MAX_ID_CHARACTERS} characters.")
-    parameters = protobuf.read_parameters(request)
     if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
         raise InvalidRequestError(f"A request can name at most {MAX_TENSORS} tensors.")
+    charge(_ENTRY_BYTES * len(request.parameters), "its parameters")
+    parameters = protobuf.read_parameters(request)
+    for index, entry in enumerate(request.inputs):
+        raws = request.raw_input_contents[index : index + 1]
+        num_bytes = sum(map(len, raws)) or entry.contents.ByteSize()
+        charge_tensor(entry.datatype, entry.shape, num_bytes)
+        charge(
+            _ENTRY_BYTES * (len(entry.shape) + len(entry.contents.bytes_contents)), "its tensors"
+        )
     inputs = protobuf.read_tensors(request.inputs, request.raw_input_contents, errors="strict")
     query = read_query(values_of(inputs), parameters, [entry.name for entry in request.outputs])
     return query, bool(parameters.get(protobuf.EMPTY_FINAL_FLAG))

@@ -38,6 +38,7 @@ export class Api {
       const frames = (unfinished + read.value).split("\n\n");
       unfinished = frames.pop();
       for (const frame of frames) {
+        if (frame.startsWith(":")) continue; // a keep-alive
         if (frame === "data: [DONE]") return;
         const chunk = JSON.parse(frame.slice("data: ".length));
         if (chunk.error) throw new ApiError(chunk.error.message);

@@ -1,0 +1,287 @@
+"""Every route is charged before it works, waits its turn, and stops when its client leaves."""
+
+import contextlib
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+from starlette.responses import Response
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tests.support.reciter import Reciter
+from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
+from tokenmill.core import budget
+from tokenmill.core.server_config import ServerConfig
+from tokenmill.server import api
+from tokenmill.server.api.registry import DIALECTS
+
+FLAG = "--max-request-memory"
+MIB = 2**20
+
+
+def chat(text):
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 4}
+
+
+def tensors(text):
+    return {"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1], "data": [text]}]}
+
+
+# For each dialect's POST routes, a body that has some text tokenized. A new route needs one.
+BODIES = {
+    "OpenAI": {
+        "/v1/chat/completions": chat,
+        "/": chat,
+        "/generate": chat,
+        "/v1/completions": lambda text: {"prompt": text},
+        "/v1/responses": lambda text: {"input": text},
+        "/tokenize": lambda text: {"prompt": text},
+        "/detokenize": lambda text: {"tokens": [5] * len(text)},
+    },
+    "Anthropic": {"/v1/messages": chat, "/v1/messages/count_tokens": chat},
+    "vLLM": dict.fromkeys(["/", "/generate"], lambda text: {"prompt": text}),
+    "IPEX-LLM": dict.fromkeys(
+        ["/generate", "/generate_stream"], lambda text: {"inputs": text, "req_type": "chat"}
+    ),
+    "TGI": dict.fromkeys(
+        ["/", "/generate", "/generate_stream", "/tokenize"], lambda text: {"inputs": text}
+    ),
+    "Triton": {
+        "/v2/models/{name:path}/infer": tensors,
+        "/v2/models/{name:path}/generate": lambda text: {"text_input": text},
+        "/v2/models/{name:path}/generate_stream": lambda text: {"text_input": text},
+        "/v2/repository/index": None,  # it reads no body
+    },
+}
+POSTS = [(d.name, e.path) for d in DIALECTS for e in d.endpoints if e.method == "POST"]
+
+
+@contextlib.contextmanager
+def start(**settings):
+    source = Reciter()
+    source.say("Hello")
+    with serve_in_thread(source.model, ServerConfig(**settings), with_grpc=True) as server:
+        server.source, server.pool = source, server.app.monitor.pool
+        yield server
+        wait_until(lambda: server.pool.used_bytes == server.pool.num_waiting == 0)
+
+
+@pytest.fixture(scope="module")
+def tight():
+    with start(max_request_memory="2MiB") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def served():
+    with start(max_request_memory="256MiB", request_memory_pool="16MiB") as server:
+        yield server
+
+
+def start_post(server, path="/v1/completions", **body):
+    connection, content = server.connect(), json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall((head + content).encode())
+    return connection
+
+
+def grpc_request(text, datatype="BYTES"):
+    request = service_pb2.ModelInferRequest(model_name="reciter")
+    request.inputs.add(name="text_input", datatype=datatype, shape=[1])
+    request.raw_input_contents.append(len(text).to_bytes(4, "little") + text.encode())
+    return request
+
+
+@contextlib.contextmanager
+def grpc_stub(server):
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+@contextlib.contextmanager
+def pool_filled_by_large_requests(server):
+    allocations = [server.pool.open() for _ in range(3)]
+    for allocation, num_mib in zip(allocations, (4, 6, 100), strict=True):
+        assert server.pool.try_resize(allocation, num_mib * MIB)
+    try:
+        yield
+    finally:
+        for allocation in allocations:
+            server.pool.close(allocation)
+
+
+def num_hang_ups(server):
+    return server.metrics()["tokenmill:requests_total 499"]
+
+
+@pytest.mark.parametrize(("dialect", "path"), POSTS)
+def test_every_route_is_charged_for_its_body_and_for_its_work(tight, dialect, path):
+    make_body, url = BODIES[dialect][path], path.replace("{name:path}", "reciter")
+    if make_body is None:
+        assert tight.request("POST", url, content=b"not JSON" * MIB).status_code == 200
+        return
+    assert tight.post(url, **make_body("1 ")).status_code == 200
+    for text, cause in [("1 " * 5000, "tokenizing"), (" " * MIB, "the body")]:
+        response = tight.post(url, **make_body(text))
+        assert response.status_code in (400, 422), response.text
+        assert re.search(f"{cause}.*limit is 2.0 MiB.*{FLAG}", response.text), response.text
+
+
+def test_a_route_that_is_added_later_is_charged_too(tight):
+    async def read(http):
+        return Response(str(len(await http.body())))
+
+    tight.app.add_route("/added", read, ["POST"])
+    assert tight.request("POST", "/added", content=b"abc").text == "3"
+    for content in (b" " * MIB, (b" " * 2**16 for _ in range(16))):
+        assert FLAG in tight.request("POST", "/added", content=content).text
+
+
+def test_no_dialect_starts_work_on_threads_of_its_own():
+    for path in Path(api.__file__).parent.rglob("*.py"):
+        assert not re.search("threadpool|to_thread|Executor|Thread\\(", path.read_text()), path
+
+
+def test_grpc_is_charged_for_its_messages_and_for_its_work(tight):
+    requests = [grpc_request("1 " * 5000), grpc_request(" " * MIB)]
+    with grpc_stub(tight) as stub:
+        for request in [*requests, grpc_request("1" * 50_000, "INT8")]:
+            with pytest.raises(grpc.RpcError, match=FLAG):
+                stub.ModelInfer(request, DEADLINE_S)
+        replies = stub.ModelStreamInfer(iter([*requests, grpc_request("Hi")]), DEADLINE_S)
+        assert sorted(FLAG in reply.error_message for reply in replies) == [False, True, True]
+
+
+LONG = {"prompt": [5] * 2000, "max_tokens": 1}
+MULTIPLIERS = {
+    "prompt_logprobs": LONG | {"prompt_logprobs": 20, "n": 128},
+    "echo": {"prompt": [[5] * 2000] * 32, "max_tokens": 1, "echo": True, "logprobs": 20},
+    "max_tokens": {"prompt": "Hi", "n": 128, "logprobs": 20, "max_tokens": 999, "ignore_eos": True},
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLIERS)
+def test_a_reply_that_would_be_too_large_is_refused_before_the_model_runs(served, name):
+    served.source.job = None
+    response = served.post("/v1/completions", **MULTIPLIERS[name])
+    assert response.status_code == 400 and FLAG in response.text
+    assert response.json()["error"]["param"] == name and served.source.job is None
+
+
+def test_a_reply_that_outgrows_the_limit_ends_but_a_stream_of_it_goes_on(tight):
+    body = {"prompt": "Hi", "logprobs": 5, "max_tokens": 1000}
+    assert tight.post("/v1/completions", **body).status_code == 200  # it might have, but did not
+    tight.source.say("word " * 900)
+    try:
+        assert "the reply so far" in tight.post("/v1/completions", **body).text
+        assert len(tight.stream("/v1/completions", **body)) > 900
+    finally:
+        tight.source.say("Hello")
+
+
+def test_what_reasonable_clients_send_passes_under_the_smallest_defaults(served):
+    scoring = {"prompt": [[5] * 2000] * 32, "max_tokens": 1, "echo": True, "logprobs": 1}
+    assert len(served.complete(**scoring)["choices"]) == 32
+    assert len(served.complete(prompt=["Hi"] * 4096, max_tokens=1)["choices"]) == 4096
+    code = "def f(x):\n    return {'a': x[0] + 1}  # a comment\n" * 5000
+    assert served.post("/v1/messages/count_tokens", **chat(code)).json()["input_tokens"] > 100_000
+
+
+def test_large_requests_wait_for_memory_while_small_ones_pass(served):
+    large = {"prompt": "Hi", "user": "a" * MIB}
+    with ThreadPoolExecutor(1) as client, grpc_stub(served) as stub:
+        with pool_filled_by_large_requests(served):
+            waiting = client.submit(served.complete, **large)
+            wait_until(lambda: served.metrics()["tokenmill:requests_waiting_for_memory"] == 1)
+            assert served.complete(prompt="Hi") and stub.ModelInfer(grpc_request("Hi"))
+            with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):  # it is read already
+                stub.ModelInfer(grpc_request(" " * MIB))
+            assert not waiting.done()
+        assert waiting.result()["choices"][0]["text"] == "Hello"
+
+
+def test_work_that_had_to_wait_halfway_gives_the_same_reply(served):
+    body = {"prompt": [[5] * 1000] * 20, "max_tokens": 1, "echo": True, "logprobs": 0}
+    with ThreadPoolExecutor(1) as client:
+        with pool_filled_by_large_requests(served):
+            waiting = client.submit(served.complete, **body)
+            wait_until(lambda: served.pool.num_waiting == 1)
+        assert waiting.result()["choices"] == served.complete(**body)["choices"]
+
+
+def test_too_many_costly_waiters_get_429_and_hanging_up_frees_the_rest(served):
+    body, before = {"prompt": [5] * 500, "prompt_logprobs": 20}, num_hang_ups(served)
+    with pool_filled_by_large_requests(served), contextlib.ExitStack() as clients:
+        for count in range(1, 100):
+            client = clients.enter_context(start_post(served, **body))
+            wait_until(
+                lambda n=count: (
+                    served.pool.num_waiting == n or served.metrics()["tokenmill:requests_total 429"]
+                )
+            )
+            if served.pool.num_waiting < count:
+                break
+        reply = client.recv(2**16)
+        assert b" 429 " in reply and b"retry-after: 1" in reply
+        assert served.complete(prompt="Hi")
+        clients.close()
+        wait_until(lambda: num_hang_ups(served) - before == count - 1)
+        assert served.pool.num_waiting == 0
+
+
+def test_small_work_passes_large_and_hanging_up_stops_a_list_of_prompts(served, monkeypatch):
+    checked, may_go_on = [], threading.Event()
+
+    def check(job):
+        if len(job.prompt_ids) == 3:
+            with budget.scratch(100 * MIB, "a costly check"):
+                checked.append(job)
+                may_go_on.wait(DEADLINE_S)
+
+    monkeypatch.setattr(served.source, "check", check)
+    before = num_hang_ups(served)
+    with contextlib.ExitStack() as clients:
+        for _ in range(8):
+            clients.enter_context(start_post(served, prompt=[[5, 5, 5]] * 100))
+        wait_until(lambda: checked and served.metrics()["tokenmill:requests_in_flight"] == 8)
+        assert served.complete(prompt="Hi")
+    wait_until(lambda: num_hang_ups(served) - before == 8)
+    assert served.pool.used_bytes > 0  # by the work that has yet to notice
+    may_go_on.set()
+    wait_until(lambda: served.pool.used_bytes == 0)
+    assert len(checked) == 1
+
+
+def test_a_reply_stays_charged_until_its_client_has_read_it(served):
+    served.source.say(*["a"] * 100)
+    body = {"prompt": "a" * 150_000, "n": 100, "truncate_prompt_tokens": 5}
+    with start_post(served, "/generate", **body) as client:
+        client.recv(1)
+        served.source.say("Hello")
+        assert served.complete(prompt="Hi") and served.pool.used_bytes > 100 * 150_000
+    wait_until(lambda: served.pool.used_bytes == 0)
+
+
+def test_prompts_share_one_grammar_and_jobs_name_their_client_and_request(monkeypatch):
+    with start(api_key=("first", "second")) as server, grpc_stub(server) as stub:
+        jobs = []
+        monkeypatch.setattr(server.source, "check", jobs.append)
+        many = {"prompt": ["a"] * 40, "guided_regex": "H.*", "priority": 3}
+        for key, path, body in [
+            ("first", "/v1/completions", many),
+            ("second", "/generate", {"prompt": "a", "priority": -1}),
+            ("first", "/v2/models/reciter/generate", {"text_input": "a", "priority": 3}),
+        ]:
+            headers = {"x-api-key": key, "x-request-id": "same"}
+            assert server.request("POST", path, headers, json=body).status_code == 200
+        stub.ModelInfer(grpc_request("a"), DEADLINE_S, [("x-api-key", "second")])
+    *listed, second, third, fourth = jobs
+    assert len({(id(job.constraint), job.request_id, job.priority) for job in listed}) == 1
+    lasts = [listed[-1], second, third, fourth]
+    assert [job.priority for job in lasts] == [3, -1, 2, 0]
+    assert [job.client_id for job in lasts] == ["key-0", "key-1", "key-0", "key-1"]
+    assert len({job.request_id for job in lasts}) == 4
