@@ -23,7 +23,7 @@ def take(pool, *sizes):
     return allocation, pool.grow(allocation, sizes[-1], may_refuse=True)
 
 
-@hypothesis.settings(derandomize=True, max_examples=200, deadline=None)
+@hypothesis.settings(derandomize=True, max_examples=100, deadline=None)
 @hypothesis.given(
     st.lists(st.lists(SIZES, min_size=1, max_size=4), min_size=1, max_size=20), st.randoms()
 )

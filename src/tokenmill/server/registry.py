@@ -147,8 +147,6 @@ class ModelRegistry:
         await self._started()
         return self._info_of(self._find(name))
 
-    cards, card = list_models, describe
-
     @contextlib.asynccontextmanager
     async def lease(self, name: str | None) -> AsyncIterator[Pipeline]:
         await self._started()

@@ -36,9 +36,5 @@ class Catalog(Protocol):
 
     async def describe(self, name: str | None) -> ModelInfo: ...
 
-    async def cards(self) -> list[ModelInfo]: ...
-
-    async def card(self, name: str | None) -> ModelInfo: ...
-
     def lease(self, name: str | None) -> AbstractAsyncContextManager[Pipeline]:
         """Loads the model if need be, and keeps it loaded until the block ends."""
