@@ -23,7 +23,8 @@ KV_CACHE_BYTES = 2**30
 MAX_LATENCY_S = 3
 MAX_GROWTH_BYTES = 600 * 10**6
 # The defaults of a machine with that much memory. The cap is a limit on the process.
-_FLAGS = ["--max-request-memory=256MiB", "--request-memory-pool=128MiB"]
+_LIMITS = ["--max-request-memory=256MiB", "--request-memory-pool=128MiB"]
+_FLAGS = [*_LIMITS, f"--kv-cache-memory={KV_CACHE_BYTES}", "--disable-log-stats"]
 _SHORT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 _SHORT_TOKENS = 8
 _HEAD_START_S = 0.2
@@ -34,7 +35,10 @@ Statuses = collections.Counter[int]
 
 
 class Memory:
-    """The server's resident memory, less what the KV cache has of it."""
+    """The server's resident memory, less that of the KV cache's mapping.
+
+    Linux may list the weights' mapping as part of it. Those do not grow.
+    """
 
     def __init__(self, served: Served) -> None:
         self._process = served.process
@@ -49,7 +53,7 @@ class Memory:
         (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", (self._folder / "status").read_text())
         mappings = self._process.memory_maps(grouped=False)
         cache = max((m for m in mappings if m.path == "[anon]"), key=lambda m: m.size)
-        if not 0.9 < cache.size / KV_CACHE_BYTES < 1.1:
+        if cache.size < 0.9 * KV_CACHE_BYTES:
             raise RuntimeError(f"The largest mapping, of {cache.size} bytes, is not the KV cache.")
         return int(peak_kib) * 1024 - int(cache.rss)
 
@@ -170,7 +174,7 @@ def main() -> None:
 
     rows, missed = [], []
     for name in options.kinds or names:
-        with serving(options.model, f"--kv-cache-memory={KV_CACHE_BYTES}", *_FLAGS) as served:
+        with serving(options.model, *_FLAGS) as served:
             row, is_met = asyncio.run(measure(served, name, options.seconds))
         print(name, *row[1:], sep=" | ", file=sys.stderr)
         rows.append(row)

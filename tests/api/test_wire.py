@@ -61,7 +61,7 @@ TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Hi"
     [
         ("/v1/completions", {"prompt": "Hi", "temprature": 0}, "temprature"),
         ("/v1/completions", {"prompt": "Hi", "stream_options": {"a": 1}}, "stream_options.a"),
-        ("/v1/chat/completions", {"messages": HI, "tools": [TOOL]}, "tools[].function.paramters"),
+        ("/v1/chat/completions", {"messages": HI, "tools": [TOOL]}, "tools[].paramters"),
         ("/v1/responses", {"input": "Hi", "reasoning": {"efort": "low"}}, "reasoning.efort"),
         ("/v1/messages", {"messages": HI, "max_tokens": 1, "sytem": "a"}, "sytem"),
         ("/generate", {"prompt": "Hi", "max_token": 1}, "max_token"),

@@ -4,14 +4,15 @@ Each request yields one `Started`; then each of its choices yields `Delta`s and 
 `request` is the request's place among those that were started together.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
 from tokenmill.core.request import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+_MAX_JOINED_TOKENS = 32  # joining copies them
 
 
 # The classes that are made for each token are not frozen, which would make that four times slower.
@@ -130,6 +131,26 @@ class Choice:
 class Reply:
     started: Started
     choices: list[Choice] = field(default_factory=list)
+
+
+async def collect(stream: AsyncIterable[Event]) -> list[Event]:
+    """All the events. A choice's deltas of plain text are joined, which halves their memory."""
+    events: list[Event] = []
+    joinable: dict[tuple[int, int], Delta] = {}  # copies, by request and choice
+    async for event in stream:
+        if isinstance(event, Delta):
+            key = event.request, event.choice
+            is_plain = event.text and event.tokens and not (event.reasoning or event.calls)
+            if not is_plain:
+                joinable.pop(key, None)
+            elif (last := joinable.get(key)) and len(last.tokens) < _MAX_JOINED_TOKENS:
+                last.text, last.tokens = last.text + event.text, [*last.tokens, *event.tokens]
+                last.is_last = event.is_last
+                continue
+            else:
+                event = joinable[key] = replace(event)
+        events.append(event)
+    return events
 
 
 def fold(events: Iterable[Event]) -> list[Reply]:

@@ -90,7 +90,7 @@ class Generation:
 
         if budget := current_budget.get():
             jobs = [request.job for request in self._requests]
-            token_bytes = max(reply_cost.bytes_per_token(job, keeps_tokens) for job in jobs)
+            token_bytes = max(reply_cost.bytes_per_token(r, keeps_tokens) for r in self._requests)
             self._num_charged_tokens = sum(map(reply_cost.num_certain_tokens, jobs))
             await budget.hold(self._num_charged_tokens * token_bytes, "the reply", "max_tokens")
         try:

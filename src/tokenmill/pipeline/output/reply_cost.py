@@ -8,7 +8,8 @@ from tokenmill.core.jobs import Job
 from tokenmill.pipeline.prepared import PreparedRequest
 
 _CHOICE_BYTES = 2500  # its decoder, and its entry in the reply
-_TOKEN_BYTES = 400  # a token's events
+_TOKEN_BYTES = 200  # in events that are joined
+_UNJOINED_TOKEN_BYTES = 400
 _TEXT_BYTES_PER_TOKEN = 16
 _UPDATE_BYTES = 160
 # For each token with a logprob: in the engine's update, as an event, and in a dialect's JSON.
@@ -43,12 +44,14 @@ def charge_echo(prepared: PreparedRequest) -> None:
     charge(events_bytes + request.params.n * choice_bytes, f"{field} in each choice", field)
 
 
-def bytes_per_token(job: Job, keeps_tokens: bool) -> int:
+def bytes_per_token(prepared: PreparedRequest, keeps_tokens: bool) -> int:
     """What each generated token adds to a reply that keeps its events, or only its text."""
     if not keeps_tokens:
         return _TEXT_BYTES_PER_TOKEN
-    num_candidates = _num_candidates(job.num_logprobs)
-    return _TOKEN_BYTES + num_candidates * (_CANDIDATE_BYTES + _RENDERED_CANDIDATE_BYTES)
+    num_candidates = _num_candidates(prepared.job.num_logprobs)
+    is_plain = prepared.structure is None and not num_candidates
+    token_bytes = _TOKEN_BYTES if is_plain else _UNJOINED_TOKEN_BYTES
+    return token_bytes + num_candidates * (_CANDIDATE_BYTES + _RENDERED_CANDIDATE_BYTES)
 
 
 def num_certain_tokens(job: Job) -> int:

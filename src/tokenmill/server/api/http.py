@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.core.budget import RequestBudget, charge
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
-from tokenmill.core.events import Event
+from tokenmill.core.events import Event, collect
 from tokenmill.core.request import Request
 from tokenmill.core.sampling_params import MAX_CHOICES
 from tokenmill.core.server_config import ServerConfig
@@ -148,7 +148,7 @@ class WholeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._generation.async_events()) as stream:
-            events = [event async for event in stream]
+            events = await collect(stream)
         response = await current_request.get().budget.run(
             lambda: as_response(self._render(events)), is_repeatable=False
         )

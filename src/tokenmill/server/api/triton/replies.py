@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenmill.core.events import Candidate, Delta, Event, Started, Token, fold
+from tokenmill.core.events import Candidate, Delta, Event, Started, Token, collect, fold
 from tokenmill.server.api.triton.queries import Query
 from tokenmill.server.api.triton.schema import OUTPUTS
 from tokenmill.server.api.wire import logprob_of
@@ -50,7 +50,7 @@ async def stream_outputs(
 ) -> AsyncGenerator[Outputs, None]:
     """Each of vLLM's replies has a row for every choice, and TensorRT-LLM's for one."""
     if not query.is_streamed:
-        yield Outputs(whole_outputs(query, [event async for event in events]), is_last=True)
+        yield Outputs(whole_outputs(query, await collect(events)), is_last=True)
         return
     rows = [_Row(choice) for choice in range(query.sampling.num_choices)]
     num_prompt_tokens = 0
