@@ -54,7 +54,7 @@ _RANGES = {
     "n": _Range(1, MAX_CHOICES, is_whole=True),
     "best_of": _Range(1, MAX_CHOICES, is_whole=True),
     "length_penalty": _Range(-100, 100),
-    "temperature": _Range(0, 2),
+    "temperature": _Range(0, 1_000_000),
     "top_p": _Range(0, 1),
     "top_k": _Range(-1, _INT64_MAX, is_whole=True),
     "min_p": _Range(0, 1),
