@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from dataclasses import fields
@@ -18,6 +19,7 @@ from tokenmill.llm.progress import Progress
 
 if TYPE_CHECKING:
     from tokenmill.pipeline.output.generation import Generation
+    from tokenmill.pipeline.prepared import PreparedRequest
 
 _SETTINGS = {field.name for field in fields(ModelConfig)}
 
@@ -75,10 +77,12 @@ class Runner:
 
     def _prepare(self, call: Call[Any]) -> "Generation":
         """Nothing runs unless every request is valid."""
-        prepared = []
+        prepared: list[PreparedRequest] = []
+        request_id = secrets.token_hex(8)  # one for the call, so that threads get equal shares
         for index, request in enumerate(call.requests):
             try:
-                prepared.append(self.model.prepare(request))
+                previous = prepared[-1] if prepared else None
+                prepared.append(self.model.prepare(request, previous, request_id=request_id))
             except InvalidRequestError as error:
                 if len(call.requests) > 1:
                     error.add_note(f"It is the prompt at index {index}.")
