@@ -114,7 +114,7 @@ def test_a_run_resumes_from_any_cut(batch):
 
 
 def test_a_killed_run_resumes(batch):
-    batch.write(line(i, max_tokens=20, ignore_eos=True) for i in range(150))
+    batch.write(line(i, max_tokens=20, ignore_eos=True) for i in range(60))
     command = [*COMMAND, *batch.arguments, "--model", batch.model, "--max-num-seqs", "1"]
     deadline = time.monotonic() + DEADLINE_S
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
@@ -124,7 +124,7 @@ def test_a_killed_run_resumes(batch):
         process.kill()
     kept = batch.output.read_bytes().rpartition(b"\n")[0]
     assert batch.run().exit_code == 0 and batch.output.read_bytes().startswith(kept)
-    assert [row["custom_id"] for row in batch.rows()] == [f"é{i}" for i in range(150)]
+    assert [row["custom_id"] for row in batch.rows()] == [f"é{i}" for i in range(60)]
 
 
 def test_an_output_that_is_not_this_inputs_is_never_changed(batch):

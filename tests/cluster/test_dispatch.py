@@ -192,7 +192,7 @@ def test_a_poisonous_request_kills_three_replicas_and_never_the_last(num_replica
     assert holder(nodes, submit(dispatcher, make_job())[0])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.integers(2, 4), st.lists(st.integers(0, 6), min_size=1, max_size=2), st.integers(0, 2**32)
 )

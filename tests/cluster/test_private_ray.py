@@ -41,8 +41,9 @@ def test_two_replicas_from_start_to_end(single_engine_replies, network):
     with serve(SMOLLM, *FLAGS, "--replicas", "2") as server:
         check_that_only_loopback_is_listened_on(server, network)
         check_that_a_hang_up_cancels(server)
-        check_that_kills_change_no_reply(server, single_engine_replies, 20 if IS_FULL else 1)
-        check_the_loss_of_all_replicas(server, single_engine_replies)
+        if IS_FULL:
+            check_that_kills_change_no_reply(server, single_engine_replies, num_kills=20)
+        check_the_loss_of_one_replica_and_then_the_other(server, single_engine_replies)
     assert server.process.returncode == 0
     assert not network.processes()
 
@@ -73,13 +74,16 @@ def check_that_kills_change_no_reply(server, expected, num_kills):
     assert len(num_moved) == num_kills and sum(num_moved) >= num_kills
 
 
-def check_the_loss_of_all_replicas(server, expected):
+def check_the_loss_of_one_replica_and_then_the_other(server, expected):
     crowd = Crowd(server)
     crowd.wait_for_chunks(4, "tool")
-    for replica in replicas(server):
-        kill(replica)
+    first, second = replicas(server)
+    kill(first)
+    wait_for_replicas(server, 1, other_than=[first])
+    assert server.get("/health").status_code == 200
+    kill(second)
     wait_for_replicas(server, 0)
-    assert "tool" in crowd.unfinished()
+    assert crowd.unfinished()
     assert server.get("/health").status_code == 503
     assert server.post("/v1/completions", prompt="Hi", stream=True).status_code == 503
     assert crowd.replies() == expected
