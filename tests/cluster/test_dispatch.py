@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.harness import Harness, constraint
 from tokenmill.cluster.dispatch import MAX_LOSSES, MIN_REPLACEMENT_S, REFUSAL_S, Dispatcher, Replica
 from tokenmill.cluster.messages import Cancel, Identity, Report, Submit
-from tokenmill.cluster.runs import Run
+from tokenmill.cluster.tracked_job import TrackedJob
 from tokenmill.core.errors import EngineStoppedError, GenerationError
 from tokenmill.core.jobs import BeamSearch, Generated, Job, Prefilled, Sampling, Stats
 
@@ -32,10 +32,10 @@ class Node:
             summary="",
             load_s=load_s,
         )
-        self.replica = Replica(identity, Report([], STATS, 0), self.obey)
+        self.replica = Replica(identity, Report([], STATS, 0), self.execute)
         dispatcher.add(self.replica)
 
-    def obey(self, command):
+    def execute(self, command):
         command = pickle.loads(pickle.dumps(command))
         if isinstance(command, Submit):
             task = self.tasks[command.job_id] = self.harness.start(command.job)
@@ -69,7 +69,7 @@ def make_job(prompt_ids=(1, 2, 3), max_tokens=20, n=1, **options):
 
 def submit(dispatcher, job):
     updates = []
-    run = Run(job, updates.append)
+    run = TrackedJob(job, updates.append)
     dispatcher.submit(run)
     return run, updates
 
@@ -94,7 +94,7 @@ def alone(job):
 
 
 def holder(nodes, run):
-    return next((node for node in nodes if run in node.replica.runs.values()), None)
+    return next((node for node in nodes if run in node.replica.jobs.values()), None)
 
 
 PROMPTS = st.lists(st.integers(0, 5), min_size=1, max_size=20)
@@ -129,12 +129,12 @@ def test_a_reply_is_the_same_wherever_its_replicas_die(jobs, seed):
             break
         node = generator.choice(nodes)
         node.step(num_updates=generator.randrange(5))  # the rest are lost if it dies
-        if num_kills and node.replica.runs and generator.random() < 0.2:
+        if num_kills and node.replica.jobs and generator.random() < 0.2:
             node.die()
             nodes[nodes.index(node)], num_kills = Node(dispatcher), num_kills - 1
     assert [fold(updates) for _, updates in runs] == [alone(job) for job in jobs]
     assert not dispatcher.waiting
-    assert all(node.harness.scheduler.is_idle and not node.replica.runs for node in nodes)
+    assert all(node.harness.scheduler.is_idle and not node.replica.jobs for node in nodes)
 
 
 def test_a_moved_job_keeps_its_cancelled_choices_closed():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
-from tokenmill.cluster.needs import Needs
+from tokenmill.cluster.resources import ReplicaResources
 from tokenmill.cluster.session import connected, require_ray
 from tokenmill.cluster.source import Cluster
 from tokenmill.core.config import ModelConfig
@@ -23,28 +23,34 @@ Vet = Callable[[Checkpoint], object]
 
 
 def connect_replicas(
-    config: ModelConfig, room: MemoryBudget | None, load: "Load", vet: Vet
+    config: ModelConfig, budget: MemoryBudget | None, load: "Load", vet: Vet
 ) -> tuple[Pipeline, str]:
     """The model, and what runs it. Each replica calls `load`."""
     require_ray()
     is_private = config.ray_address is None
-    needs = Needs.on_this_machine(config) if is_private else Needs.on_cluster(config)
+    resources = (
+        ReplicaResources.on_this_machine(config)
+        if is_private
+        else ReplicaResources.on_cluster(config)
+    )
     # Replicas on this machine share one download.
     checkpoint = locate(config, vet) if is_private else locate_without_weights(config, vet)
     vet(checkpoint)
     # The budget is of this machine's memory. It must hold the most replicas that there can be.
-    room, (_, num_replicas) = room if is_private else None, config.replica_range
-    own_room = room and _divide(room, num_replicas)
-    if room and own_room and checkpoint.can_list_tensors():  # a guess, until they have loaded
-        room.reserve(num_replicas * min(_count_file_bytes(checkpoint), own_room.share_bytes))
+    budget, (_, num_replicas) = budget if is_private else None, config.replica_range
+    own_budget = budget and _divide(budget, num_replicas)
+    if budget and own_budget and checkpoint.can_list_tensors():  # a guess, until they have loaded
+        budget.reserve(num_replicas * min(_count_file_bytes(checkpoint), own_budget.share_bytes))
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(connected(config.ray_address, config.cluster_timeout))
         from tokenmill.cluster.launch import launch  # Ray, once its environment is set
-        from tokenmill.cluster.replica import Recipe
+        from tokenmill.cluster.replica import ReplicaConfig
 
-        cluster = launch(Recipe(load, pin(config, checkpoint), own_room), needs, cleanup)
-        if room:
-            room.reserve(num_replicas * max(r.identity.memory_bytes for r in cluster.replicas))
+        cluster = launch(
+            ReplicaConfig(load, pin(config, checkpoint), own_budget), resources, cleanup
+        )
+        if budget:
+            budget.reserve(num_replicas * max(r.identity.memory_bytes for r in cluster.replicas))
         assembled = assemble(config, checkpoint, cluster)
         cluster.cleanup.push(cleanup.pop_all())
     return assembled
@@ -73,11 +79,11 @@ def assemble(config: ModelConfig, checkpoint: Checkpoint, cluster: Cluster) -> t
     return text.join(cluster), f"Replicas: {len(identities)}. {kinds}"
 
 
-def _divide(room: MemoryBudget, num_replicas: int) -> MemoryBudget:
-    """A replica cannot wait for room, so it reserves nothing, and tells us what it took."""
+def _divide(budget: MemoryBudget, num_replicas: int) -> MemoryBudget:
+    """A replica cannot wait for memory, so it reserves nothing, and tells us what it took."""
     return MemoryBudget(
-        room.budget_bytes // num_replicas,
-        room.share_bytes // num_replicas,
+        budget.budget_bytes // num_replicas,
+        budget.share_bytes // num_replicas,
         lambda memory_bytes, gpu_share=0.0: None,
     )
 

@@ -9,8 +9,8 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from tokenmill.cluster.hooks import DirectRouter, scale_by_jobs
-from tokenmill.cluster.needs import Needs
-from tokenmill.cluster.replica import EngineReplica, Recipe
+from tokenmill.cluster.replica import EngineReplica, ReplicaConfig
+from tokenmill.cluster.resources import ReplicaResources
 from tokenmill.core.config import ModelConfig
 
 _DRAIN_S = 600  # after that the replica is killed, and what is left of its jobs moves
@@ -24,16 +24,19 @@ _ENVIRONMENT = {
 
 
 def bind_replicas(
-    name: str, recipe: Recipe, needs: Needs, environment: Mapping[str, str] = {}
+    name: str,
+    replica: ReplicaConfig,
+    resources: ReplicaResources,
+    environment: Mapping[str, str] = {},
 ) -> Any:
-    config = recipe.config
+    config = replica.config
     deployment = serve.deployment(
         EngineReplica,
         name=name,
         ray_actor_options={
-            "num_cpus": needs.num_cpus,
-            "num_gpus": needs.num_gpus,
-            "memory": needs.memory_bytes,
+            "num_cpus": resources.num_cpus,
+            "num_gpus": resources.num_gpus,
+            "memory": resources.memory_bytes,
             "runtime_env": {"env_vars": {**_ENVIRONMENT, **environment}},
         },
         request_router_config=RequestRouterConfig(
@@ -49,7 +52,7 @@ def bind_replicas(
     single = replace(config, replicas=None, max_replicas=None, ray_address=None)
     # Files that only the front end needs.
     single = replace(single, chat_template=None, generation_config="auto")
-    return deployment.bind(replace(recipe, config=replace(single, threads=needs.num_threads)))
+    return deployment.bind(replace(replica, config=replace(single, threads=resources.num_threads)))
 
 
 def _scaling(config: ModelConfig) -> dict[str, Any]:

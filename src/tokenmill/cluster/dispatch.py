@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.cluster.load_balancer import Prefixes, choose
 from tokenmill.cluster.messages import Cancel, Command, Identity, Pause, Report
-from tokenmill.cluster.runs import Run
+from tokenmill.cluster.tracked_job import TrackedJob
 from tokenmill.core.errors import EngineStoppedError, GenerationError
 
 # Any job that was on a replica when it died may be the cause, so one replica is kept free of moved
@@ -28,46 +28,46 @@ class Replica:
     send: Callable[[Command], None]
     is_draining: bool = False
     last_job_id: int = 0
-    runs: dict[int, Run] = field(default_factory=dict)  # by job id
+    jobs: dict[int, TrackedJob] = field(default_factory=dict)  # by job id
 
     def __post_init__(self) -> None:
         self.prefixes = Prefixes(self.report.stats.num_pages * self.report.stats.page_tokens)
 
     @property
     def has_moved_jobs(self) -> bool:
-        return any(run.num_losses for run in self.runs.values())
+        return any(tracked.num_losses for tracked in self.jobs.values())
 
     @property
     def num_running(self) -> int:
-        return len(self.runs) + self.report.num_foreign_jobs
+        return len(self.jobs) + self.report.num_foreign_jobs
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self.replicas: list[Replica] = []
-        self.waiting: dict[Run, None] = {}  # oldest first
-        self._places: dict[Run, tuple[Replica, int]] = {}  # with the job's id there
+        self.waiting: dict[TrackedJob, None] = {}  # oldest first
+        self._placements: dict[TrackedJob, tuple[Replica, int]] = {}  # with the job's id there
         self._job_ids = itertools.count(1)
         self._replacement_s = float(MIN_REPLACEMENT_S)  # how long a job waits for a new replica
-        self._refused: dict[int, int] = {}  # seconds left, by `Run.signature`
+        self._refused: dict[int, int] = {}  # seconds left, by `TrackedJob.signature`
 
-    def submit(self, run: Run) -> None:
-        if not run.num_losses and self._refused and run.signature in self._refused:
+    def submit(self, tracked: TrackedJob) -> None:
+        if not tracked.num_losses and self._refused and tracked.signature in self._refused:
             message = "Replicas died while they ran this very request. Change it, or try later."
-            run.deliver(GenerationError(message))
-        elif not self._place(run):
-            self.waiting[run] = None
+            tracked.deliver(GenerationError(message))
+        elif not self._place(tracked):
+            self.waiting[tracked] = None
 
-    def cancel(self, run: Run, choice: int | None) -> None:
-        run.open_choices -= run.open_choices.copy() if choice is None else {choice}
-        if not run.open_choices:
-            self._forget(run, must_cancel=True)
-        elif place := self._places.get(run):
+    def cancel(self, tracked: TrackedJob, choice: int | None) -> None:
+        tracked.open_choices -= tracked.open_choices.copy() if choice is None else {choice}
+        if not tracked.open_choices:
+            self._forget(tracked, must_cancel=True)
+        elif place := self._placements.get(tracked):
             place[0].send(Cancel(place[1], choice))
 
-    def pause(self, run: Run, is_paused: bool) -> None:
+    def pause(self, tracked: TrackedJob, is_paused: bool) -> None:
         """A move ends it, since engines pause no prompt. The receiver then asks again."""
-        if place := self._places.get(run):
+        if place := self._placements.get(tracked):
             place[0].send(Pause(place[1], is_paused))
 
     def add(self, replica: Replica) -> None:
@@ -78,94 +78,104 @@ class Dispatcher:
     def receive(self, replica: Replica, report: Report) -> None:
         replica.report = report
         for job_id, update in report.updates:
-            if run := replica.runs.get(job_id):
-                run.deliver(update)
-                if not run.open_choices:
-                    self._forget(run, must_cancel=not run.has_ended_by_itself)
+            if tracked := replica.jobs.get(job_id):
+                tracked.deliver(update)
+                if not tracked.open_choices:
+                    self._forget(tracked, must_cancel=not tracked.has_ended_by_itself)
         self._place_waiting()
 
     def lose(self, replica: Replica) -> None:
         self.replicas.remove(replica)
-        num_moved = sum(1 for run in replica.runs.values() if run.num_losses)
-        for run in list(replica.runs.values()):
-            is_to_blame = _is_suspect(run) and num_moved == 1
-            self._forget(run, must_cancel=False)
-            run.num_losses += 1
-            run.num_losses_in_a_row += 1
-            run.lost_node = replica.identity.node
-            run.spares_last_replica = bool(self.replicas)
-            if is_to_blame or run.num_losses == MAX_LOSSES:
-                message = f"{run.num_losses} replicas died while they ran this request."
-                run.deliver(GenerationError(f"{message} It may be the cause, so it was given up."))
+        num_moved = sum(1 for tracked in replica.jobs.values() if tracked.num_losses)
+        for tracked in list(replica.jobs.values()):
+            is_to_blame = _is_suspect(tracked) and num_moved == 1
+            self._forget(tracked, must_cancel=False)
+            tracked.num_losses += 1
+            tracked.num_losses_in_a_row += 1
+            tracked.lost_node = replica.identity.node
+            tracked.spares_last_replica = bool(self.replicas)
+            if is_to_blame or tracked.num_losses == MAX_LOSSES:
+                message = f"{tracked.num_losses} replicas died while they ran this request."
+                tracked.deliver(
+                    GenerationError(f"{message} It may be the cause, so it was given up.")
+                )
                 if len(self._refused) < _MAX_REFUSED_JOBS:
-                    self._refused[run.signature] = REFUSAL_S
+                    self._refused[tracked.signature] = REFUSAL_S
             else:
-                self.submit(run)
+                self.submit(tracked)
 
     def pass_second(self) -> None:
         self._refused = {key: left_s - 1 for key, left_s in self._refused.items() if left_s > 1}
-        for run in list(self.waiting):
-            run.stranded_s = 0 if self._fit_for(run) else run.stranded_s + 1
-            if run.stranded_s <= self._replacement_s:
+        for tracked in list(self.waiting):
+            tracked.unplaced_s = 0 if self._eligible_replicas(tracked) else tracked.unplaced_s + 1
+            if tracked.unplaced_s <= self._replacement_s:
                 continue
             # No replica is coming, as when a node has gone. One loss is then no cause for blame.
-            run.spares_last_replica &= run.num_losses > 1
-            if not self._fit_for(run):
-                self._fail(run, EngineStoppedError(NO_REPLICA))
+            tracked.spares_last_replica &= tracked.num_losses > 1
+            if not self._eligible_replicas(tracked):
+                self._fail(tracked, EngineStoppedError(NO_REPLICA))
         self._place_waiting()
 
     def fail_all(self, message: str) -> None:
-        for run in [*self._places, *self.waiting]:
-            self._fail(run, EngineStoppedError(message))
+        for tracked in [*self._placements, *self.waiting]:
+            self._fail(tracked, EngineStoppedError(message))
 
-    def _fail(self, run: Run, error: GenerationError) -> None:
-        run.deliver(error)
-        self._forget(run, must_cancel=True)
+    def _fail(self, tracked: TrackedJob, error: GenerationError) -> None:
+        tracked.deliver(error)
+        self._forget(tracked, must_cancel=True)
 
-    def _forget(self, run: Run, must_cancel: bool) -> None:
-        self.waiting.pop(run, None)
-        if place := self._places.pop(run, None):
+    def _forget(self, tracked: TrackedJob, must_cancel: bool) -> None:
+        self.waiting.pop(tracked, None)
+        if place := self._placements.pop(tracked, None):
             replica, job_id = place
-            del replica.runs[job_id]
-            replica.prefixes.add(run.blocks_with_reply())
+            del replica.jobs[job_id]
+            replica.prefixes.add(tracked.blocks_with_reply())
             if must_cancel:
                 replica.send(Cancel(job_id))
 
     def _place_waiting(self) -> None:
-        for run in list(self.waiting):
-            if self._place(run):
-                del self.waiting[run]
+        for tracked in list(self.waiting):
+            if self._place(tracked):
+                del self.waiting[tracked]
 
-    def _fit_for(self, run: Run) -> list[Replica]:
+    def _eligible_replicas(self, tracked: TrackedJob) -> list[Replica]:
         serving = [replica for replica in self.replicas if not replica.is_draining]
-        if run.num_losses and (run.spares_last_replica or len(serving) > 1):
+        if tracked.num_losses and (tracked.spares_last_replica or len(serving) > 1):
             # The oldest, since a replacement has few jobs to lose.
             spared = next((r for r in serving if not r.has_moved_jobs), None)
             serving = [r for r in serving if r is not spared] if len(serving) > 1 else []
-        num_tokens = len(run.job.prompt_ids) + run.job.max_tokens
+        num_tokens = len(tracked.job.prompt_ids) + tracked.job.max_tokens
         return [replica for replica in serving if num_tokens <= replica.identity.max_model_len]
 
-    def _place(self, run: Run) -> bool:
-        candidates = self._fit_for(run)
-        if run.num_losses:
-            candidates = [r for r in candidates if all(_can_share(run, o) for o in r.runs.values())]
+    def _place(self, tracked: TrackedJob) -> bool:
+        candidates = self._eligible_replicas(tracked)
+        if tracked.num_losses:
+            candidates = [
+                r for r in candidates if all(_can_share(tracked, o) for o in r.jobs.values())
+            ]
         if not candidates:
             return False
         # If the whole node is gone, its other replicas will be missed only a moment later.
-        elsewhere = [replica for replica in candidates if replica.identity.node != run.lost_node]
-        replica = choose(elsewhere or candidates, run.blocks)
-        replica.prefixes.add(run.blocks)
+        elsewhere = [
+            replica for replica in candidates if replica.identity.node != tracked.lost_node
+        ]
+        replica = choose(elsewhere or candidates, tracked.blocks)
+        replica.prefixes.add(tracked.blocks)
         replica.last_job_id = job_id = next(self._job_ids)
-        replica.runs[job_id], self._places[run], run.stranded_s = run, (replica, job_id), 0
-        for command in run.commands_to_start(job_id):
+        replica.jobs[job_id], self._placements[tracked], tracked.unplaced_s = (
+            tracked,
+            (replica, job_id),
+            0,
+        )
+        for command in tracked.commands_to_start(job_id):
             replica.send(command)
         return True
 
 
-def _can_share(moved: Run, other: Run) -> bool:
+def _can_share(moved: TrackedJob, other: TrackedJob) -> bool:
     fewer, more = sorted((moved.num_losses_in_a_row, other.num_losses_in_a_row))
     return not other.num_losses or (fewer < _LOSSES_OF_A_SUSPECT and more <= _LOSSES_OF_A_SUSPECT)
 
 
-def _is_suspect(run: Run) -> bool:
-    return run.num_losses_in_a_row >= _LOSSES_OF_A_SUSPECT
+def _is_suspect(tracked: TrackedJob) -> bool:
+    return tracked.num_losses_in_a_row >= _LOSSES_OF_A_SUSPECT

@@ -57,13 +57,13 @@ class Host:
         finally:
             del self._links[link_id]
             for job_id in list(link.jobs):
-                link.obey(Cancel(job_id))
+                link.execute(Cancel(job_id))
 
-    async def obey(self, link_id: str, commands: Sequence[Command]) -> None:
+    async def execute(self, link_id: str, commands: Sequence[Command]) -> None:
         link = self._links[link_id]
         link.heard_at_s = time.monotonic()
         for command in commands:
-            link.obey(command)
+            link.execute(command)
 
 
 @dataclass
@@ -85,7 +85,7 @@ class _Link:
         self._outbox: collections.deque[tuple[int, Update]] = collections.deque()
         self._is_wake_due = False
 
-    def obey(self, command: Command) -> None:
+    def execute(self, command: Command) -> None:
         if isinstance(command, Submit):
             new = self.jobs[command.job_id] = _Hosted(set(range(len(command.job.generated_ids))))
             if command.job.constraint:
@@ -94,7 +94,7 @@ class _Link:
                 self._start(command)
         elif hosted := self.jobs.get(command.job_id):
             if hosted.handle:
-                _steer(hosted.handle, command)
+                _apply(hosted.handle, command)
             else:
                 hosted.early_commands.append(command)
             if isinstance(command, Cancel):
@@ -128,7 +128,7 @@ class _Link:
             deliver(GenerationError("A replica failed on this request. Its log has the cause."))
         else:
             for command in hosted.early_commands:
-                _steer(hosted.handle, command)
+                _apply(hosted.handle, command)
 
     def _post(self, job_id: int, update: Update) -> None:
         """On the engine's thread."""
@@ -144,7 +144,7 @@ class _Link:
                 del self.jobs[job_id]
 
 
-def _steer(handle: JobHandle, command: Cancel | Pause) -> None:
+def _apply(handle: JobHandle, command: Cancel | Pause) -> None:
     if isinstance(command, Cancel):
         handle.cancel(command.choice)
     elif command.is_paused:

@@ -13,9 +13,9 @@ import ray
 from ray import serve
 
 from tokenmill.cluster.deployment import bind_replicas
-from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.remote import attach
-from tokenmill.cluster.replica import Recipe
+from tokenmill.cluster.replica import ReplicaConfig
+from tokenmill.cluster.resources import ReplicaResources
 from tokenmill.cluster.source import Cluster
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
@@ -27,16 +27,18 @@ _POLL_S = 0.2
 _OWN_ERROR = re.compile(r"^tokenmill\.core\.errors\.\w+: (.+)", re.MULTILINE)
 
 
-def launch(recipe: Recipe, needs: Needs, cleanup: contextlib.ExitStack) -> Cluster:
-    config = recipe.config
-    _check_room(config, needs)
+def launch(
+    replica: ReplicaConfig, resources: ReplicaResources, cleanup: contextlib.ExitStack
+) -> Cluster:
+    config = replica.config
+    _check_resources(config, resources)
     name = f"tokenmill-{secrets.token_hex(4)}"
     if config.ray_address:
         lease = ray.util.placement_group([{"memory": 1}])
         cleanup.callback(ray.util.remove_placement_group, lease)
-        replicas = bind_replicas("engine", replace(recipe, lease=lease), needs)
+        replicas = bind_replicas("engine", replace(replica, lease=lease), resources)
     else:  # Ray's own home is a temporary folder
-        replicas = bind_replicas("engine", recipe, needs, {"HOME": str(Path.home())})
+        replicas = bind_replicas("engine", replica, resources, {"HOME": str(Path.home())})
 
     logging.getLogger("ray.serve").disabled = True  # we report on replicas ourselves
     serve.start(proxy_location="Disabled")
@@ -70,17 +72,17 @@ def wait_for_replicas(cluster: Cluster, config: ModelConfig, app_name: str, name
         time.sleep(_POLL_S)
 
 
-def _check_room(config: ModelConfig, needs: Needs) -> None:
+def _check_resources(config: ModelConfig, resources: ReplicaResources) -> None:
     """Serve would wait for ever. Asking also makes a cluster that can grow do so."""
     num_replicas, _ = config.replica_range
     timeout_s = config.cluster_timeout if config.ray_address else _PRIVATE_PLACING_S
-    trial = ray.util.placement_group([needs.bundle] * num_replicas)
+    trial = ray.util.placement_group([resources.bundle] * num_replicas)
     try:
         if not trial.wait(timeout_s):
             raise LoadError(
                 f"In {timeout_s:g} s, Ray found no room for {num_replicas} replicas of "
-                f"{config.model}, each with {needs}. Ask for less, or add nodes. If nodes are on "
-                "their way, raise --cluster-timeout."
+                f"{config.model}, each with {resources}. Ask for less, or add nodes. If nodes are "
+                "on their way, raise --cluster-timeout."
             )
     finally:
         ray.util.remove_placement_group(trial)

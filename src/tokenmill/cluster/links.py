@@ -68,7 +68,7 @@ class Links:
             try:
                 async with asyncio.TaskGroup() as group:
                     sending = group.create_task(_send(remote, link_id, commands))
-                    while replica.runs or not replica.is_draining:
+                    while replica.jobs or not replica.is_draining:
                         async with asyncio.timeout(_MAX_SILENCE_S):
                             report = await anext(reports)
                         self.stats[replica_id] = report.stats
@@ -76,7 +76,7 @@ class Links:
                     sending.cancel()
                 logger.info("Replica %s has drained.", replica_id)
             except ExceptionGroup as errors:
-                cause, num_jobs = type(errors.exceptions[0]).__name__, len(replica.runs)
+                cause, num_jobs = type(errors.exceptions[0]).__name__, len(replica.jobs)
                 logger.warning(
                     "Replica %s is lost (%s). Jobs to move: %d.", replica_id, cause, num_jobs
                 )
@@ -95,7 +95,7 @@ async def _send(remote: Remote, link_id: str, commands: asyncio.Queue[Command]) 
                 batch.append(await commands.get())
         batch += [commands.get_nowait() for _ in range(commands.qsize())]
         async with asyncio.timeout(_MAX_SILENCE_S):
-            await remote.obey(link_id, batch)
+            await remote.execute(link_id, batch)
 
 
 def _counters_of(stats: Stats) -> Stats:

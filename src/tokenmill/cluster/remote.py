@@ -24,7 +24,7 @@ def attach(handle: Any) -> Cluster:
 class _ServeRemote:
     def __init__(self, handle: Any, replica_id: str) -> None:
         self._handle = handle
-        self._obey = handle.obey  # each look-up makes a new handle
+        self._execute = handle.execute  # each look-up makes a new handle
         self._replica_id = replica_id
 
     async def identify(self) -> Identity:
@@ -39,5 +39,5 @@ class _ServeRemote:
         finally:
             reports.cancel()  # leaving the loop does not tell the replica
 
-    async def obey(self, link_id: str, commands: Sequence[Command]) -> None:
-        await self._obey.remote(self._replica_id, link_id, commands)
+    async def execute(self, link_id: str, commands: Sequence[Command]) -> None:
+        await self._execute.remote(self._replica_id, link_id, commands)

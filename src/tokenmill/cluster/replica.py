@@ -24,23 +24,23 @@ Load = Callable[[ModelConfig, MemoryBudget | None], Any]  # `loader.load`, which
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a replica is made from."""
+class ReplicaConfig:
+    """What a replica loads, and with which memory."""
 
     load: Load
     config: ModelConfig
-    room: MemoryBudget | None = None  # its part of the front end's memory budget
+    budget: MemoryBudget | None = None  # its part of the front end's memory budget
     lease: Any = None  # a placement group that ends with the front end
 
 
 class EngineReplica:
-    async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
+    async def __init__(self, replica: ReplicaConfig) -> None:  # type: ignore[misc]
         listen_only_on_node_address()
         self._memory_bytes, start_s = 0, time.monotonic()
-        room = recipe.room and replace(recipe.room, reserve=self._note_memory)
-        loaded = await asyncio.to_thread(recipe.load, recipe.config, room)
+        budget = replica.budget and replace(replica.budget, reserve=self._note_memory)
+        loaded = await asyncio.to_thread(replica.load, replica.config, budget)
         self._source = loaded.model.source
-        self._lease = recipe.lease
+        self._lease = replica.lease
         self._id = serve.get_replica_context().replica_id.unique_id
         identity = Identity(
             id=self._id,
@@ -63,8 +63,8 @@ class EngineReplica:
             async for report in reports:
                 yield report
 
-    async def obey(self, replica_id: str, link_id: str, commands: Sequence[Command]) -> None:
-        await self._host_of(replica_id).obey(link_id, commands)
+    async def execute(self, replica_id: str, link_id: str, commands: Sequence[Command]) -> None:
+        await self._host_of(replica_id).execute(link_id, commands)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"jobs": self._host.num_jobs}

@@ -100,16 +100,16 @@ class _Session:
 
 def _start(address: str | None, cleanup: contextlib.ExitStack) -> None:
     cleanup.enter_context(_environment(_ENVIRONMENT | ({} if address else _TOKEN)))
-    keeper = None if address else _start_keeper(cleanup)  # while we import
+    private_ray = None if address else _start_private_ray(cleanup)  # while we import
     import ray
     from ray._private import ray_constants
 
     if ray.is_initialized():
-        if keeper:
+        if private_ray:
             raise LoadError("This program is connected to Ray already. Set ray_address='auto'.")
         return
-    if keeper:
-        kind, _, address = "".join(keeper.stdout or ()).strip().partition(" ")
+    if private_ray:
+        kind, _, address = "".join(private_ray.stdout or ()).strip().partition(" ")
         if kind != "address":
             raise RuntimeError(address or "its process ended")
         # What `_ONLY_LOOPBACK` sets, which a Ray that has been imported reads no more.
@@ -122,11 +122,11 @@ def _start(address: str | None, cleanup: contextlib.ExitStack) -> None:
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
 
 
-def _start_keeper(cleanup: contextlib.ExitStack) -> subprocess.Popen[str]:
+def _start_private_ray(cleanup: contextlib.ExitStack) -> subprocess.Popen[str]:
     # Not in TMPDIR, whose path can be too long for Ray's sockets.
     folder = tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
     logger.info("Starting a private Ray. Its logs are in %s/session_latest/logs.", folder)
-    keeper = subprocess.Popen(
+    private_ray = subprocess.Popen(
         [sys.executable, "-P", Path(__file__).with_name("private_ray.py"), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -135,7 +135,7 @@ def _start_keeper(cleanup: contextlib.ExitStack) -> subprocess.Popen[str]:
         env=os.environ | _ONLY_LOOPBACK | {"PYTHONUSERBASE": site.getuserbase()},
         start_new_session=True,  # replicas must outlast a Ctrl-C, to finish their replies
     )
-    return cleanup.enter_context(keeper)
+    return cleanup.enter_context(private_ray)
 
 
 @contextlib.contextmanager

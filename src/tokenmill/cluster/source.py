@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from tokenmill.cluster.dispatch import NO_REPLICA, Dispatcher, Replica
 from tokenmill.cluster.links import Links
 from tokenmill.cluster.messages import Identity, Remote
-from tokenmill.cluster.runs import Run
+from tokenmill.cluster.tracked_job import TrackedJob
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.core.io_loop import io_loop, is_io_thread, wait_for
 from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
@@ -75,12 +75,12 @@ class Cluster:
             self._grammars.check(job.constraint)
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
-        run = Run(job, deliver)
+        tracked = TrackedJob(job, deliver)
         with self._close_lock:
             if not self.is_healthy:
                 raise EngineStoppedError(_CLOSED if self._is_closed else NO_REPLICA)
-            io_loop.call_soon_threadsafe(self._dispatcher.submit, run)
-        return _Handle(self._dispatcher, run)
+            io_loop.call_soon_threadsafe(self._dispatcher.submit, tracked)
+        return _Handle(self._dispatcher, tracked)
 
     def close(self) -> None:
         """Fails the unfinished jobs, and gives up the replicas."""
@@ -107,13 +107,13 @@ class Cluster:
 @dataclass(frozen=True)
 class _Handle:
     _dispatcher: Dispatcher
-    _run: Run
+    _tracked: TrackedJob
 
     def cancel(self, choice: int | None = None) -> None:
-        io_loop.call_soon_threadsafe(self._dispatcher.cancel, self._run, choice)
+        io_loop.call_soon_threadsafe(self._dispatcher.cancel, self._tracked, choice)
 
     def pause(self) -> None:
-        io_loop.call_soon_threadsafe(self._dispatcher.pause, self._run, True)
+        io_loop.call_soon_threadsafe(self._dispatcher.pause, self._tracked, True)
 
     def resume(self) -> None:
-        io_loop.call_soon_threadsafe(self._dispatcher.pause, self._run, False)
+        io_loop.call_soon_threadsafe(self._dispatcher.pause, self._tracked, False)

@@ -11,10 +11,10 @@ from ray import serve
 from tokenmill.cluster.connect import assemble, locate_without_weights, pin
 from tokenmill.cluster.deployment import bind_replicas
 from tokenmill.cluster.launch import wait_for_replicas
-from tokenmill.cluster.needs import Needs
 from tokenmill.cluster.ports import listen_only_on_node_address
 from tokenmill.cluster.remote import attach
-from tokenmill.cluster.replica import Recipe
+from tokenmill.cluster.replica import ReplicaConfig
+from tokenmill.cluster.resources import ReplicaResources
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError, LoadError
 from tokenmill.core.server_config import ListenerConfig
@@ -43,7 +43,9 @@ def build(args: dict[str, Any]) -> Any:
         if "://" not in config.model:
             config = _resolve(config)
             engines[config.served_model_name] = bind_replicas(
-                f"engine-{number}", Recipe(loader.load, config), Needs.on_cluster(config)
+                f"engine-{number}",
+                ReplicaConfig(loader.load, config),
+                ReplicaResources.on_cluster(config),
             )
         hosted.append((config, replace(hosting, keep_loaded=True)))
     front_end = serve.deployment(
@@ -81,9 +83,9 @@ class FrontEnd:
         if not self._app.models.is_alive:
             raise EngineStoppedError("The front end has stopped.")
 
-    def _load(self, config: ModelConfig, room: MemoryBudget | None) -> loader.Loaded:
+    def _load(self, config: ModelConfig, budget: MemoryBudget | None) -> loader.Loaded:
         if not config.is_replicated:
-            return loader.load(config, room)
+            return loader.load(config, budget)
         handle = self._engines[config.served_model_name]
         cluster = attach(handle)
         try:

@@ -9,7 +9,7 @@ from tokenmill.core.resources import format_bytes, usable_cores
 
 
 @dataclass(frozen=True)
-class Needs:
+class ReplicaResources:
     num_threads: int
     num_cpus: int
     num_gpus: int

@@ -12,7 +12,7 @@ from tokenmill.core.jobs import Generated, Job, Prefilled, Update
 logger = logging.getLogger(__name__)
 
 
-class Run:
+class TrackedJob:
     def __init__(self, job: Job, receiver: Callable[[Update], None]) -> None:
         self.job = job
         self.blocks = hash_blocks(job.prompt_ids, job.cache_salt)
@@ -22,7 +22,7 @@ class Run:
         self.num_losses_in_a_row = 0  # with no token between them
         self.lost_node: str | None = None
         self.spares_last_replica = False  # since its last loss left others alive
-        self.stranded_s = 0  # for which no replica could take it
+        self.unplaced_s = 0  # for which no replica could take it
         self._receiver = receiver
         self._output = [list(ids) for ids in job.generated_ids]
         self._is_prefilled = False
