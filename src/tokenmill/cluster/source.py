@@ -46,7 +46,10 @@ class Cluster:
     @property
     def stats(self) -> Stats:
         parts = list(self._links.stats.values())
-        sums = {f.name: sum(getattr(part, f.name) for part in parts) for f in fields(Stats)}
+        sums = {
+            f.name: sum((getattr(part, f.name) for part in parts), getattr(Stats(), f.name))
+            for f in fields(Stats)
+        }
         sums["num_waiting"] += len(self._dispatcher.waiting)
         sums["page_tokens"] = max((part.page_tokens for part in parts), default=0)
         return Stats(**sums)

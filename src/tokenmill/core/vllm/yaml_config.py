@@ -16,7 +16,7 @@ class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         if self.flow_level == MAX_NESTING:  # the scanner's time grows with the square of the depth
             raise ValueError(f"it is nested over {MAX_NESTING} deep")
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # a few aliases of aliases can stand for gigabytes
