@@ -4,17 +4,22 @@ llguidance's lexer is greedy and never goes back. So free text and the marker th
 terminal: as two, the text would swallow the start of the marker.
 """
 
-import functools
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tokenmill.core.budget import scratch
+from tokenmill.core.grammar_cost import compile_scratch_bytes
 from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
-MAX_UNORDERED = 64  # the bits of a rule's parameter
+# Between the tokens of a call. It is bounded, or a reply could run away in it.
+GAP = r"/[ \t]{0,2}([\r\n]{1,2}[ \t]{0,40})?/"
+SHORT_GAP = r"/[ \n]{0,3}/"
+_NUM_PARAMETER_BITS = 64
 # A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
 _MAX_FAULT_CHARACTERS = 300
@@ -59,12 +64,12 @@ def find_expression_fault(expression: str) -> str:
     return re.sub(r"^(at )?\d+\(\d+\): ", "", find_fault(f"start: {expression}"))
 
 
-@functools.lru_cache(maxsize=256)
 def find_fault(grammar: str) -> str:
     """Why llguidance cannot compile it, if it cannot, without the lines that quote the source."""
     import llguidance
 
-    first, *others = llguidance.LLMatcher.validate_grammar(grammar).split("\n")
+    with scratch(compile_scratch_bytes(len(grammar)), "compiling the grammar"):
+        first, *others = llguidance.LLMatcher.validate_grammar(grammar).split("\n")
     causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
     return first[:_MAX_FAULT_CHARACTERS] + "".join(causes[:1])
 
@@ -77,6 +82,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._definitions: dict[str, str] = {}
         self._parameterized: set[str] = set()
+        self.num_characters = 0  # of all that was ever defined
 
     def rule(self, body: str) -> str:
         return self._name("r", body)
@@ -84,13 +90,27 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._name("T", body)
 
-    def reserve(self) -> str:
-        """The name of a rule that may refer to itself. `define` gives its body."""
-        return self.define(f"r{len(self._definitions)}", "")
+    def reserve(self, is_terminal: bool = False) -> str:
+        """A name that is used before `define` gives its body, as by a rule that is recursive."""
+        return self.define(f"{'T' if is_terminal else 'r'}{len(self._definitions)}", '""')
 
     def define(self, name: str, body: str) -> str:
         self._definitions[name] = body
+        self.num_characters += len(name) + len(body)
         return name
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block fails, what it has defined is dropped."""
+        num_names, num_definitions = len(self._names), len(self._definitions)
+        try:
+            yield
+        except SchemaError:
+            while len(self._names) > num_names:
+                self._names.popitem()
+            while len(self._definitions) > num_definitions:
+                self._parameterized.discard(self._definitions.popitem()[0])
+            raise
 
     def marker(self, text: str) -> str:
         """A format's own text, in which a special token's spelling stands for the token."""
@@ -110,21 +130,43 @@ class Lark:
         head = self.terminal(body) if max_tokens is None else self.at_most(max_tokens, body)
         return f"{head} {_join(parts)}"
 
-    def in_any_order(self, required: Sequence[str], optional: Sequence[str]) -> str:
-        """Each rule at most once. The rule's parameter has a bit for each that has come."""
-        name = self.reserve()
-        ways = [
-            f"{rule} {name}::set_bit({bit}) %if bit_clear({bit})"
-            for bit, rule in enumerate([*required, *optional])
-        ]
-        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
-        self.define(name, " | ".join([end, *ways]))
-        self._parameterized.add(name)
-        return f"{name}::0x0"
+    def in_any_order(
+        self, required: Sequence[str], optional: Sequence[str], others: str | None, separator: str
+    ) -> str:
+        """One item or more: each rule once at most, and `others` any number of times.
 
-    def finish(self, start: str) -> str:
+        The parameter of a rule has a bit for each that has come. Past its bits, required rules come
+        last and in order, and optional ones can repeat.
+        """
+        counted = [*required, *optional][:_NUM_PARAMETER_BITS]
+        late = required[_NUM_PARAMETER_BITS:]
+        repeated = [*[*required, *optional][len(counted) + len(late) :], *filter(None, [others])]
+        if len(counted) == 1 and not repeated:
+            return counted[0]
+        item, rest = self.reserve(), self.reserve()
+        self._parameterized |= {item, rest}
+
+        ways = [f"{r} {rest}::set_bit({i}) %if bit_clear({i})" for i, r in enumerate(counted)]
+        more, ending = f"{separator} {item}::_", '""'
+        if repeated:
+            extra = self.rule(either(repeated))
+            ways.append(f"{extra} {rest}::_")
+            extras = self.rule(f"({separator} {extra})*") if late else ""
+        else:
+            more += f" %if bit_count_lt(_, {len(counted)})"
+            extras = ""
+        if late:
+            ending = " ".join(f"{separator} {rule} {extras}" for rule in late)
+        if required:
+            ending += f" %if is_ones([0:{len(required) - len(late)}])"
+        self.define(item, " | ".join(ways))
+        self.define(rest, f"{ending} | {more}")
+        return f"{item}::0x0"
+
+    def finish(self, start: str, forces_tokens: bool) -> str:
+        """`forces_tokens`: a text that must come is held to the tokenizer's own split of it."""
         definitions = {"start": start, **self._definitions}
-        return "".join(
+        return '%llguidance {"no_forcing": true}\n' * (not forces_tokens) + "".join(
             f"{name}{'::_ ' * (name in self._parameterized)}: {body}\n"
             for name, body in definitions.items()
         )

@@ -11,9 +11,10 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, NamedTool
 from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.reasoning import ReasoningFormat, declines_thinking
-from tokenmill.pipeline.schemas import Schema
 from tokenmill.pipeline.tool_calls.format import ToolFormat
-from tokenmill.pipeline.tool_calls.parameters import callable_tools
+from tokenmill.pipeline.tool_calls.parameters import Parameters, callable_tools
+
+_MAX_BUDGET_TOKENS = 2**30  # llguidance counts in 32 bits
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Span:
 class ReplyStructure:
     start: Span
     tool_format: ToolFormat
-    tools: Mapping[str, Schema]  # those that may be called, with their parameters
+    tools: Mapping[str, Parameters]  # those that may be called, with their parameters
     is_parallel: bool
     must_call: bool
     forbids_thinking: bool  # the request does, and the prompt leaves it to the model
@@ -83,7 +84,7 @@ def plan_reply_structure(
     if _is_continued(chat):
         start = replace(start, keeps_leading_blanks=True)
 
-    budget = chat.thinking_budget_tokens
+    budget = chat.thinking_budget_tokens and min(chat.thinking_budget_tokens, _MAX_BUDGET_TOKENS)
     return ReplyStructure(
         start,
         tool_format,
@@ -104,10 +105,10 @@ def plan_reply_structure(
 
 
 def _offer_calls(
-    answer: Span, calls: Span, format: ToolFormat, tools: Mapping[str, Schema]
+    answer: Span, calls: Span, format: ToolFormat, tools: Mapping[str, Parameters]
 ) -> None:
     """With no tools to call, the triggers lead nowhere, so that the grammar shuts them out."""
-    leads = [lead.replace("$name", name) for lead in format.leads for name in tools]
+    leads = list({lead.replace("$name", name): None for lead in format.leads for name in tools})
     if answer.kind == "structured" and any(lead.startswith("{") for lead in leads):
         raise InvalidRequestError(
             "This model writes tool calls as bare JSON, which cannot be told from a structured "

@@ -41,14 +41,24 @@ class SchemaError(ValueError):
     """Its message is a clause about the schema."""
 
 
-def clean_schema(given: str | Mapping[str, Any], **defaults: Any) -> Schema:
-    """A copy that is within the limits and refers only to itself."""
+def schema_text(given: str | Mapping[str, Any]) -> str:
     try:
         text = given if isinstance(given, str) else json.dumps(given, default=dict)
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise SchemaError(f"it has over {MAX_SCHEMA_CHARACTERS} characters")
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"it is not JSON ({error})") from error
+    except RecursionError:
+        raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise SchemaError(f"it has over {MAX_SCHEMA_CHARACTERS} characters")
+    return text
+
+
+def parse_schema(given: str | Mapping[str, Any]) -> Schema:
+    """A copy that is within the limits of size and depth."""
+    text = schema_text(given)
+    try:
         parsed = json.loads(text.removeprefix("\ufeff"))
-    except (json.JSONDecodeError, TypeError) as error:
+    except ValueError as error:
         raise SchemaError(f"it is not JSON ({error})") from error
     except RecursionError:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
@@ -56,8 +66,12 @@ def clean_schema(given: str | Mapping[str, Any], **defaults: Any) -> Schema:
         raise SchemaError("it must be a JSON object")
     if _depth_of(parsed) > MAX_DEPTH:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep")
+    return parsed
 
-    parsed = defaults | parsed
+
+def clean_schema(given: str | Mapping[str, Any]) -> Schema:
+    """A copy that is within all the limits and refers only to itself."""
+    parsed = parse_schema(given)
     references: set[str] = set()
     root: Schema = map_schemas(parsed, lambda own: _narrow(_clean(own, references, own is parsed)))
     if len(references) > MAX_REFERENCED:
@@ -113,13 +127,13 @@ def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
         references.add(reference)
     if "$id" in schema and not is_root and '"$ref"' in json.dumps(schema):
         raise SchemaError("a $ref within a nested $id is not supported")
-    if any(len(_listed(schema, key)) > MAX_PROPERTIES for key in ("properties", "required")):
+    if any(len(listed(schema, key)) > MAX_PROPERTIES for key in ("properties", "required")):
         raise SchemaError(f"an object has over {MAX_PROPERTIES} properties")
-    patterns = [schema.get("pattern"), *_listed(schema, "patternProperties")]
+    patterns = [schema.get("pattern"), *listed(schema, "patternProperties")]
     if any(len(str(pattern)) > MAX_REGEX_CHARACTERS for pattern in patterns):
         raise SchemaError(f"a pattern has over {MAX_REGEX_CHARACTERS} characters")
     fewest = schema.get("minProperties")
-    if isinstance(fewest, int | float) and fewest > max(len(_listed(schema, "required")), 1):
+    if isinstance(fewest, int | float) and fewest > max(len(listed(schema, "required")), 1):
         # A grammar cannot keep a key from coming twice.
         raise SchemaError("minProperties cannot be enforced. List the properties in required")
     return {
@@ -154,11 +168,11 @@ def _check_has_end(targets: Mapping[str, Any]) -> None:
     def has_end(schema: Any) -> bool:
         if not isinstance(schema, dict):
             return schema is not False
-        choices = (_listed(schema, key) or [True] for key in ("anyOf", "oneOf"))
-        types = _listed(schema, "type") or [schema.get("type")]
+        choices = (listed(schema, key) or [True] for key in ("anyOf", "oneOf"))
+        types = listed(schema, "type") or [schema.get("type")]
         return (
             (schema.get("$ref") is None or schema["$ref"] in finite)
-            and all(map(has_end, _listed(schema, "allOf")))
+            and all(map(has_end, listed(schema, "allOf")))
             and all(any(map(has_end, choice)) for choice in choices)
             and any(all(map(has_end, _required_parts(schema, type))) for type in types)
         )
@@ -174,17 +188,17 @@ def _check_has_end(targets: Mapping[str, Any]) -> None:
 def _required_parts(schema: Schema, type: Any) -> list[Any]:
     """The schemas of what every value of that type must hold."""
     if type == "array" and isinstance(fewest := schema.get("minItems"), int | float):
-        parts = [*_listed(schema, "prefixItems"), schema.get("items")]
+        parts = [*listed(schema, "prefixItems"), schema.get("items")]
         return [part for index, part in enumerate(parts) if index < fewest]
     if type != "object":
         return []
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     others = None if "patternProperties" in schema else schema.get("additionalProperties")
-    parts = [properties.get(str(key), others) for key in _listed(schema, "required")]
+    parts = [properties.get(str(key), others) for key in listed(schema, "required")]
     return [others] if schema.get("minProperties") and not properties else parts
 
 
-def _listed(schema: Schema, key: str) -> list[Any]:
+def listed(schema: Schema, key: str) -> list[Any]:
     """Empty where the value is malformed, which llguidance reports."""
     value = schema.get(key)
     return list(value) if isinstance(value, list | dict) else []

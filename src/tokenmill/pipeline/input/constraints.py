@@ -1,16 +1,29 @@
 """Joins a request's structured output, tool calls and thinking into one grammar for its reply."""
 
+import contextlib
+import hashlib
+import sys
+import threading
+
+import cachetools
+
+from tokenmill.core.budget import scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Constraint
 from tokenmill.core.sampling_params import StructuredOutputsParams
-from tokenmill.pipeline.input.structured import FIELD, answer_grammar
-from tokenmill.pipeline.lark import ANY_TEXT, Lark, either, quote, regex, without
+from tokenmill.pipeline.input.structured import FIELD, answer_grammar, with_schema_as_text
+from tokenmill.pipeline.lark import ANY_TEXT, SHORT_GAP, Lark, either, quote, regex, without
 from tokenmill.pipeline.reader import BLANK
 from tokenmill.pipeline.reply_structure import ReplyStructure, Span
 from tokenmill.pipeline.special_tokens import SpecialTokens
 from tokenmill.pipeline.tool_calls.call_grammar import CallGrammar
 
-_GAP = r"/[ \n]{0,3}/"  # before a marker that must come, or before JSON
+_MAX_CACHED_BYTES = 8 * 2**20
+_SCRATCH_BYTES_PER_CHARACTER = 100  # of the tools and the answer's form
+
+# An agent sends the same tools with every turn. By a digest of all that a grammar is written from.
+_written = cachetools.LRUCache[tuple[bytes, SpecialTokens], str](_MAX_CACHED_BYTES, sys.getsizeof)
+_written_lock = threading.Lock()
 
 
 def build_constraint(
@@ -20,7 +33,9 @@ def build_constraint(
     end_ids: frozenset[int],
 ) -> Constraint | None:
     has_calls = bool(structure and _can_reach_calls(structure))
-    limits_thinking = structure and (structure.forbids_thinking or structure.thinking_budget_tokens)
+    limits_thinking = structure and (
+        structure.forbids_thinking or structure.thinking_budget_tokens is not None
+    )
     if not (structured or has_calls or limits_thinking):
         return None
     must_call = bool(structure and structure.must_call)
@@ -29,18 +44,23 @@ def build_constraint(
         raise InvalidRequestError(
             "This model names no end-of-text token, so it cannot end a constrained reply.", field
         )
-    lark = Lark(specials)
     is_optional = not (structured or must_call)
-    try:
-        answer = answer_grammar(structured, lark) if structured else ""
-        grammar = lark.finish(
-            _Spans(structure, lark, answer, is_optional).start if structure else answer
-        )
-        grammar.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"{field} holds half of a surrogate pair. Send whole characters.", field
-        ) from error
+    form = structured and with_schema_as_text(structured)
+    source = repr((structure, form)).encode()
+    key = hashlib.sha256(source).digest(), specials
+    with _written_lock:
+        grammar = _written.get(key)
+    if grammar is None:
+        try:
+            with scratch(_SCRATCH_BYTES_PER_CHARACTER * len(source), "writing the grammar", field):
+                grammar = _write(structure, form, Lark(specials), is_optional)
+            grammar.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"{field} holds half of a surrogate pair. Send whole characters.", field
+            ) from error
+        with _written_lock, contextlib.suppress(ValueError):  # which says that it is too large
+            _written[key] = grammar
     is_only_an_answer = not structure or not (
         structure.tools or structure.start.kind == "reasoning"
     )
@@ -51,6 +71,18 @@ def build_constraint(
         origin=structured if is_only_an_answer else None,
         is_optional=is_optional,
     )
+
+
+def _write(
+    structure: ReplyStructure | None,
+    form: StructuredOutputsParams | None,
+    lark: Lark,
+    is_optional: bool,
+) -> str:
+    answer, forces_little = answer_grammar(form, lark) if form else ("", True)
+    start = _Spans(structure, lark, answer, is_optional).start if structure else answer
+    # A call that is valid keeps its very tokens, however the model splits its text.
+    return lark.finish(start, forces_tokens=forces_little and not (structure and structure.tools))
 
 
 def _can_reach_calls(structure: ReplyStructure) -> bool:
@@ -80,17 +112,17 @@ class _Spans:
         return self._rules[span]
 
     def _ways_through(self, span: Span) -> list[str]:
-        lark = self._lark
-        ways = self._ways_out(_GAP, span.leads)
+        lark, budget = self._lark, self._structure.thinking_budget_tokens
+        ways = self._ways_out(SHORT_GAP, span.leads)
         if span.kind == "structured":
-            gap = "" if span.keeps_leading_blanks else lark.terminal(_GAP)
+            gap = "" if span.keeps_leading_blanks else lark.terminal(SHORT_GAP)
             ways.append(f"{gap} {self._answer}")
-        elif span.kind == "reasoning" and (budget := self._structure.thinking_budget_tokens):
+        elif span.kind == "reasoning" and budget is not None:
             # The bare text outlasts the others. Once it is cut off, only a marker may come.
             text = without(span.exits)
-            ways += self._ways_out(text, span.exits, budget - 1)
-            closings = self._ways_out(quote(""), span.exits)
-            ways.append(f"{lark.at_most(budget, text)} {either(closings)}")
+            ways += self._ways_out(text, span.exits, budget - 1) if budget > 1 else []
+            closings = either(self._ways_out(quote(""), span.exits))
+            ways.append(f"{lark.at_most(budget, text) if budget else ''} {closings}")
         elif span.kind != "junction":
             text = without(span.exits)
             if span.leads:

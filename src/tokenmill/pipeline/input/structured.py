@@ -1,6 +1,8 @@
 """The grammar of a structured answer: JSON, a regex, a choice, or the user's own grammar."""
 
+import math
 import re
+from dataclasses import replace
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import StructuredOutputsParams
@@ -9,38 +11,86 @@ from tokenmill.pipeline.lark import (
     checked_json_of,
     either,
     find_expression_fault,
-    find_fault,
     quote,
     regex,
 )
-from tokenmill.pipeline.schemas import SchemaError, clean_schema
+from tokenmill.pipeline.regexes import max_forced_characters
+from tokenmill.pipeline.schemas import (
+    Schema,
+    SchemaError,
+    clean_schema,
+    listed,
+    map_schemas,
+    schema_text,
+)
+from tokenmill.pipeline.user_grammars import checked_lark
 
 FIELD = "structured_outputs"
-# llguidance compiles by recursion, and some 3,000 levels overflow its stack.
-_MAX_RULES_AND_GROUPS = 1000
-_MAX_OPTIONALS = 4096  # a long run of them is very slow to compile
-_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:)", re.MULTILINE)
-# Strings, regexes and comments; or else what can open a level.
-_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([:(\[])')
+# llguidance works out all of a forced text anew for each token. So where one can be longer than
+# this, it only masks, and the model chooses how to split the text into tokens.
+_MAX_FORCED_CHARACTERS = 1024
 _BLANK = r"[ \t\r\n]|\\[ nrst]|\\x(20|0[9aAdD])"
 _ONLY_BLANKS = re.compile(rf"({_BLANK}|\[({_BLANK})+\]|\(\?:|[()|?*+]|\{{[\d,]+\}})*+")
 
 
-def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> str:
+def with_schema_as_text(form: StructuredOutputsParams) -> StructuredOutputsParams:
+    try:
+        return form if form.json is None else replace(form, json=schema_text(form.json))
+    except SchemaError as error:
+        raise _refusal("JSON schema", f"cannot be used: {error}") from error
+
+
+def answer_grammar(form: StructuredOutputsParams, lark: Lark) -> tuple[str, bool]:
+    """And whether any text that it forces is short."""
     if form.regex is not None:
         if fault := find_expression_fault(regex(form.regex)):
             raise _refusal("regex", f"does not compile: {fault}")
-        return lark.terminal(regex(form.regex))
+        is_short = max_forced_characters(form.regex) <= _MAX_FORCED_CHARACTERS
+        return lark.terminal(regex(form.regex)), is_short
     if form.choice is not None:
-        return lark.terminal(either(map(quote, form.choice)))
-    if form.grammar is not None:
-        return lark.rule(f"%lark {{\n{_check_grammar(form.grammar)}\n}}")
+        is_short = max(map(len, form.choice)) <= _MAX_FORCED_CHARACTERS
+        return lark.terminal(either(map(quote, form.choice))), is_short
+    if form.grammar is not None:  # a few rules, each using the next twice, can force gigabytes
+        try:
+            return lark.rule(f"%lark {{\n{checked_lark(form.grammar)}\n}}"), False
+        except SchemaError as error:
+            raise _refusal("grammar", str(error)) from error
     whitespace = _check_whitespace(form.whitespace_pattern)
     try:
         schema = clean_schema({"type": "object"} if form.json is None else form.json)
-        return lark.rule(checked_json_of(schema, whitespace))
+        rule = lark.rule(checked_json_of(schema, whitespace))
     except SchemaError as error:
         raise _refusal("JSON schema", f"cannot be used: {error}") from error
+    return rule, _max_forced_in_json(schema, whitespace) <= _MAX_FORCED_CHARACTERS
+
+
+def _max_forced_in_json(root: Schema, whitespace: str | None) -> float:
+    """Our own whitespace leaves a choice after every token. A user's may leave none."""
+    lengths: list[float] = [0]
+    num_repeats = 1.0
+
+    def measure(schema: Schema) -> Schema:
+        nonlocal num_repeats
+        patterns = [schema.get("pattern", ""), *listed(schema, "patternProperties")]
+        texts = [*listed(schema, "properties"), *listed(schema, "required"), schema.get("const")]
+        longest = max(listed(schema, "enum"), key=lambda value: len(str(value)), default="")
+        lengths.extend(len(str(text)) for text in [*texts, longest])
+        lengths.extend(max_forced_characters(str(pattern)) for pattern in patterns)
+        lengths.append(_count(schema, "minLength"))
+        num_repeats *= math.inf if "$ref" in schema else max(_count(schema, "minItems"), 1)
+        return schema
+
+    map_schemas(root, measure)
+    if whitespace is None or max(lengths) > _MAX_FORCED_CHARACTERS:
+        return max(lengths)
+    return (
+        sum(lengths) + len(lengths) * min(max_forced_characters(whitespace) + 1, 2**63)
+    ) * num_repeats
+
+
+def _count(schema: Schema, keyword: str) -> float:
+    count = schema.get(keyword)
+    return min(count, 2**63) if isinstance(count, int | float) else 0
 
 
 def _refusal(what: str, clause: str) -> InvalidRequestError:
@@ -57,33 +107,3 @@ def _check_whitespace(given: str | None) -> str | None:
     if fault := find_expression_fault(regex(pattern)):
         raise _refusal("whitespace pattern", f"does not compile: {fault}")
     return pattern
-
-
-def _check_grammar(given: str) -> str:
-    """As Lark. It must compile alone, so that it cannot reach out of the braces around it."""
-    grammar = given.removeprefix("\ufeff").replace("\r\n", "\n")
-    if not _LARK_START.search(grammar):
-        _check_count(grammar.count("::="), _MAX_RULES_AND_GROUPS, "rules and groups")
-        grammar = _convert_gbnf(grammar)
-    num_levels = sum(map(bool, _LARK_TOKEN.findall(grammar)))
-    _check_count(num_levels, _MAX_RULES_AND_GROUPS, "rules and groups")
-    _check_count(grammar.count("?") + grammar.count("*"), _MAX_OPTIONALS, "optional parts")
-    if fault := find_fault(grammar):
-        raise _refusal("grammar", f"does not compile: {fault}")
-    return grammar
-
-
-def _convert_gbnf(grammar: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    try:
-        return str(gbnf_to_lark(grammar))
-    except Exception as error:  # the converter raises nothing narrower
-        raise _refusal(
-            "grammar", f"is neither Lark with a rule `start` nor GBNF with a rule `root`: {error}"
-        ) from error
-
-
-def _check_count(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise _refusal("grammar", f"has over {limit} {what}. Simplify it")

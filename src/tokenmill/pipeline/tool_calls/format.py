@@ -9,20 +9,23 @@ from tokenmill.core.request import Chat, ToolCall
 from tokenmill.pipeline.lark import Lark
 from tokenmill.pipeline.reader import Emit, Reader, Reading
 from tokenmill.pipeline.reasoning import ReasoningFormat
-from tokenmill.pipeline.schemas import Schema
 from tokenmill.pipeline.tool_calls.arguments.json import JsonArguments
+from tokenmill.pipeline.tool_calls.arguments.shapes import Shapes
+from tokenmill.pipeline.tool_calls.parameters import Parameters
 
 NUM_ID_CHARACTERS = 9  # of an id that a model reads or writes
+_NAME_FIRST = '"name": "$name", '
+NAME_LAST = ', "name": "$name"'  # between the arguments and the tail
 
 
 class ArgumentSyntax(Protocol):
     @property
     def markers(self) -> Sequence[str]: ...
 
-    def grammar(self, parameters: Schema, lark: Lark) -> str:
+    def grammar(self, shapes: Shapes, lark: Lark) -> str:
         """All that it allows fits the schema, once read. Raises SchemaError."""
 
-    def read(self, parameters: Schema, reader: Reader, emit: Emit) -> Reading[None]:
+    def read(self, parameters: Parameters, reader: Reader, emit: Emit) -> Reading[None]:
         """Emits the arguments as JSON, piece by piece."""
 
     def write(self, arguments: Mapping[str, Any]) -> str: ...
@@ -33,6 +36,7 @@ class ToolFormat:
     """Calls are `opening call (separator call)* closing`, and a call is `head arguments tail`.
 
     Heads and tails can hold `$name` and `$id`. Where there are several, the first is the usual one.
+    A model may space them otherwise.
     """
 
     name: str
@@ -67,6 +71,11 @@ class ToolFormat:
     def markers(self) -> list[str]:
         own = [self.opening, *self.heads, *self.tails, self.separator or "", self.closing]
         return [*own, *self.triggers, *(self.preamble or ()), *self.arguments.markers]
+
+    @property
+    def nameless_heads(self) -> list[str]:
+        """Where a call is a JSON object, its name may also follow its arguments."""
+        return [head.replace(_NAME_FIRST, "") for head in self.heads if _NAME_FIRST in head]
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         written = (

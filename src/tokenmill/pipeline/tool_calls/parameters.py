@@ -1,24 +1,33 @@
-"""Which tools a reply may call, and the schemas of their arguments."""
+"""Which tools a reply may call, and what their arguments must fit."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, NamedTool, Tool
-from tokenmill.pipeline.schemas import Schema, SchemaError, clean_schema
+from tokenmill.core.request import Chat, NamedTool, Tool, ToolGrammar
+from tokenmill.pipeline.schemas import Schema, SchemaError, listed, parse_schema
 
 _MAY_NEED_OTHER_KEYS = frozenset(
     {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
-    | {"$ref", "allOf", "anyOf", "oneOf"}
+    | {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
 )
 
 
-def callable_tools(chat: Chat) -> dict[str, Schema]:
-    choice = chat.tool_choice
+@dataclass(frozen=True)
+class Parameters:
+    schema: Schema  # of an object
+    is_strict: bool = False
+    input_grammar: ToolGrammar | None = None  # for the only string of a custom tool
+
+
+def callable_tools(chat: Chat) -> dict[str, Parameters]:
+    allowed = None if chat.allowed_tools is None else set(chat.allowed_tools)
     return {
-        tool.name: _schema_of(tool)
+        tool.name: Parameters(_schema_of(tool), tool.strict, tool.grammar)
         for tool in chat.tools
-        if choice in ("auto", "required", NamedTool(tool.name))
+        if chat.tool_choice in ("auto", "required", NamedTool(tool.name))
+        and (allowed is None or tool.name in allowed)
     }
 
 
@@ -35,9 +44,10 @@ def blaming(tool_name: str) -> Iterator[None]:
 def _schema_of(tool: Tool) -> Schema:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
     with blaming(tool.name):
-        schema = clean_schema(tool.parameters or {"properties": {}}, type="object")
-        if schema["type"] != "object":
+        schema = parse_schema(tool.parameters or {"properties": {}})
+        if "object" not in (listed(schema, "type") or [schema.get("type", "object")]):
             raise SchemaError('their type must be "object"')
+    schema["type"] = "object"
     properties, required = schema.get("properties"), schema.get("required", [])
     is_listed = (
         isinstance(properties, dict)

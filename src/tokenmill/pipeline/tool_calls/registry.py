@@ -8,6 +8,7 @@ from tokenmill.pipeline.tool_calls.formats.chatglm import CHATGLM3, GLM4
 from tokenmill.pipeline.tool_calls.formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32
 from tokenmill.pipeline.tool_calls.formats.gemma4 import GEMMA4
 from tokenmill.pipeline.tool_calls.formats.glm45 import GLM45, GLM47
+from tokenmill.pipeline.tool_calls.formats.granite import GRANITE
 from tokenmill.pipeline.tool_calls.formats.harmony import HARMONY
 from tokenmill.pipeline.tool_calls.formats.hermes import GENERIC, HERMES
 from tokenmill.pipeline.tool_calls.formats.llama3 import LLAMA3
@@ -16,6 +17,7 @@ from tokenmill.pipeline.tool_calls.formats.mistral import (
     MISTRAL_ARRAY,
     MISTRAL_WITH_IDS,
 )
+from tokenmill.pipeline.tool_calls.formats.pythonic import PYTHONIC
 from tokenmill.pipeline.tool_calls.formats.qwen3_coder import QWEN3_CODER
 from tokenmill.pipeline.tool_calls.formats.react import REACT
 from tokenmill.pipeline.tool_calls.formats.smollm2 import SMOLLM2
@@ -34,7 +36,9 @@ FORMATS = (
     MISTRAL_WITH_IDS,
     MISTRAL_ARGS,
     MISTRAL_ARRAY,
+    GRANITE,
     HERMES,
+    PYTHONIC,
     LLAMA3,
     SMOLLM2,
     CHATGLM3,

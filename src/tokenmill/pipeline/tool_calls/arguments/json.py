@@ -6,7 +6,10 @@ from typing import Any
 
 from tokenmill.pipeline.lark import Lark, checked_json_of
 from tokenmill.pipeline.reader import Emit, MismatchError, Reader, Reading
-from tokenmill.pipeline.schemas import Schema
+from tokenmill.pipeline.schemas import SchemaError
+from tokenmill.pipeline.tool_calls.arguments.shapes import Shapes
+from tokenmill.pipeline.tool_calls.arguments.values import JSON, ValueGrammar
+from tokenmill.pipeline.tool_calls.parameters import Parameters
 
 _DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1, '"': 0}
 
@@ -14,14 +17,18 @@ _DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1, '"': 0}
 class JsonArguments:
     markers = ()
 
-    def grammar(self, parameters: Schema, lark: Lark) -> str:
-        return lark.rule(checked_json_of(parameters))
+    def grammar(self, shapes: Shapes, lark: Lark) -> str:
+        try:
+            with lark.attempt():
+                return ValueGrammar(JSON, shapes, lark).arguments(JSON.objects)
+        except SchemaError:
+            if not shapes.is_strict or shapes.input_grammar:
+                raise
+        # llguidance enforces a few more combinations of keywords, with keys in the schema's order.
+        return lark.rule(checked_json_of(shapes.root))
 
-    def read(self, parameters: Schema, reader: Reader, emit: Emit) -> Reading[None]:
-        yield from reader.skip_blanks()
-        if not (yield from reader.peek(["{"])):
-            raise MismatchError
-        yield from copy_container(reader, emit)
+    def read(self, parameters: Parameters, reader: Reader, emit: Emit) -> Reading[None]:
+        return copy_object(reader, emit)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return to_json(arguments)
@@ -34,6 +41,13 @@ def to_json(value: Any) -> str:
 def escaping(emit: Emit) -> Emit:
     """For raw text that goes inside a JSON string."""
     return lambda text: emit(to_json(text)[1:-1])
+
+
+def copy_object(reader: Reader, emit: Emit) -> Reading[None]:
+    yield from reader.skip_blanks()
+    if not (yield from reader.peek(["{"])):
+        raise MismatchError
+    yield from copy_container(reader, emit)
 
 
 def copy_container(reader: Reader, emit: Emit) -> Reading[None]:

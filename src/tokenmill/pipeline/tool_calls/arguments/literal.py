@@ -5,80 +5,72 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.pipeline.lark import Lark, either, json_of, quote, without
+from tokenmill.pipeline.lark import Lark
 from tokenmill.pipeline.reader import Emit, MismatchError, Reader, Reading
-from tokenmill.pipeline.schemas import Schema
 from tokenmill.pipeline.tool_calls.arguments.json import escaping, to_json
-from tokenmill.pipeline.tool_calls.arguments.pieces import (
-    FREE_KEY,
+from tokenmill.pipeline.tool_calls.arguments.shapes import Shapes
+from tokenmill.pipeline.tool_calls.arguments.strings import PYTHON_LETTERS, PYTHON_QUOTINGS
+from tokenmill.pipeline.tool_calls.arguments.values import (
     JSON_OF_WORD,
-    raw_string,
-    shapes_of,
-    words_of,
+    Notation,
+    Pairs,
+    ValueGrammar,
+    is_bare,
 )
-from tokenmill.pipeline.tool_calls.arguments.shapes import Shapes, members, unsupported
+from tokenmill.pipeline.tool_calls.parameters import Parameters
+
+PYTHON = Notation(objects=Pairs("{", ": ", "}", quotes_keys=True), quotings=PYTHON_QUOTINGS)
 
 _WORD = re.compile(r"[-+.$@\w]*")  # a number, a keyword or a key
 _BRACKETS = {"[": "]", "(": ")"}
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
+_ESCAPED = {letter: character for character, letter in PYTHON_LETTERS.items()}
 _NUM_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """How an object is spelled."""
-
-    opening: str
-    assignment: str
-    closing: str
-    quotes_keys: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class LiteralArguments:
     arguments: Pairs
-    objects: Pairs
-    comma: str
-    quotes: Sequence[str]
-    has_escapes: bool = False  # with backslashes
-    sorts_keys: bool = False
+    notation: Notation
+    comma: str = ", "
+    sorts_keys: bool = False  # as the family's templates write them
 
     @property
     def markers(self) -> Sequence[str]:
-        return self.quotes
+        return [quoting.mark for quoting in self.notation.quotings]
 
-    def grammar(self, parameters: Schema, lark: Lark) -> str:
-        with shapes_of(parameters) as shapes:
-            grammar = _Grammar(self, shapes, lark)
-            return either(grammar.object(s, self.arguments) for s in shapes.of(parameters))
+    @property
+    def _is_python(self) -> bool:
+        return self.notation.quotings[0].is_python
 
-    def read(self, parameters: Schema, reader: Reader, emit: Emit) -> Reading[None]:
+    def grammar(self, shapes: Shapes, lark: Lark) -> str:
+        return ValueGrammar(self.notation, shapes, lark).arguments(self.arguments)
+
+    def read(self, parameters: Parameters, reader: Reader, emit: Emit) -> Reading[None]:
         yield from reader.expect(self.arguments.opening)
         yield from self._read_items(self.arguments.closing, self.arguments, reader, emit)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return self._write_object(arguments, self.arguments)
 
-    def ordered(self, keys: Mapping[str, Any]) -> list[str]:
-        return sorted(keys, key=str.lower) if self.sorts_keys else list(keys)
-
     def _write_object(self, value: Mapping[str, Any], pairs: Pairs) -> str:
         written = (
             (key if is_bare(key, pairs) else self._write(key))
             + pairs.assignment
             + self._write(value[key])
-            for key in self.ordered(value)
+            for key in (sorted(value, key=str.lower) if self.sorts_keys else value)
         )
         return pairs.opening + self.comma.join(written) + pairs.closing
 
     def _write(self, value: Any) -> str:
         if isinstance(value, dict):
-            return self._write_object(value, self.objects)
+            return self._write_object(value, self.notation.objects)
         if isinstance(value, list):
             return f"[{self.comma.join(map(self._write, value))}]"
-        if self.has_escapes:
+        if self._is_python:
             return repr(value)
-        return self.quotes[0] + value + self.quotes[0] if isinstance(value, str) else to_json(value)
+        return (
+            self.markers[0] + value + self.markers[0] if isinstance(value, str) else to_json(value)
+        )
 
     def _read_items(
         self, closing: str, pairs: Pairs | None, reader: Reader, emit: Emit
@@ -103,8 +95,10 @@ class LiteralArguments:
 
     def _read_value(self, reader: Reader, emit: Emit) -> Reading[None]:
         yield from reader.skip_blanks()
-        if (yield from reader.accept(self.objects.opening)):
-            yield from self._read_items(self.objects.closing, self.objects, reader, emit)
+        if (yield from reader.accept(self.notation.objects.opening)):
+            yield from self._read_items(
+                self.notation.objects.closing, self.notation.objects, reader, emit
+            )
         elif bracket := (yield from reader.accept(*_BRACKETS)):
             yield from self._read_items(_BRACKETS[bracket], None, reader, emit)
         elif not (yield from self._read_string(reader, emit)):
@@ -113,118 +107,18 @@ class LiteralArguments:
             emit(JSON_OF_WORD.get(word, word))
 
     def _read_string(self, reader: Reader, emit: Emit) -> Reading[bool]:
-        if not (mark := (yield from reader.accept(*self.quotes))):
+        triples = [mark * 3 for mark in self.markers if self._is_python]
+        mark = (yield from reader.accept(*triples)) or (yield from reader.accept(*self.markers))
+        if not mark:
             return False
         emit('"')
-        ends = [mark, "\\"] if self.has_escapes else [mark]
+        ends = [mark, "\\"] if self._is_python else [mark]
         while (yield from reader.stream_through(ends, escaping(emit))) != mark:
             letter, digits = (yield from reader.read_character()), ""
             for _ in range(_NUM_HEX_DIGITS.get(letter, 0)):
                 digits += yield from reader.read_character()
             character = chr(int(digits, 16)) if digits else _ESCAPED.get(letter, f"\\{letter}")
-            escaping(emit)(character.encode(errors="replace").decode())
+            # Half of a surrogate pair stays an escape, which JSON joins to its other half.
+            emit(to_json(character)[1:-1].encode(errors="backslashreplace").decode())
         emit('"')
         return True
-
-
-def is_bare(key: str, pairs: Pairs) -> bool:
-    return bool(key and _WORD.fullmatch(key) and not pairs.quotes_keys)
-
-
-class _Grammar:
-    def __init__(self, syntax: LiteralArguments, shapes: Shapes, lark: Lark) -> None:
-        self._syntax = syntax
-        self._shapes = shapes
-        self._lark = lark
-        self._comma = quote(syntax.comma)
-        self._rules: dict[str, str | None] = {}
-
-    def object(self, shape: Schema, pairs: Pairs) -> str:
-        named, required = members(shape), shape.get("required", ())
-        assignment = quote(pairs.assignment)
-        if not named and (value := self._value(shape.get("additionalProperties", True))):
-            key = self._quoted(FREE_KEY) if pairs.quotes_keys else FREE_KEY
-            inner = self._repeated(f"{key} {assignment} {value}", 0, None)
-        else:
-            items = [
-                (self._lark.rule(f"{self._key(key, pairs)} {assignment} {value}"), key in required)
-                for key in self._syntax.ordered(named)
-                if (value := self._value(named[key]))
-            ]
-            inner = self._in_order(items)
-        return f"{quote(pairs.opening)} {inner} {quote(pairs.closing)}"
-
-    def _in_order(self, items: Sequence[tuple[str, bool]]) -> str:
-        """Each item is a rule, and whether it is required. Only the first to come has no comma."""
-        later = [
-            f"({self._comma} {rule}){'' if is_required else '?'}" for rule, is_required in items
-        ]
-        ways = []
-        for index, (rule, is_required) in enumerate(items):
-            ways.append(" ".join([rule, *later[index + 1 :]]))
-            if is_required:
-                return either(ways)
-        return either([*ways, '""'])
-
-    def _key(self, key: str, pairs: Pairs) -> str:
-        return quote(key) if is_bare(key, pairs) else self._string({"enum": [key]})
-
-    def _value(self, schema: Schema | bool) -> str | None:
-        """None if nothing fits."""
-        if (key := repr(schema)) not in self._rules:
-            shapes = self._shapes.of(schema)
-            rule = self._rules[key] = self._lark.reserve() if shapes else None
-            if rule:
-                self._lark.define(rule, either(map(self._shape, shapes)))
-        return self._rules[key]
-
-    def _shape(self, shape: Schema) -> str:
-        match shape["type"]:
-            case "string":
-                return self._string(shape)
-            case "object":
-                return self.object(shape, self._syntax.objects)
-            case "array":
-                return f'"[" {self._items(shape)} "]"'
-            case "number" | "integer":
-                return self._lark.rule(json_of(shape))
-        return either(map(quote, words_of(shape)))
-
-    def _string(self, shape: Schema) -> str:
-        syntax = self._syntax
-        if not syntax.has_escapes:
-            for value in shape.get("enum", ()):
-                if syntax.quotes[0] in value:
-                    raise unsupported(f"the value {value!r}")
-            return self._quoted(without(syntax.quotes, raw_string(shape)))
-        if shape.keys() - {"type"} == {"enum"}:
-            return either(quote(repr(value)) for value in shape["enum"])
-        if shape.keys() == {"type"}:
-            escape = r"""\\[nrt\\'"]"""
-            bodies = {mark: rf"/([^{mark}\\\n]|{escape})*/" for mark in syntax.quotes}
-        else:
-            bodies = {mark: without([mark, "\\"], raw_string(shape)) for mark in syntax.quotes}
-        return either(self._quoted(body, mark) for mark, body in bodies.items())
-
-    def _quoted(self, text: str, mark: str | None = None) -> str:
-        mark = mark or self._syntax.quotes[0]
-        return f"{self._lark.marker(mark)} {self._lark.up_to(text, mark)}"
-
-    def _items(self, shape: Schema) -> str:
-        if "enum" in shape:
-            raise unsupported("enum on an array")
-        fewest, most = int(shape.get("minItems", 0)), shape.get("maxItems")
-        items = shape.get("items", True)
-        fixed = items if isinstance(items, list) else shape.get("prefixItems")
-        if not fixed:
-            item = None if most == 0 else self._value(items if items != [] else False)
-            return self._repeated(item, fewest, most and int(most)) if item else '""'
-        rules = [self._value(schema) for schema in fixed[: None if most is None else int(most)]]
-        if fewest > len(rules) or None in rules:
-            raise unsupported("more items, or fewer, than prefixItems lists")
-        return f" {self._comma} ".join(map(str, rules))
-
-    def _repeated(self, item: str, fewest: int, most: int | None) -> str:
-        counts = f"{{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
-        others = "" if most == 1 else f"({self._comma} {item}){counts}"
-        return f"({item} {others}){'' if fewest else '?'}"

@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 
 from tokenmill.core.request import Chat, Message
-from tokenmill.pipeline.tool_calls.arguments.literal import LiteralArguments, Pairs
+from tokenmill.pipeline.tool_calls.arguments.literal import PYTHON, LiteralArguments
+from tokenmill.pipeline.tool_calls.arguments.values import Pairs
 from tokenmill.pipeline.tool_calls.format import ToolFormat
 from tokenmill.pipeline.tool_calls.prompting import add_to_system, describe
 
@@ -45,19 +46,8 @@ CHATGLM3: ToolFormat = ToolFormat(
     signs=["[gMASK]sop"],
     triggers=["<|assistant|>"],
     leads=["$name\n"],
-    # Its tokenizer puts a space before the metadata and before the content.
-    heads=[
-        f"{start}$name\n{space}```python\ntool_call"
-        for start in ("", "<|assistant|>", "<|assistant|> ")
-        for space in ("", " ")
-    ],
-    arguments=LiteralArguments(
-        arguments=Pairs("(", "=", ")"),
-        objects=Pairs("{", ": ", "}", quotes_keys=True),
-        comma=", ",
-        quotes=["'", '"'],
-        has_escapes=True,
-    ),
+    heads=[f"{start}$name\n```python\ntool_call" for start in ("", "<|assistant|>")],
+    arguments=LiteralArguments(arguments=Pairs("(", "=", ")"), notation=PYTHON),
     tails=["\n```"],
     end_tokens=["<|observation|>"],
     pads_reply=True,

@@ -1,6 +1,8 @@
 """Gemma 4: keys are bare, and a token of its own quotes strings."""
 
-from tokenmill.pipeline.tool_calls.arguments.literal import LiteralArguments, Pairs
+from tokenmill.pipeline.tool_calls.arguments.literal import LiteralArguments
+from tokenmill.pipeline.tool_calls.arguments.strings import Quoting
+from tokenmill.pipeline.tool_calls.arguments.values import Notation, Pairs
 from tokenmill.pipeline.tool_calls.format import ToolFormat
 
 _BRACES = Pairs("{", ":", "}")
@@ -11,7 +13,10 @@ GEMMA4 = ToolFormat(
     triggers=["<|tool_call>"],
     heads=["<|tool_call>call:$name"],
     arguments=LiteralArguments(
-        arguments=_BRACES, objects=_BRACES, comma=",", quotes=['<|"|>'], sorts_keys=True
+        arguments=_BRACES,
+        notation=Notation(objects=_BRACES, quotings=[Quoting('<|"|>')]),
+        comma=",",
+        sorts_keys=True,
     ),
     tails=["<tool_call|>"],
     separator="",

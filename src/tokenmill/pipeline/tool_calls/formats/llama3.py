@@ -7,11 +7,17 @@ LLAMA3 = ToolFormat(
     aliases=["llama3", "llama4_json"],
     signs=["<|start_header_id|>", "ipython"],
     triggers=["<|python_tag|>"],
-    leads=['{"name": "', '{"type": "function"'],
+    leads=[
+        f"{{{indent}{key}:{space}{start}"
+        for key, start in [('"name"', '"'), ('"type"', '"function"'), ('"parameters"', "{")]
+        for indent in ("", " ", "\n", "\n  ", "\n    ", "\n\t")
+        for space in (" ", "")
+    ],
     heads=[
-        f'{tag}{{{kind}"name": "$name", "parameters": '
+        f'{tag}{{{kind}"name": "$name", "{key}": '
         for tag in ("", "<|python_tag|>")
         for kind in ("", '"type": "function", ')
+        for key in ("parameters", "arguments")
     ],
     tails=["}"],
     end_tokens=["<|eom_id|>"],

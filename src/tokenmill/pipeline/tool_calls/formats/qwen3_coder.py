@@ -5,12 +5,12 @@ from tokenmill.pipeline.tool_calls.format import ToolFormat
 
 QWEN3_CODER = ToolFormat(
     name="qwen3_coder",
-    aliases=["qwen3_xml"],
+    aliases=["qwen3_xml", "mimo", "step3p5"],
     signs=["<function=", "<parameter="],
     # Should the model leave out the outer tag, its call is still a call.
     triggers=["<tool_call>", "<function="],
     heads=["<tool_call>\n<function=$name>\n", "<function=$name>\n"],
-    arguments=TaggedArguments("<parameter=$key>\n", "\n</parameter>", after="\n"),
+    arguments=TaggedArguments("<parameter=$key>", "</parameter>", after="\n", padding="\n"),
     tails=["</function>\n</tool_call>"],
     separator="\n",
 )

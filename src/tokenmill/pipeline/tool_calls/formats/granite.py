@@ -1,0 +1,14 @@
+"""Granite 3.1 to 3.3: a marker, and then an array of calls."""
+
+from tokenmill.pipeline.tool_calls.format import ToolFormat
+
+GRANITE = ToolFormat(
+    name="granite",
+    signs=["<|tool_call|>", "<|start_of_role|>"],
+    triggers=["<|tool_call|>"],
+    opening="<|tool_call|>[",
+    heads=['{"name": "$name", "arguments": '],
+    tails=["}"],
+    separator=", ",
+    closing="]",
+)
