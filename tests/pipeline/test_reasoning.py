@@ -7,7 +7,7 @@ from tests.support.scripted_text import (
     ScriptedModel,
     byte_tokenizer,
     each_vocabulary,
-    real_model,
+    family_model,
     splits_of,
 )
 from tokenmill.core.request import Chat, Message, Tool
@@ -123,8 +123,8 @@ def test_thinking_can_be_switched_off_without_a_switch_in_the_template(template,
         ("HuggingFaceTB-SmolLM3-3B", "assistant\n", "</think>\n"),
     ],
 )
-def test_the_real_templates_switch(name, when_on, when_off):
-    model = real_model(name)
+def test_each_familys_switch(name, when_on, when_off):
+    model = family_model(name)
     assert model.render(replace(CHAT, thinking=True)).endswith(when_on)
     assert model.render(replace(CHAT, thinking=False)).endswith(when_off)
     assert model.prepare(replace(CHAT, thinking=False)).job.constraint is None
@@ -147,8 +147,8 @@ def test_the_effort_reaches_the_template_and_its_own_keywords_win():
         "mistralai-Ministral-3-14B-Reasoning-2512",
     ],
 )
-def test_earlier_thinking_parses_back_from_the_real_template(name):
-    model, turn = real_model(name), Message("assistant", "Yes.", reasoning="Hm, so.")
+def test_earlier_thinking_parses_back_from_the_familys_template(name):
+    model, turn = family_model(name), Message("assistant", "Yes.", reasoning="Hm, so.")
     prompt = model.render(CHAT)
     text = model.render(Chat([*CHAT.messages, turn], False)).removeprefix(prompt)
     choice = model.reply(model.prepare(CHAT), text.partition("Yes.")[0] + "Yes.")
@@ -166,6 +166,17 @@ def test_thinking_is_closed_when_its_budget_is_spent(template, thought, tokenize
     for text, is_allowed in [("a" * (40 - num_spent), True), ("a" * (41 - num_spent), False)]:
         assert model.allows(prepared, f"{opening}{text}{closing.lstrip()}Yes") == is_allowed
     assert not model.allows(prepared, opening + "a" * (40 - num_spent))  # an answer must follow
+
+
+@each_vocabulary
+@pytest.mark.parametrize("budget", [0, 1, 2, 2**63])
+def test_the_smallest_and_largest_budgets_hold_beside_tools(budget, tokenizer):
+    model = ScriptedModel(MAY_THINK, tokenizer=tokenizer)
+    tool = Tool("f", None, {"properties": {"a": {"type": ["number", "string"], "multipleOf": 2}}})
+    prepared = model.prepare(replace(CHAT, tools=[tool], thinking_budget_tokens=budget))
+    call = '<tool_call>{"name": "f", "arguments": {"a": 4}}</tool_call>'
+    for length in range(4):
+        assert model.allows(prepared, f"<think>{'a' * length}</think>{call}") == (length <= budget)
 
 
 def test_a_budget_costs_nothing_where_the_model_cannot_think():

@@ -15,6 +15,7 @@ MODEL = ScriptedModel()
 QUESTION = [{"role": "user", "content": "Describe a city."}]
 DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!\+$)\+?\d*$"}]}
 ROOT = {"$ref": "#"}
+ONES = {"type": "array", "items": {"const": 1}, "minItems": 10**6}
 ENDLESS = [
     {"type": "object", "properties": {"a": ROOT}, "required": ["a"]},
     {"type": ["object"], "properties": {"a": {"anyOf": [ROOT, False]}}, "required": ["a"]},
@@ -142,6 +143,37 @@ def test_what_cannot_be_enforced_is_refused(form, message):
 
 def test_the_deepest_schema_that_is_allowed_compiles():
     assert MODEL.allows(prepare(json=chain_of_definitions(25, 30)), "[[]]")
+
+
+DOUBLING = 'start: r0\nr40: "a"\n' + "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("form", "is_forced"),
+    [
+        ({"regex": "(lorem ipsum ){3}"}, True),
+        ({"regex": "(lorem ipsum ){10000}"}, False),
+        ({"choice": ["lorem"]}, True),
+        ({"choice": ["lorem" * 9000]}, False),
+        ({"json": {"const": "lorem"}}, True),
+        ({"json": {"const": "lorem" * 9000}}, False),
+        ({"json": {"type": "string", "pattern": "^l*$", "minLength": 10**6}}, False),
+        ({"json": {"const": [1, 2]}, "whitespace_pattern": ""}, True),
+        ({"json": ONES, "whitespace_pattern": ""}, False),
+        ({"grammar": DOUBLING}, False),
+    ],
+)
+def test_only_a_short_forced_text_is_worked_out_ahead(form, is_forced):
+    job = prepare(**form).job
+    assert bool(MODEL.source.grammars.start(job.constraint, job.stop_ids).forced_ids) == is_forced
+
+
+def test_a_grammar_is_written_once_for_equal_schemas_and_anew_for_a_changed_one():
+    schema = {"type": "integer", "maximum": 5}
+    first, second = (prepare(json=given).job.constraint for given in (schema, dict(schema)))
+    assert first.grammar is second.grammar
+    schema["maximum"] = 6
+    assert MODEL.allows(prepare(json=schema), "6")
 
 
 def test_stop_strings_and_stop_ids_do_not_cut_a_structured_answer():

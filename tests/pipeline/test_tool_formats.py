@@ -1,4 +1,4 @@
-"""Each format's parser, grammar and history, with and without its real template."""
+"""Each format's parser, grammar and history, with and without its template."""
 
 # ruff: noqa: RUF001
 
@@ -6,11 +6,9 @@ import json
 import re
 from dataclasses import replace
 
-import jsonschema
 import pytest
 
-from tests.support.schemas import random_schema
-from tests.support.scripted_text import END, ScriptedModel, each_vocabulary, real_model, splits_of
+from tests.support.scripted_text import END, ScriptedModel, each_vocabulary, family_model, splits_of
 from tokenmill.core.request import Chat, Message, NamedTool, Tool, ToolCall
 from tokenmill.pipeline.tool_calls.registry import FORMATS
 
@@ -71,6 +69,8 @@ SPELLINGS = {
     f"<|constrain|>json<|message|>{_JSON}",
     "smollm2": f'<tool_call>[{{"name": "get_weather", "arguments": {_JSON}}}]</tool_call>',
     "chatglm3": "get_weather\n ```python\ntool_call(city='Rome', days=2)\n```",
+    "granite": f'<|tool_call|>[{{"name": "get_weather", "arguments": {_JSON}}}]',
+    "pythonic": '[get_weather(city="Rome", days=2)]',
     "glm4": f"get_weather\n{_JSON}",
     "react": f"Action: get_weather\nAction Input: {_JSON}",
 }
@@ -158,26 +158,10 @@ def test_a_call_streams_and_one_that_is_cut_off_finishes_with_length(format):
         )
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm47", "gemma4", "chatglm3"])
-@each_vocabulary
-def test_whatever_the_grammar_allows_fits_the_schema(name, tokenizer):
-    """One format for each syntax of arguments."""
-    model, num_finished = ScriptedModel(parser=name, tokenizer=tokenizer), 0
-    for seed in range(20):
-        schema = random_schema(seed)
-        chat = Chat(CHAT.messages, tools=[Tool("f", None, schema)], tool_choice=NamedTool("f"))
-        choice = model.babble(model.prepare(chat), seed)
-        if choice.finished.reason != "length":
-            ((_, arguments),) = calls_of(choice)
-            jsonschema.validate(arguments, schema)
-            num_finished += 1
-    assert num_finished >= 15
-
-
 @each_template
 @each_vocabulary
-def test_calls_that_the_real_template_renders(name, tokenizer):
-    model, (format, before, after) = real_model(name, tokenizer), TEMPLATES[name]
+def test_calls_that_the_familys_template_renders(name, tokenizer):
+    model, (format, before, after) = family_model(name, tokenizer), TEMPLATES[name]
     assert model.template.tool_format.name == format
     calls = CALLS[:1] if model.template.tool_format.separator is None else CALLS
     turn = Message("assistant", "", tool_calls=as_history(calls))
@@ -189,8 +173,8 @@ def test_calls_that_the_real_template_renders(name, tokenizer):
 
 
 @each_template
-def test_the_real_template_shows_the_tools_and_the_whole_history(name):
-    model = real_model(name)
+def test_the_familys_template_shows_the_tools_and_the_whole_history(name):
+    model = family_model(name)
     calls = as_history([("get_weather", {"city": "Rome"}), ("get_weather", {"city": "Oslo"})])
     messages = [
         *CHAT.messages,

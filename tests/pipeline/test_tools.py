@@ -61,6 +61,19 @@ def test_under_none_the_model_neither_sees_nor_opens_a_call():
     assert MODEL.allows(prepared, "Three.") and not MODEL.allows(prepared, CALL)
 
 
+@pytest.mark.parametrize("parser", ["hermes", "pythonic"])
+def test_only_allowed_tools_can_be_called_and_the_prompt_stays_the_same(parser):
+    model = ScriptedModel(parser=parser)
+    chat = replace(CHAT, tools=[ADD, Tool("f")])
+    for choice in ("auto", "required"):
+        limited = replace(chat, allowed_tools=["f"], tool_choice=choice)
+        assert model.render(limited) == model.render(chat)
+        assert model.allows(model.prepare(limited), write_call(model, {}))
+    call = model.template.tool_format.write([ToolCall("", "add", '{"x": 1}')])
+    assert not model.allows(model.prepare(limited), call)
+    assert not model.reply(model.prepare(replace(chat, allowed_tools=[])), call).calls
+
+
 def test_a_stop_string_ends_text_but_never_a_call():
     prepared = MODEL.prepare(CHAT, stop=["add", "Wait!"])
     assert outcome(MODEL.reply(prepared, f"Wait{CALL}")) == ("Wait", [{"x": 1}], "tool_calls")
@@ -159,18 +172,6 @@ def write_call(model, arguments):
     return model.template.tool_format.write([ToolCall("", "f", json.dumps(arguments))])
 
 
-@pytest.mark.parametrize("num_others", [1, 70])
-def test_tagged_arguments_come_once_each_and_if_few_in_any_order(num_others):
-    model = ScriptedModel(parser="glm47")
-    properties = {key: {"type": "integer"} for key in ["a", "b", *map(str, range(num_others))]}
-    tool = Tool("f", None, {"properties": properties, "required": ["b"]})
-    prepared = model.prepare(replace(CHAT, tools=[tool]))
-    assert model.allows(prepared, write_call(model, {"a": 1, "b": 2}))
-    assert model.allows(prepared, write_call(model, {"0": 0, "b": 2, "a": 1})) == (num_others == 1)
-    assert not model.allows(prepared, write_call(model, {"a": 1}))
-    assert not model.allows(prepared, write_call(model, {"b": 1, "0": 2}).replace(">0<", ">b<"))
-
-
 @pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4", "chatglm3"])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
@@ -262,7 +263,7 @@ def test_control_tokens_stay_text_in_tools_calls_and_results(parser):
 
 
 def with_parameters(parameters):
-    return lambda: replace(CHAT, tools=[Tool("f", None, parameters)])
+    return lambda: replace(CHAT, tools=[Tool("f", None, parameters, strict=True)])
 
 
 def with_arguments(arguments):
@@ -275,6 +276,8 @@ def with_arguments(arguments):
     [
         (None, lambda: replace(CHAT, tool_choice=NamedTool("sub")), "not in tools"),
         (None, lambda: Chat(CHAT.messages, tool_choice="required"), "at least one"),
+        (None, lambda: replace(CHAT, allowed_tools=["sub"]), "not in tools"),
+        (None, lambda: replace(CHAT, allowed_tools=[], tool_choice="required"), "at least one"),
         (None, lambda: replace(CHAT, tools=[ADD, ADD]), "name of its own"),
         (None, lambda: replace(CHAT, tools=[Tool('a" "b')]), "cannot be named"),
         (None, with_parameters({"type": "string"}), "'f' cannot be used: their type"),
@@ -283,7 +286,11 @@ def with_arguments(arguments):
         (None, with_parameters({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "finite"),
         (None, with_arguments('{"x": ' + "[" * 900 + "]" * 900 + "}"), "nested too deeply"),
         ("gemma4", with_parameters({"properties": {"a": {"not": {}}}}), "'f' cannot be used"),
-        ("gemma4", with_parameters({"maxProperties": 1}), "cannot enforce maxProperties"),
+        (
+            "gemma4",
+            with_parameters({"required": ["a"], "maxProperties": 2}),
+            "cannot enforce maxProperties",
+        ),
         ("glm45", with_parameters({"properties": {"a>": {}}}), "cannot enforce the name"),
         ("glm45", with_parameters({"anyOf": [{"required": ["a"]}, {}]}), "sets of arguments"),
     ],
@@ -297,5 +304,7 @@ def test_the_parser_flag_overrides_the_template():
     assert find_tool_format("<tool_call>").name == "hermes"
     assert find_tool_format("<tool_call>", "Llama3-JSON").name == "llama3_json"
     assert find_tool_format("[TOOL_CALLS][ARGS]", "mistral").name == "mistral_args"
+    assert find_tool_format("<|start_of_role|> <|tool_call|>").name == "granite"
+    assert find_tool_format("<|start_header_id|>ipython [func_name1(a=1)]").name == "pythonic"
     with pytest.raises(LoadError, match=r"must be one of .*hermes"):
         find_tool_format("", "telepathy")

@@ -153,7 +153,7 @@ class Lark:
             ways.append(f"{extra} {rest}::_")
             extras = self.rule(f"({separator} {extra})*") if late else ""
         else:
-            more += f" %if bit_count_lt(_, {len(counted)})"
+            more += f" %if not(is_ones([0:{len(counted)}]))"
             extras = ""
         if late:
             ending = " ".join(f"{separator} {rule} {extras}" for rule in late)

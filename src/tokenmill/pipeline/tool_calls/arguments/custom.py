@@ -22,7 +22,7 @@ _STRING = r'"(?:\\.|[^"\\\n])*"'
 _TOKEN = re.compile(
     rf"(?P<skipped>(?:#|//).*|->[ \t]*[-\w]+|\n(?=\s*\|)|[ \t\r]+)|(?P<newline>\n)"
     rf"|(?P<range>{_STRING}\s*\.\.\s*{_STRING})|(?P<string>{_STRING}i?)"
-    r"|(?P<regex>/(?:\\.|[^/\\])+/[imsux]*)|(?P<head>[?!]?[-\w]+(?:\.-?\d+)?[ \t]*:(?!:)|%ignore)"
+    r"|(?P<regex>/(?:\\.|[^/\\])+/[imsux]*)|(?P<head>[?!]?[-\w]+[ \t]*:(?!:)|%ignore)"
     r"|(?P<repeat>[*+?]|~\s*\d+(?:\s*\.\.\s*\d+)?|\{[\d,\s]+\})|(?P<sign>[|()\[\]])"
     r"|(?P<import>%import.*)|(?P<name>[-\w]+)|(?P<other>.)"
 )
@@ -108,7 +108,7 @@ def _parse(grammar: str) -> dict[str, list[_Token]]:
     for token in _TOKEN.finditer(grammar):
         kind, text = str(token.lastgroup), token[0]
         if kind == "head":
-            body = definitions.setdefault(re.split(r"[.:\s]", text.lstrip("?!"))[0], [])
+            body = definitions.setdefault(re.split(r"[:\s]", text.lstrip("?!"))[0], [])
             body += [_Token("sign", "|")] * bool(body)  # a further %ignore
         elif kind == "import":
             definitions |= dict(_imports(text))

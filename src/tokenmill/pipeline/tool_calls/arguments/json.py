@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.pipeline.lark import Lark, checked_json_of
+from tokenmill.pipeline.lark import GAP, Lark, checked_json_of
 from tokenmill.pipeline.reader import Emit, MismatchError, Reader, Reading
 from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.tool_calls.arguments.shapes import Shapes
@@ -25,7 +25,7 @@ class JsonArguments:
             if not shapes.is_strict or shapes.input_grammar:
                 raise
         # llguidance enforces a few more combinations of keywords, with keys in the schema's order.
-        return lark.rule(checked_json_of(shapes.root))
+        return lark.rule(checked_json_of(shapes.root, GAP[1:-1]))
 
     def read(self, parameters: Parameters, reader: Reader, emit: Emit) -> Reading[None]:
         return copy_object(reader, emit)

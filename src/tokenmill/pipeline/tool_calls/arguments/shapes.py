@@ -289,7 +289,7 @@ class Shapes:
             tuple(dict.fromkeys(first.patterns + second.patterns)),
             tuple(dict.fromkeys(first.bounds + second.bounds)),
             first.multiple_of or second.multiple_of,
-            [_all_of(_item(first, index), _item(second, index)) for index in indexes],
+            tuple(_all_of(_item(first, index), _item(second, index)) for index in indexes),
             {key: _all_of(self.of_key(first, key), self.of_key(second, key)) for key in keys},
             first.required | second.required,
             first.pattern_properties or second.pattern_properties,

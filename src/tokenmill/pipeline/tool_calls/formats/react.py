@@ -1,9 +1,9 @@
 """The first Qwen's ReAct: thoughts, calls and their results all stand in one open turn."""
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
-from tokenmill.core.request import Chat, Message
+from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Message
 from tokenmill.pipeline.reasoning import ReasoningFormat
 from tokenmill.pipeline.tool_calls.arguments.json import to_json
 from tokenmill.pipeline.tool_calls.format import ToolFormat
@@ -25,8 +25,12 @@ def _instruct(chat: Chat) -> Chat:
         "Question: "
     )
     messages = list(chat.messages)
-    for index in [i for i, message in enumerate(messages) if message.role == "user"][-1:]:
-        messages[index] = replace(messages[index], content=instructions + text_of(messages[index]))
+    if users := [i for i, message in enumerate(messages) if message.role == "user"]:
+        last = messages[users[-1]]
+        messages[users[-1]] = replace(last, content=instructions + text_of(last))
+    else:
+        leading = takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages)
+        messages.insert(len(list(leading)), Message("user", instructions))
     return replace(chat, messages=messages)
 
 
