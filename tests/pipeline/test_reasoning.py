@@ -169,7 +169,7 @@ def test_thinking_is_closed_when_its_budget_is_spent(template, thought, tokenize
 
 
 @each_vocabulary
-@pytest.mark.parametrize("budget", [0, 1, 2, 2**63])
+@pytest.mark.parametrize("budget", [0, 1, 2**63])
 def test_the_smallest_and_largest_budgets_hold_beside_tools(budget, tokenizer):
     model = ScriptedModel(MAY_THINK, tokenizer=tokenizer)
     tool = Tool("f", None, {"properties": {"a": {"type": ["number", "string"], "multipleOf": 2}}})

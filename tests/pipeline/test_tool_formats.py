@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.scripted_text import END, ScriptedModel, each_vocabulary, family_model, splits_of
 from tokenmill.core.request import Chat, Message, NamedTool, Tool, ToolCall
+from tokenmill.pipeline.output.reply_text import ReplyText
 from tokenmill.pipeline.tool_calls.registry import FORMATS
 
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
@@ -145,8 +146,11 @@ def test_a_call_streams_and_one_that_is_cut_off_finishes_with_length(format):
     model = ScriptedModel(parser=format.name)
     prepared = model.prepare(replace(CHAT, tool_choice="required"))
     token_ids = model.ids_of(SPELLINGS[format.name])
-    _, *deltas, _ = model.events(prepared, model.as_tokens(token_ids))
-    first, *pieces = [piece for delta in deltas for piece in delta.calls]
+    reply, pieces = ReplyText(prepared.request.params, prepared.structure, model.tokenizer), []
+    for token_id in token_ids[:-1]:
+        reply.add_token(token_id, is_shown=True)
+        pieces += reply.take()[2]
+    first, *pieces = pieces
     assert first.id and first.name == "get_weather" and not first.arguments
     assert not any(piece.id or piece.name for piece in pieces)
     assert "m" in [piece.arguments for piece in pieces]
