@@ -41,6 +41,9 @@ plain_jobs = st.fixed_dictionaries(
         "n": st.integers(1, 3),
         "stop_ids": st.sampled_from([frozenset(), frozenset({5}), frozenset({2})]),
         "num_prompt_logprobs": st.sampled_from([None, None, 0]),
+        "priority": st.sampled_from([0, 0, 1]),
+        "client_id": st.sampled_from(["", "", "other"]),
+        "request_id": st.sampled_from(["", "shared"]),
     }
 )
 features = st.fixed_dictionaries(

@@ -49,12 +49,16 @@ class Harness:
         drafter=NoDrafts,
         overlaps=False,
         windows=(None,),
+        row_s=1e-6,
     ):
         self.backend = ScriptedBackend(num_pages, windows, overlaps)
         config = ModelConfig(
             model="", max_num_seqs=max_num_seqs, max_num_batched_tokens=max_step_tokens
         )
         self.core = EngineCore(self.backend, config, self.backend.capacity)
+        sharer = self.core.scheduler.sharer
+        record_step = sharer.record_step
+        sharer.record_step = lambda num_rows, duration_s: record_step(num_rows, num_rows * row_s)
         self.pool = self.core.cache.pool
         self.scheduler = self.core.scheduler
         self.limits = max_num_seqs, max_step_tokens
@@ -99,6 +103,10 @@ class Harness:
         assert pool.num_available == pool.num_pages - len(held)
         slots = {sequence.slot for sequence in running}
         assert len(slots) == len(running) and slots <= set(range(self.limits[0]))
+        requests = set(self.scheduler.groups.values())
+        assert running == {sequence for request in requests for sequence in request.running}
+        assert sum(client.num_running for client in {r.client for r in requests}) == len(running)
+        assert all(bool(r.waiting) == (r in r.client.queue) for r in requests)
         assert not any(sequence.page_tables for sequence in self.scheduler.waiting)
 
     def _visible_pages(self, sequence):

@@ -75,8 +75,8 @@ class Job:
     constraint: Constraint | None = None
     beams: BeamSearch | None = None
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
-    # The engine serves a lower priority sooner. Within one priority, it shares its work evenly
-    # among clients, and a client's share among its requests.
+    # The engine shares its work evenly among clients. Within a client, it serves a lower priority
+    # sooner, and shares evenly among the requests of one priority.
     priority: int = 0
     client_id: str = ""  # stands for the API key, and is never the key itself
     request_id: str = ""  # equal for the jobs of one request; empty means a request of its own

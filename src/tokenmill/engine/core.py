@@ -75,7 +75,9 @@ class EngineCore:
             self._queued = following if following.chunks else None
         if not self._queued:
             self._deliver()
-        self.watchdog.end_step()
+        duration_s = self.watchdog.end_step()
+        if self.cache.windows:  # without pages, a prompt cannot be computed in chunks
+            self.scheduler.sharer.record_step(step.num_tokens, duration_s)
 
     def close(self, error: GenerationError) -> None:
         """Fails every unfinished job, and closes the backend."""

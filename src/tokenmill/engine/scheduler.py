@@ -1,22 +1,28 @@
 """Decides which tokens each step computes.
 
-There are no prefill and decode phases. Each sequence has some uncomputed tokens, and one budget per
-step is shared out: to running sequences, then to waiting ones, then to drafts.
+There are no prefill and decode phases. Waiting sequences are admitted while there are slots and
+pages. One budget per step is then shared out to the running ones, and what is left goes to drafts.
+fairness.py decides the order of both.
 """
 
+import math
 import time
-from collections import OrderedDict
+import weakref
 from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
 from tokenmill.engine.beams import Branch
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.fairness import Client, Request, TokenSharer, admission_order, choose_victim
 from tokenmill.engine.sequence import Sequence, SequenceGroup
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
 # There, only certain drafts are made, whose rows would have to be computed anyway.
 MAX_ROWS_TO_DRAFT_FOR = 4
 _MAX_ROWS_WITH_DRAFTS = 12
+# These bound the work that a step does outside the model.
+_MAX_ADMISSIONS = 32
+_MAX_GRAMMAR_S = 0.05  # for one request
 
 
 @dataclass(slots=True)
@@ -42,11 +48,16 @@ class SchedulerOutput:
 class Scheduler:
     def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
         self.cache = cache
-        self.groups: set[SequenceGroup] = set()  # the unfinished ones
-        self.running: dict[Sequence, None] = {}  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no slot or pages
+        self.sharer = TokenSharer(max_step_tokens)
+        self.groups: dict[SequenceGroup, Request] = {}  # the unfinished ones
+        self.running: set[Sequence] = set()
+        self.waiting: set[Sequence] = set()  # these hold no slot or pages
         self.num_preemptions = 0
+        self._clients = weakref.WeakValueDictionary[str, Client]()
+        self._requests = weakref.WeakValueDictionary[object, Request]()
+        self._active: dict[Request, None] = {}  # those with running sequences, oldest first
         self._paused: set[SequenceGroup] = set()  # their sequences are neither running nor waiting
+        self._is_full = False  # nothing can be admitted until a sequence comes or goes
         self._max_step_tokens = max_step_tokens
 
     @property
@@ -54,11 +65,16 @@ class Scheduler:
         return not self.running and not self.waiting
 
     def add(self, group: SequenceGroup) -> None:
-        self.groups.add(group)
+        job = group.job
+        client = self._clients.setdefault(job.client_id, Client())
+        self.groups[group] = self._requests.setdefault(
+            (client, job.request_id or object(), job.priority),
+            Request(client, job.priority, self.sharer.num_contended_steps),
+        )
         self._wait(next(iter(group.sequences.values())))
 
     def add_other_choices(self, first: Sequence) -> None:
-        """Called once `first` has computed the prompt. The others go next, to share it."""
+        """Called once `first` has computed the prompt. In its request, the others go next."""
         for sequence in reversed(first.group.sequences.values()):
             if sequence is not first:
                 self._wait(sequence, at_front=True)
@@ -67,9 +83,9 @@ class Scheduler:
         group, sequence.is_removed = sequence.group, True
         del group.sequences[sequence.choice]
         if self.set_aside(sequence) and group.sequences and not group.is_prefilled:
-            self.add(group)  # another choice takes over the prompt
+            self._wait(next(iter(group.sequences.values())))  # it takes over the prompt
         if not group.sequences:
-            self.groups.remove(group)
+            del self.groups[group]
             self._paused.discard(group)
 
     def pause(self, group: SequenceGroup) -> None:
@@ -88,12 +104,22 @@ class Scheduler:
     def set_aside(self, sequence: Sequence) -> bool:
         """Leaves it neither running nor waiting, and returns whether it was either."""
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            request = self.groups[sequence.group]
+            self.waiting.remove(sequence)
+            del request.waiting[sequence], request.client.queue[request]
+            if request.waiting:
+                request.client.queue[request] = None
         elif sequence in self.running:
-            del self.running[sequence]
+            request = self.groups[sequence.group]
+            self.running.remove(sequence)
+            del request.running[sequence]
+            request.client.num_running -= 1
+            if not request.running:
+                del self._active[request]
             self.cache.free(sequence)
         else:
             return False
+        self._is_full = False
         return True
 
     def set_aside_reported_beams(self, group: SequenceGroup) -> None:
@@ -124,29 +150,55 @@ class Scheduler:
                     self._wait(child, at_front=True)
 
     def schedule(self, may_draft: bool) -> SchedulerOutput:
+        if self.waiting and not self._is_full:
+            self._admit_waiting()
         step, num_preemptions = SchedulerOutput(), self.num_preemptions
-        for sequence in list(self.running):
-            self._add_chunk(step, sequence)
-        while (
-            self.waiting
-            and self.num_preemptions == num_preemptions
-            and step.num_tokens < self._max_step_tokens
-            and self._admit(sequence := next(iter(self.waiting)))
-        ):
-            self._add_chunk(step, sequence)
+        for request, num_tokens in self.sharer.share(self._active).items():
+            self._add_chunks(step.chunks, request, num_tokens)
+        if self.num_preemptions > num_preemptions:
+            step.chunks = [chunk for chunk in step.chunks if chunk.sequence in self.running]
+        step.num_tokens = sum([chunk.end_position - chunk.first_position for chunk in step.chunks])
         if may_draft:
             self._add_drafts(step)
         return step
 
-    def _add_chunk(self, step: SchedulerOutput, sequence: Sequence) -> None:
-        first = sequence.num_computed_tokens
-        end = min(len(sequence.token_ids), first + self._max_step_tokens - step.num_tokens)
-        while first < end and sequence in self.running:
-            if self.cache.reserve(sequence, end):
-                step.chunks.append(Chunk(sequence, first, end))
-                step.num_tokens += end - first
+    def _add_chunks(self, chunks: list[Chunk], request: Request, num_tokens: int) -> None:
+        grammar_s = 0.0
+        for sequence in sorted(request.running, key=_place_in_request):
+            first = sequence.num_computed_tokens
+            end = min(len(sequence.token_ids), first + num_tokens)
+            while first < end and sequence in self.running:
+                if end <= sequence.num_reserved_tokens or self.cache.reserve(sequence, end):
+                    chunks.append(Chunk(sequence, first, end))
+                    num_tokens -= end - first
+                    grammar_s += sequence.matcher.cost_s if sequence.matcher else 0
+                    break
+                self._preempt(choose_victim(reversed(self._active)) or sequence)
+            if not num_tokens or grammar_s > _MAX_GRAMMAR_S:
+                break
+
+    def _admit_waiting(self) -> None:
+        prompts = [own for own in self.running if own.num_uncomputed_tokens > 1]
+        num_attempts = 0
+        for request in admission_order(list(self._clients.values())):
+            if num_attempts >= _MAX_ADMISSIONS:
                 return
-            self._preempt(next(reversed(self.running)))
+            sequence = next(iter(request.waiting), None)
+            if (
+                sequence is None
+                or request.demand >= self._max_step_tokens
+                or any(self.cache.is_about_to_compute(own, sequence) for own in prompts)
+            ):
+                continue
+            while not self._admit(sequence):
+                if not (victim := choose_victim(reversed(self._active), claimant=request)):
+                    self._is_full = True
+                    return
+                self._preempt(victim)
+                if (num_attempts := num_attempts + 1) >= _MAX_ADMISSIONS:
+                    return
+            num_attempts += 1
+            prompts.append(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self.cache.admit(sequence):
@@ -160,9 +212,11 @@ class Scheduler:
         return True
 
     def _add_drafts(self, step: SchedulerOutput) -> None:
-        max_guesses = 0
+        max_tokens, max_guesses = self._max_step_tokens, 0
+        if len(self._active) > 1:
+            max_tokens = min(max_tokens, step.num_tokens + self.sharer.large_tokens)
         if 0 < step.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
-            spare_rows = min(_MAX_ROWS_WITH_DRAFTS, self._max_step_tokens) - step.num_tokens
+            spare_rows = min(_MAX_ROWS_WITH_DRAFTS, max_tokens) - step.num_tokens
             max_guesses = spare_rows // len(step.chunks)
         for chunk in step.chunks:
             sequence = chunk.sequence
@@ -170,7 +224,7 @@ class Scheduler:
                 continue
             limit = min(
                 max(max_guesses, sequence.drafter.num_certain),
-                self._max_step_tokens - step.num_tokens,
+                max_tokens - step.num_tokens,
                 sequence.num_tokens_allowed - 1,
             )
             if (
@@ -190,8 +244,21 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _run(self, sequence: Sequence) -> None:
-        self.running[sequence] = None
+        request = self.groups[sequence.group]
+        self.running.add(sequence)
+        request.running[sequence] = self._active[request] = None
+        request.client.num_running += 1
 
     def _wait(self, sequence: Sequence, at_front: bool = False) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not at_front)
+        request = self.groups[sequence.group]
+        self.waiting.add(sequence)
+        request.waiting[sequence] = request.client.queue[request] = None
+        request.waiting.move_to_end(sequence, last=not at_front)
+        self._is_full = False
+
+
+def _place_in_request(sequence: Sequence) -> float:
+    """Streams, the shortest reply first, so that they take turns. Then prompts, oldest first."""
+    length = len(sequence.token_ids)
+    is_prompt = length - sequence.num_computed_tokens > 1
+    return math.inf if is_prompt else length - len(sequence.group.prompt_ids)

@@ -29,5 +29,7 @@ class Watchdog:
         self._started_at, self._last_num_rows = time.monotonic(), max(num_rows, 1)
         self._deadline = self._started_at + max(self._min_timeout_s, _SLACK * expected_s)
 
-    def end_step(self) -> None:
+    def end_step(self) -> float:
+        """Returns how many seconds it took."""
         self._last_step_s, self._deadline = time.monotonic() - self._started_at, math.inf
+        return self._last_step_s

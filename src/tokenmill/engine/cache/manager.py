@@ -17,6 +17,7 @@ _ALL_PAGES = sys.maxsize  # the reach of a group without a window
 # near its start, after a system prompt, and near its end, before the last message.
 _KEPT_START_TOKENS = 1024
 _KEPT_END_TOKENS = 512
+_PAGES_WORTH_WAITING_FOR = 4
 
 
 class CacheManager:
@@ -120,6 +121,18 @@ class CacheManager:
         self._free_slots.append(sequence.slot)
         self._num_sent_pages.pop(sequence, None)
         sequence.slot, sequence.page_tables, sequence.num_computed_tokens = NO_SLOT, [], 0
+
+    def is_about_to_compute(self, running: Sequence, waiting: Sequence) -> bool:
+        """Whether its next pages are those of the other too, which had better wait for them."""
+        index = running.num_computed_tokens // self.page_tokens + _PAGES_WORTH_WAITING_FOR - 1
+        return (
+            running.slot != NO_SLOT
+            and min(len(running.token_ids), len(waiting.token_ids)) > (index + 1) * self.page_tokens
+            and bool(self.windows)
+            and not waiting.group.rows_to_score
+            and running.page_hash(index, self.page_tokens)
+            == waiting.page_hash(index, self.page_tokens)
+        )
 
     def take_changes(self) -> tuple[Ints, Ints, Ints]:
         """The page writes, page copies and slot copies since the last call, for a ForwardBatch."""
