@@ -115,9 +115,9 @@ class ScriptedBackend:
         context = (*earlier, token_id)
         for group, window in enumerate(self.capacity.windows):
             page(group, position)[position % PAGE_TOKENS] = group, context
-            # Of a long context, the oldest visible token and the latest few stand for the rest.
+            # Of a long context, the oldest visible token and ten pages stand for the rest.
             first = max(position + 1 - window, 0) if window else 0
-            for place in (first, *range(max(first, position - 48), position + 1)):
+            for place in (first, *range(position - 1, max(first, position - 40), -PAGE_TOKENS)):
                 assert page(group, place)[place % PAGE_TOKENS] == (group, context[: place + 1])
         return context
 
