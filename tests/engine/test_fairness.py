@@ -85,7 +85,7 @@ def test_nothing_starves_under_a_flood_of_shorter_and_more_urgent_requests(flood
 
     top_up()
     harness.step()
-    steps_until_done(harness, harness.submit([2] * 25, max_tokens=3), 3000, top_up)
+    steps_until_done(harness, harness.submit([2] * 25, max_tokens=3), 2000, top_up)
 
 
 @settings(max_examples=15)
@@ -101,7 +101,7 @@ def test_slots_are_shared_evenly_among_clients_and_then_among_their_requests(cli
             harness.submit([1], max_tokens=999, n=n, priority=-client, **ids)
             for _ in range(gap_steps):
                 harness.step()
-    for _ in range(3):
+    for _ in range(4):
         harness.step()
     by_client, by_request = running_by(harness, "client_id"), running_by(harness, "request_id")
     assert sorted(by_client.values()) == [12 // len(clients)] * len(clients)

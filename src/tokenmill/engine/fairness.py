@@ -5,9 +5,10 @@ first, and requests of one priority share evenly. Whoever has waited longest get
 """
 
 import heapq
+import itertools
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tokenmill.engine.sequence import Sequence
@@ -20,12 +21,17 @@ _LARGE_SHARE_S = 0.1
 _MIN_LARGE_TOKENS = 32
 # One in so many contended steps, and one in so many admissions, goes by waiting time alone.
 TURN_PERIOD = 8
+# A request that has lost its last running sequence this often keeps it, as long as another can go.
+_MAX_SETBACKS = 2
+
+_ticks = itertools.count()
 
 
 @dataclass(eq=False)
 class Client:
     num_running: int = 0  # sequences
     queue: dict["Request", None] = field(default_factory=dict)  # least recently admitted first
+    admitted_at: int = field(default_factory=_ticks.__next__)
     num_overtakes: int = 0  # admissions since its longest-waiting request had one
 
 
@@ -36,6 +42,7 @@ class Request:
     client: Client
     priority: int
     served_at: int  # the last contended step in which it got tokens
+    num_setbacks: int = 0  # since one of its sequences last finished
     running: dict[Sequence, None] = field(default_factory=dict)  # oldest first
     waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
 
@@ -98,8 +105,11 @@ class TokenSharer:
         return grants
 
 
-def admission_order(clients: Iterable[Client]) -> Iterator[Request]:
-    """Requests with a waiting sequence. One that is given a slot comes up again in its turn."""
+def admission_order(clients: Iterable[Client], refused: Container[Client]) -> Iterator[Request]:
+    """Requests with a waiting sequence. One that is given a slot comes up again in its turn.
+
+    A client has no more turns once the caller has put it among the `refused`.
+    """
     heaps: dict[Client, list[tuple[float, int, int, Request]]] = {}
     longest_waiting: dict[Client, Request | None] = {}
     for client in (client for client in clients if client.queue):
@@ -110,18 +120,19 @@ def admission_order(clients: Iterable[Client]) -> Iterator[Request]:
             for place, request in enumerate(client.queue)
         )
     while heaps:
-        client = min(heaps, key=lambda client: client.num_running)
+        client = min(heaps, key=lambda client: (client.num_running, client.admitted_at))
         *_, place, request = heapq.heappop(heaps[client])
         num_running = len(request.running)
         yield request
         if len(request.running) > num_running:
+            client.admitted_at = next(_ticks)
             if request is longest_waiting[client]:
                 longest_waiting[client], client.num_overtakes = None, 0
             elif longest_waiting[client]:
                 client.num_overtakes += 1
             if request.waiting:
                 heapq.heappush(heaps[client], (request.priority, num_running + 1, place, request))
-        if not heaps[client]:
+        if not heaps[client] or client in refused:
             del heaps[client]
 
 
@@ -131,9 +142,14 @@ def choose_victim(requests: Iterable[Request], claimant: Request | None = None) 
     `requests` come newest first. For a `claimant` that waits, only a clear excess is taken back.
     """
 
+    def is_spared(request: Request) -> bool:
+        return request.num_setbacks >= _MAX_SETBACKS and len(request.running) == 1
+
     def has_excess(request: Request) -> bool:
         if claimant is None:
             return True
+        if is_spared(request):
+            return False
         if request.client is not claimant.client:
             return request.client.num_running > claimant.client.num_running + 1
         may_yield = request.priority >= claimant.priority or not claimant.running
@@ -141,7 +157,7 @@ def choose_victim(requests: Iterable[Request], claimant: Request | None = None) 
 
     victim = max(
         filter(has_excess, requests),
-        key=lambda request: (request.client.num_running, request.priority, len(request.running)),
+        key=lambda r: (not is_spared(r), r.client.num_running, r.priority, len(r.running)),
         default=None,
     )
     return next(reversed(victim.running)) if victim else None

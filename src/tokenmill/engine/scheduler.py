@@ -82,6 +82,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         group, sequence.is_removed = sequence.group, True
         del group.sequences[sequence.choice]
+        self.groups[group].num_setbacks = 0
         if self.set_aside(sequence) and group.sequences and not group.is_prefilled:
             self._wait(next(iter(group.sequences.values())))  # it takes over the prompt
         if not group.sequences:
@@ -179,10 +180,8 @@ class Scheduler:
 
     def _admit_waiting(self) -> None:
         prompts = [own for own in self.running if own.num_uncomputed_tokens > 1]
-        num_attempts = 0
-        for request in admission_order(list(self._clients.values())):
-            if num_attempts >= _MAX_ADMISSIONS:
-                return
+        refused, num_attempts = set[Client](), 0
+        for request in admission_order(list(self._clients.values()), refused):
             sequence = next(iter(request.waiting), None)
             if (
                 sequence is None
@@ -190,15 +189,21 @@ class Scheduler:
                 or any(self.cache.is_about_to_compute(own, sequence) for own in prompts)
             ):
                 continue
-            while not self._admit(sequence):
+            # Once one has been refused, what is free is kept for it. Others can only preempt.
+            may_try = not refused
+            while (num_attempts := num_attempts + 1) <= _MAX_ADMISSIONS:
+                if may_try and self._admit(sequence):
+                    prompts.append(sequence)
+                    break
                 if not (victim := choose_victim(reversed(self._active), claimant=request)):
+                    refused.add(request.client)
                     self._is_full = True
-                    return
+                    break
                 self._preempt(victim)
-                if (num_attempts := num_attempts + 1) >= _MAX_ADMISSIONS:
-                    return
-            num_attempts += 1
-            prompts.append(sequence)
+                may_try = True
+            else:
+                self._is_full = False
+                return
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self.cache.admit(sequence):
@@ -241,6 +246,8 @@ class Scheduler:
         self.set_aside(sequence)
         self._wait(sequence, at_front=True)
         self.set_aside_reported_beams(sequence.group)
+        request = self.groups[sequence.group]
+        request.num_setbacks += not request.running
         self.num_preemptions += 1
 
     def _run(self, sequence: Sequence) -> None:
