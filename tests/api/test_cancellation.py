@@ -18,16 +18,16 @@ class Gate:
     """Lets the engine take a step only when the test says so."""
 
     def __init__(self, backend):
-        self.launch, backend.launch = backend.launch, self.wait_and_launch
+        self.forward, backend.forward = backend.forward, self.wait_and_forward
         self.permits = threading.Semaphore(0)
         self.entered = queue.SimpleQueue()
         self.num_steps = 0
 
-    def wait_and_launch(self, step):
+    def wait_and_forward(self, step):
         self.entered.put(step)
         self.permits.acquire(timeout=DEADLINE_S)
         self.num_steps += 1
-        return self.launch(step)
+        return self.forward(step)
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_disconnect_cancels_running_and_queued_work(gated, stream, n):
     assert server.complete(prompt=[7], max_tokens=1)["usage"]["completion_tokens"] == 1
     assert gate.num_steps == 4 + 1
     scheduler = engine._core.scheduler
-    wait_until(lambda: scheduler.is_idle and not any(scheduler.pool.ref_counts))
+    wait_until(lambda: scheduler.is_idle and not any(scheduler.cache.pool.ref_counts))
 
 
 def test_a_dead_engine_ends_streams_with_an_error_and_fails_health(gated):
@@ -75,7 +75,7 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_health(gated):
         model=server.model, prompt=[5], stream=True, extra_body={"ignore_eos": True}
     )
     next(stream), next(stream)
-    gate.launch = None
+    gate.forward = None
     gate.permits.release()
     with pytest.raises(openai.APIError, match="engine has stopped"):
         next(stream)
@@ -93,8 +93,8 @@ def test_many_prompts_leave_room_for_another_client(gated):
 
 def test_shutting_down_answers_a_reply_that_outlasts_the_grace(tiny):
     loaded = load(ModelConfig(model=str(tiny("llama")), speculation="off"))
-    launch = loaded.backend.launch
-    loaded.backend.launch = lambda step: time.sleep(0.02) or launch(step)
+    forward = loaded.backend.forward
+    loaded.backend.forward = lambda step: time.sleep(0.02) or forward(step)
     with serve_in_thread(loaded.model, drain_timeout=0.5) as server:
         reply = open_request(server, stream=True).makefile("rb")
         assert b"200" in reply.readline()

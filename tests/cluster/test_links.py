@@ -30,10 +30,10 @@ class FaultyBackend(ScriptedBackend):
         super().__init__(num_pages=100)
         self.fault = fault
 
-    def launch(self, step):
+    def forward(self, step):
         if len(self.steps) == 5:
             self.fault()
-        return super().launch(step)
+        return super().forward(step)
 
 
 @contextlib.contextmanager
@@ -41,7 +41,8 @@ def cluster_of(*backends):
     config = ModelConfig(model="scripted", step_timeout=0.5, speculation="off")
     sizes = {"vocab_size": NUM_PICKED_IDS, "max_model_len": 100}
     engines = {
-        str(i): Engine(b, config, **sizes, vocabulary=LETTERS) for i, b in enumerate(backends)
+        str(i): Engine(b, config, b.capacity, NUM_PICKED_IDS, LETTERS)
+        for i, b in enumerate(backends)
     }
     hosts = {
         id: Host(engine, Identity(id=id, node=id, pid=0, summary="", **sizes))
@@ -63,7 +64,7 @@ def crash():
 def test_a_job_moves_from_an_engine_that_has_stopped_in_a_living_process(is_stuck):
     released, updates = threading.Event(), queue.SimpleQueue()
     faulty, sound = FaultyBackend(released.wait if is_stuck else crash), ScriptedBackend(100)
-    with cluster_of(faulty, sound) as cluster:
+    with cluster_of(faulty, ScriptedBackend(100), sound) as cluster:
         cluster.submit(JOB, updates.put)
         updates.get(timeout=60)  # that it is prefilled
         token_ids = [id for _ in range(JOB.max_tokens) for id in updates.get(timeout=60).token_ids]

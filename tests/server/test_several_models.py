@@ -44,15 +44,15 @@ class Fleet:
 
     def _load(self, config, budget):
         loaded, name = load(config, budget), config.served_model_name
-        launch, close = loaded.backend.launch, loaded.backend.close
+        forward, close = loaded.backend.forward, loaded.backend.close
 
-        def launch_when_allowed(step):
+        def forward_when_allowed(step):
             if not self.may_step[name].is_set():
                 self.is_held[name].set()
             self.may_step[name].wait(DEADLINE_S)
-            return launch(step)
+            return forward(step)
 
-        loaded.backend.launch = launch_when_allowed
+        loaded.backend.forward = forward_when_allowed
         loaded.backend.close = lambda: (self.resident.discard(id(loaded)), close())
         self.resident.add(id(loaded))
         self.most_resident = max(self.most_resident, len(self.resident))

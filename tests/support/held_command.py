@@ -19,5 +19,5 @@ def _held_by(name, method):
 
 if __name__ == "__main__":
     CpuBackend.allocate_pages = _held_by("load", CpuBackend.allocate_pages)
-    CpuBackend.launch = _held_by("step", CpuBackend.launch)
+    CpuBackend.forward = _held_by("step", CpuBackend.forward)
     app()
