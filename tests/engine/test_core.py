@@ -1,5 +1,6 @@
 """The scheduler and the step loop against a scripted backend, with the pages audited every step."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -268,10 +269,13 @@ def test_a_paused_job_holds_nothing_and_then_goes_on_as_it_would_have():
 
 def test_stats_count_drafts_and_those_that_held():
     harness = Harness(drafter=LookupDrafter)
-    harness.submit([0, 1, 2] * 3, max_tokens=60)
+    group = harness.submit([0, 1, 2] * 3, max_tokens=60)
     harness.finish()
     stats, later_steps = harness.core.stats, harness.backend.steps[1:]
     assert stats.num_accepted_tokens == 60 - len(harness.backend.steps) > 0
+    assert stats.num_steps_by_tokens == Counter(len(s.token_ids) for s in harness.backend.steps)
+    lengths = [len(update.token_ids) for update in harness.updates[group][1:]]
+    assert stats.num_accepted_by_position == Counter(i for n in lengths for i in range(n - 1))
     assert stats.num_draft_tokens == harness.rows_computed() - 9 - len(later_steps)
     assert stats.num_drafts == sum(
         len(batch.rows) > 1 for batch in harness.backend.sampling_batches

@@ -1,5 +1,6 @@
 """The interface below text handling: token ids go in, and token ids with logprobs come out."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -135,6 +136,8 @@ class Stats:
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_accepted_by_position: Counter[int] = field(default_factory=Counter)  # within a draft
+    num_steps_by_tokens: Counter[int] = field(default_factory=Counter)
 
     @property
     def cache_use(self) -> float:

@@ -12,6 +12,7 @@ stopped wastes one row. Its pages can be reused at once, since the queue runs in
 
 import logging
 import math
+from collections import Counter
 
 from tokenmill.backends.base import Backend, StepOutput
 from tokenmill.core.config import ModelConfig
@@ -38,12 +39,14 @@ class EngineCore:
         self._slots = SamplingSlots(num_slots)
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
         self._outbox: list[tuple[SequenceGroup, Update]] = []
-        self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
+        self._num_drafts = self._num_draft_tokens = 0
+        self._num_accepted_by_position, self._num_steps_by_tokens = Counter[int](), Counter[int]()
 
     @property
     def stats(self) -> Stats:
         """Only reads counts, so any thread may ask."""
         scheduler, pool = self.scheduler, self.cache.pool
+        accepted = self._num_accepted_by_position.copy()
         return Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
@@ -53,7 +56,9 @@ class EngineCore:
             num_preemptions=scheduler.num_preemptions,
             num_drafts=self._num_drafts,
             num_draft_tokens=self._num_draft_tokens,
-            num_accepted_tokens=self._num_accepted_tokens,
+            num_accepted_tokens=accepted.total(),
+            num_accepted_by_position=accepted,
+            num_steps_by_tokens=self._num_steps_by_tokens.copy(),
         )
 
     @property
@@ -68,6 +73,7 @@ class EngineCore:
         ahead = self._forward_ahead(step) if self._can_run_ahead(step) else None
         self._deliver()  # as late as this, because a woken receiver takes the GIL
         if step.chunks:
+            self._num_steps_by_tokens[step.num_tokens] += 1
             self._apply(step, self._backend.read(), is_committed=ahead is not None)
         if self._can_overlap:
             following = ahead if ahead and ahead.chunks else self._forward(self._schedule())
@@ -203,7 +209,7 @@ class EngineCore:
         chunk.sequence.drafter.record(len(chunk.draft_ids), num_accepted)
         self._num_drafts += 1
         self._num_draft_tokens += len(chunk.draft_ids)
-        self._num_accepted_tokens += num_accepted
+        self._num_accepted_by_position.update(range(num_accepted))
         return num_accepted
 
     def _continue_prompt(self, chunk: Chunk, output: StepOutput) -> bool:
