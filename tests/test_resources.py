@@ -48,3 +48,9 @@ def test_memory_respects_a_limit(cgroups):
     assert resources.available_memory_bytes() > 0
     cgroups({"memory.max": "4096"})
     assert resources.available_memory_bytes() == 0
+
+
+def test_total_memory_respects_a_limit_on_the_process(cgroups, monkeypatch):
+    assert resources.total_memory_bytes() > 4096
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (4096, -1))
+    assert resources.total_memory_bytes() == 4096

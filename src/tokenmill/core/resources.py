@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,10 +39,11 @@ def available_memory_bytes() -> int:
 
 
 def total_memory_bytes() -> int:
-    """The machine's, or its container's limit."""
+    """The machine's, or the limit of its container or of this process."""
     names = ("memory.max", "memory.limit_in_bytes")
     limits = [n for folder in _cgroup_folders("memory") for n in _numbers(folder, *names)]
-    return min([psutil.virtual_memory().total, *limits])
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min([psutil.virtual_memory().total, *set(limits) - {resource.RLIM_INFINITY}])
 
 
 def return_freed_memory() -> None:
