@@ -30,10 +30,10 @@ from benchmarks.common import (
 )
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.jobs import Job, Sampling
 from tokenmill.core.server_config import ServerConfig
+from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import NoDrafts
 from tokenmill.engine.sequence import SequenceGroup
@@ -104,9 +104,9 @@ class Span(NamedTuple):
 def native_calls() -> Iterator[list[Span]]:
     spans, run = [], _native.Program.run
 
-    def timed(program: _native.Program, token_ids: Any, *others: Any) -> None:
+    def timed(program: _native.Program, graph: int, token_ids: Any, *others: Any) -> None:
         start_s = time.perf_counter()
-        run(program, token_ids, *others)
+        run(program, graph, token_ids, *others)
         spans.append(Span(start_s, time.perf_counter() - start_s, len(token_ids)))
 
     with mock.patch.object(_native.Program, "run", timed):
@@ -216,11 +216,11 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
     config = {"model_type": "gpt2", "vocab_size": 999, "n_layer": 1, "n_head": 1, "n_embd": 8}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        loaded = load_engine(ModelConfig(model=folder, load_format="dummy", threads=1))
-    loaded.model.close()
-    assert isinstance(loaded.backend, CpuBackend)
-    loaded.backend.allocate_pages(num_cached_pages)
-    core = EngineCore(loaded.backend, max_num_seqs=16, max_step_tokens=256)
+        settings = ModelConfig(model=folder, load_format="dummy", threads=1, max_num_seqs=16)
+        loaded = load_engine(settings)
+    # A core of its own, which this thread drives. The loaded engine stays idle.
+    loaded.backend.allocate_cache(num_cached_pages)
+    core = EngineCore(loaded.backend, settings, Capacity(num_cached_pages, max_model_len=128))
 
     def submit(num_jobs: int, max_tokens: int) -> None:
         for _ in range(num_jobs):
@@ -232,7 +232,7 @@ def scheduling_us(num_waiting: int, num_cached_pages: int) -> float:
     while not core.scheduler.is_idle:
         core.step()
     submit(num_waiting, max_tokens=64)
-    with native_calls() as spans:
+    with contextlib.closing(loaded), native_calls() as spans:
         durations_s = [seconds(core.step) for _ in range(300)]
     return 1e6 * statistics.median(
         s - span.duration_s for s, span in zip(durations_s, spans, strict=True)

@@ -5,10 +5,13 @@ import queue
 from dataclasses import replace
 
 import jsonschema
+import psutil
 import pytest
 
 from tests.support.checkpoints import GPT2, SMOLLM, VOCAB_SIZE
+from tests.support.drills import wait_until
 from tests.support.scoring import random_ids
+from tokenmill import LLM
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Constraint, Generated, Job, Sampling
@@ -184,3 +187,10 @@ def test_constrained_replies_are_valid_and_exact(start):
     for token_ids, _ in expected:
         assert token_ids.index(2) == len(token_ids) - 1
         jsonschema.validate(json.loads(vocabulary.decode(token_ids[:-1])), schema)
+
+
+def test_closing_an_llm_ends_its_threads_while_the_object_lives_on(tiny):
+    llm = LLM(tiny("llama"), threads=5)
+    num_threads = psutil.Process().num_threads()
+    llm.close()
+    wait_until(lambda: psutil.Process().num_threads() <= num_threads - 5)  # with the engine's

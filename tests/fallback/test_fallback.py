@@ -1,5 +1,8 @@
+import contextlib
+import gc
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,12 +13,14 @@ from tests.support.checkpoints import SMOLLM, copy_with, make_tiny, real_folder
 from tests.support.scoring import model_scores, our_scores, random_ids
 from tests.support.tiny_configs import VOCAB_SIZE
 from tokenmill import LLM, LoadError, SamplingParams
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.events import fold
 from tokenmill.core.jobs import Generated, Job, Sampling
 from tokenmill.core.request import Chat, Message, Request, TokenIds
 from tokenmill.core.sampling_params import StructuredOutputsParams
-from tokenmill.loader.load import load_objects
+from tokenmill.engine.memory_budget import MemoryBudget
+from tokenmill.loader.load import load, load_objects
 
 PROMPT = random_ids(30)
 OTHERS = {
@@ -172,6 +177,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path, monkeypat
     ("changes", "settings", "message"),
     [
         ({}, {"quantization": "int8"}, "--quantization does not apply"),
+        ({}, {"hf_overrides": {"vocab_size": 5}}, "--hf-overrides does not apply"),
         ({}, {"max_model_len": 100}, "only 99 positions"),
         ({"num_hidden_layers": 3}, {}, r"layers\.2.* is missing"),
         ({"num_hidden_layers": 1}, {}, r"hold gpt_neox\.layers\.1.* no place for"),
@@ -205,3 +211,33 @@ def test_a_missing_extra_is_named(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(LoadError, match=r"'falcon'.*pip install \".\[transformers\]\""):
         LLM(folder)
+
+
+@pytest.mark.parametrize(("settings", "num_slots"), [({}, 8), ({"max_num_seqs": 256}, 256)])
+def test_few_sequences_run_at_once_unless_more_are_asked_for(settings, num_slots):
+    with contextlib.closing(load_objects(make_tiny("llama"), None, settings)) as loaded:
+        assert len(loaded.model.source._backend._slots) == num_slots
+
+
+@pytest.mark.parametrize(
+    ("device", "moved_to", "gpu_share"), [("auto", "cpu", 0), ("cuda", "cuda", 0.9)]
+)
+def test_a_gpu_is_taken_only_when_asked_for_and_is_then_reserved(
+    tmp_path, monkeypatch, device, moved_to, gpu_share
+):
+    kind, moves, shares = type(save_other("gpt_neox", tmp_path)), [], []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(kind, "to", lambda model, device: moves.append(device) or model)
+    monkeypatch.setattr("tokenmill.loader.load.check_gpus", lambda count: None)
+    budget = MemoryBudget(2**30, 2**30, lambda num_bytes, gpu_share=0: shares.append(gpu_share))
+    load(ModelConfig(model=str(tmp_path), device=device), budget).close()
+    assert (moves, shares) == ([moved_to], [gpu_share])
+
+
+def test_closing_frees_the_model(tmp_path):
+    save_other("gpt_neox", tmp_path)
+    llm = LLM(tmp_path)
+    model = weakref.ref(llm._runner.model.source._backend._model)
+    llm.close()
+    gc.collect()
+    assert model() is None

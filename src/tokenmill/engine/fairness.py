@@ -49,7 +49,10 @@ class Request:
     @property
     def demand(self) -> int:
         """The tokens that its running sequences could compute now."""
-        return sum([len(own.token_ids) - own.num_computed_tokens for own in self.running])
+        num_tokens = 0
+        for sequence in self.running:  # faster than sum() for one, which is the rule
+            num_tokens += len(sequence.token_ids) - sequence.num_computed_tokens
+        return num_tokens
 
 
 class TokenSharer:
@@ -59,11 +62,15 @@ class TokenSharer:
 
     def record_step(self, num_tokens: int, duration_s: float) -> None:
         if num_tokens >= _MIN_LARGE_TOKENS and duration_s > 0:
-            self.large_tokens = max(int(num_tokens * _LARGE_SHARE_S / duration_s), _MIN_LARGE_TOKENS)
+            self.large_tokens = max(
+                int(num_tokens * _LARGE_SHARE_S / duration_s), _MIN_LARGE_TOKENS
+            )
 
     def share(self, requests: Iterable[Request]) -> dict[Request, int]:
         """How many of the next step's tokens each gets."""
         demands = {request: demand for request in requests if (demand := request.demand)}
+        if sum(demands.values()) <= min(self.large_tokens, self._max_step_tokens):
+            return demands
         small = {
             request: demand
             for request, demand in demands.items()
@@ -97,7 +104,9 @@ class TokenSharer:
         for request in sorted(demands, key=rank):
             by_client.setdefault(request.client, []).append(request)
         # What one client does not need goes to those that need more.
-        by_need = sorted(by_client.values(), key=lambda own: sum(demands[r] - grants[r] for r in own))
+        by_need = sorted(
+            by_client.values(), key=lambda own: sum(demands[r] - grants[r] for r in own)
+        )
         for num_served, own in enumerate(by_need):
             others = budget - -(-budget // (len(by_need) - num_served))
             for request in own:
@@ -116,7 +125,12 @@ def admission_order(clients: Iterable[Client], refused: Container[Client]) -> It
         first = longest_waiting[client] = next((r for r in client.queue if not r.running), None)
         overdue = first if client.num_overtakes >= TURN_PERIOD else None
         heaps[client] = sorted(
-            (-math.inf if request is overdue else request.priority, len(request.running), place, request)
+            (
+                -math.inf if request is overdue else request.priority,
+                len(request.running),
+                place,
+                request,
+            )
             for place, request in enumerate(client.queue)
         )
     while heaps:

@@ -164,10 +164,13 @@ class Scheduler:
         return step
 
     def _add_chunks(self, chunks: list[Chunk], request: Request, num_tokens: int) -> None:
-        grammar_s = 0.0
-        for sequence in sorted(request.running, key=_place_in_request):
-            first = sequence.num_computed_tokens
-            end = min(len(sequence.token_ids), first + num_tokens)
+        grammar_s, sequences = 0.0, list(request.running)
+        if len(sequences) > 1:
+            sequences.sort(key=_place_in_request)
+        for sequence in sequences:
+            first, end = sequence.num_computed_tokens, len(sequence.token_ids)
+            if end > first + num_tokens:
+                end = first + num_tokens
             while first < end and sequence in self.running:
                 if end <= sequence.num_reserved_tokens or self.cache.reserve(sequence, end):
                     chunks.append(Chunk(sequence, first, end))

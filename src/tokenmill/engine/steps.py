@@ -1,8 +1,10 @@
 """Flattens a step's chunks into the backend's batches."""
 
 from array import array
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.base import (
     SAMPLE_ROW,
@@ -17,7 +19,6 @@ from tokenmill.engine.scheduler import Chunk
 from tokenmill.engine.sequence import Sequence
 
 _GIVEN = -1  # the settings of rows that only score a token
-_RANGE_FIELDS = ("drafts_start", "drafts_end", "banned_start", "banned_end")
 
 
 def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
@@ -92,9 +93,10 @@ class SamplingSlots:
 
         rows = self._settings.take(samples[::3])
         rows["row"], rows["position"] = samples[1::3], samples[2::3]
-        for fields, values in (("given_id", "num_top"), given), (_RANGE_FIELDS, ranges):
-            for name, column in zip(fields, zip(*values.values(), strict=True), strict=False):
-                rows[name][list(values)] = column
+        if given:
+            _set_fields(rows, ("given_id", "num_top"), given)
+        if ranges:
+            _set_fields(rows, ("drafts_start", "drafts_end", "banned_start", "banned_end"), ranges)
         counted = np.array(generated, np.int32).reshape(-1, 2)
         return SamplingBatch(resets, counted, rows, np.array(listed_ids, np.int32))
 
@@ -119,6 +121,13 @@ class SamplingSlots:
         sequence.num_counted_tokens = len(group.prompt_ids)
         prompt_ids = np.asarray(group.prompt_ids if group.has_penalties else (), np.int32)
         return SlotReset(sequence.slot, *group.bias, prompt_ids)
+
+
+def _set_fields(
+    rows: NDArray[np.void], names: tuple[str, ...], values: Mapping[int, tuple[int, ...]]
+) -> None:
+    for name, column in zip(names, zip(*values.values(), strict=True), strict=True):
+        rows[name][list(values)] = column
 
 
 def _list_ids(chunk: Chunk, num_drafts: int, listed_ids: "array[int]") -> tuple[int, ...]:
