@@ -1,6 +1,9 @@
 """The CPU backend's side of the step contract, and the compiling of graphs for it."""
 
 import json
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +28,7 @@ from tokenmill.checkpoints.tensors import RandomTensors, to_float32
 from tokenmill.models.families import describe
 from tokenmill.models.graph import Graph
 from tokenmill.models.ops import Logits
+from tokenmill.models.options import MAX_LAYERS
 
 RANDOM = RandomTensors("float32")
 NO_IDS = np.empty(0, np.int32)
@@ -108,6 +112,19 @@ def test_a_layer_attends_in_one_op_and_the_last_goes_on_with_the_sampled_rows_on
         "normalize matmul paged_attention sampled_rows sampled_rows matmul normalize matmul matmul "
         "normalize logits"
     )
+
+
+def test_the_deepest_model_can_be_sent_to_another_process_and_compiled_there():
+    model = describe(TINY["llama"] | {"num_hidden_layers": MAX_LAYERS}).bind(RANDOM)
+    script = (
+        "import pickle, sys; from tokenmill.backends import compiler; "
+        "from tokenmill.backends.cpu.ops import CpuOps; "
+        "graphs = compiler.compile_graphs(pickle.load(sys.stdin.buffer), CpuOps, 'cpu'); "
+        "print(*(op.name for op in graphs['decode'].ops))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(model))
+    graph = compile_graphs(model, CpuOps, "cpu")["decode"]
+    assert printed.decode().split() == [op.name for op in graph.ops]
 
 
 def test_an_op_that_the_backend_lacks_is_refused_before_any_weight_is_read():

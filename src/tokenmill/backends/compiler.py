@@ -47,7 +47,7 @@ def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Gr
 
 def _drop_unsampled_rows(graph: Graph) -> Graph:
     """Once the last layer has attended, the other rows have nothing left to contribute."""
-    attends = {str(op.order): op for op in graph.ops if isinstance(op, Attend)}
+    attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, Attend)}
     for_all_rows, sampled = set(Graph.trace(**attends).ops), functools.cache(SampledRows)
     rewritten: dict[Op, Op] = {}
     for op in graph.ops:

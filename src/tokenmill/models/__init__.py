@@ -1,1 +1,1 @@
-"""The decoder, written once against a few ops, and the families that it can run."""
+"""Models, written once for every device: ops, the layers made of them, and the families."""

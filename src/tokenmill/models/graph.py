@@ -19,13 +19,15 @@ class Graph:
 
     @classmethod
     def trace(cls, **outputs: Op) -> Self:
-        """Lists the ops that the outputs need, in the order in which the layers made them."""
-        found, pending = set[Op](), list(outputs.values())
+        """Lists the ops that the outputs need, depth first. Recursion would limit the layers."""
+        listed: dict[Op, None] = {}
+        pending = list(outputs.values())
         while pending:
-            if (op := pending.pop()) not in found:
-                found.add(op)
-                pending += op.inputs
-        return cls(tuple(sorted(found, key=lambda op: op.order)), outputs)
+            if unlisted := [read for read in pending[-1].inputs if read not in listed]:
+                pending += reversed(unlisted)
+            else:
+                listed[pending.pop()] = None
+        return cls(tuple(listed), outputs)
 
     def rewrite(self, change: Callable[[Op], Op]) -> Self:
         """Replaces each op by what `change` makes of it, once its inputs have been replaced."""

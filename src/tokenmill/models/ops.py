@@ -4,10 +4,9 @@ A value is [rows, width], with one row for each token of a step. No op may let a
 on how many rows there are, or on their order. backends/reference/ops.py computes each in numpy.
 """
 
-import itertools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from tokenmill.models.cache import CacheSpec, KvCache
@@ -68,25 +67,23 @@ class Experts:
     activation: Activation
 
 
-@dataclass_transform(eq_default=False, frozen_default=True)
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass_transform(eq_default=False)
 class Op:
     """A backend computes `MixExperts` in its method `mix_experts`, which takes the op's fields."""
 
     name: ClassVar[str]
-    order: int = field(default_factory=itertools.count().__next__, init=False)  # of creation
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub("(?<=.)([A-Z])", r"_\1", cls.__name__).lower()
-        dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclass(eq=False, repr=False)(cls)
 
     @property
     def arguments(self) -> list[Any]:
-        return [getattr(self, own.name) for own in fields(self) if own.init]
+        return list(vars(self).values())
 
     @property
     def inputs(self) -> list["Op"]:
-        return [value for value in vars(self).values() if isinstance(value, Op)]
+        return [value for value in self.arguments if isinstance(value, Op)]
 
     def with_inputs(self, change: Callable[["Op"], "Op"]) -> "Op":
         return type(self)(*(change(a) if isinstance(a, Op) else a for a in self.arguments))

@@ -81,7 +81,7 @@ class Options:
             raise LoadError(f"Tokenmill cannot run this config.json: {rule}.")
 
     def refuse_unless(self, **supported: Any) -> None:
-        """For options that the decoder lacks: each must be absent or have the given value."""
+        """For options that the layers lack: each must be absent or have the given value."""
         for key, value in supported.items():
             if self._get(key, value) != value:
                 wanted = f"without {key}" if value is None else f"with {key} = {value!r}"
