@@ -62,7 +62,8 @@ def _dequantize(blocks: Tensor) -> Tensor:
 
 def map_tensor(path: Path, dtype: np.dtype[Any], offset_bytes: int, shape: Shape) -> Tensor:
     """Its memory is given back when the array is dropped."""
-    return np.asarray(np.memmap(path, dtype, "r", offset_bytes, shape))
+    # Given a Path, numpy resolves its links each time, which costs more than the mapping.
+    return np.asarray(np.memmap(str(path), dtype, "r", offset_bytes, shape))
 
 
 class Tensors(Protocol):
