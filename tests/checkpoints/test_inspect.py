@@ -62,6 +62,28 @@ def test_a_gguf_file_on_the_hub_is_judged_by_its_header(run, hub, tiny, tmp_path
     assert on_hub.partition("\n\n")[2] == local.partition("\n\n")[2]
 
 
+def test_a_gpu_is_judged_by_its_own_memory_and_formats(run, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    sizes |= {"num_attention_heads": 4}
+    make_tiny("llama", **sizes, max_position_embeddings=16).save_pretrained(tmp_path)
+    path = write_gguf(tmp_path, tmp_path / "tiny.gguf", lambda name, values: "Q4_0")
+    monkeypatch.setattr("tokenmill.cli.inspection.free_gpu_bytes", lambda config: 2**20)
+    on_cpu, on_gpu = run(path), run(path, "--device", "cuda")
+    assert re.search("as stored 671.3 KiB .* yes", on_cpu) and "Conversion" not in on_cpu
+    assert "Conversion: 671.3 KiB of q4_0 becomes 2.3 MiB of float16\n" in on_gpu
+    assert "Free memory: 1.0 MiB of GPU memory\n" in on_gpu
+    assert re.search("as stored 2.3 MiB .* no", on_gpu) and re.search("int4 .* yes", on_gpu)
+
+
+def test_a_window_shortens_the_cache(run, tiny, tmp_path):
+    def total(**changes):
+        copy_with(tiny("mistral"), tmp_path, max_position_embeddings=2**16, **changes)
+        return re.search(r"as stored .* KiB (\S+ .iB) yes", run(tmp_path))[1]
+
+    assert total(sliding_window=None) == "22.3 MiB"
+    assert total(sliding_window=270).endswith("KiB")
+
+
 def test_a_model_for_transformers_and_one_that_cannot_run(run, tiny, tmp_path):
     report = run(copy_with(tiny("llama"), tmp_path / "other", hidden_act="mish"))
     assert "Runs: through transformers" in report
