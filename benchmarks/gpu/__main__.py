@@ -1,17 +1,17 @@
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 
 from benchmarks.common import table
+from benchmarks.gpu.workloads import TINY, WORKLOADS, Sizes, Workloads
 from tokenmill.backends.cuda.availability import check_gpus
 from tokenmill.core.errors import LoadError
-
-_WORKLOADS = ("solo", "prefill", "crowd", "start")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Measures the CUDA backend against its targets.")
-    parser.add_argument("--only", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--profile", action="store_true", help="Print each kernel's time too.")
     parser.add_argument("--tiny", action="store_true", help="Only show that everything runs.")
     options = parser.parse_args(arguments)
@@ -20,9 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except LoadError as error:
         parser.exit(1, f"{error}\n")
 
-    from benchmarks.gpu.workloads import TINY, Sizes, Workloads  # needs torch
-
-    workloads, rows = Workloads(TINY if options.tiny else Sizes(), options.profile), []
+    show = functools.partial(print, file=sys.stderr) if options.profile else None
+    workloads, rows = Workloads(TINY if options.tiny else Sizes(), show), []
     for name in options.only:
         for row in getattr(workloads, name)():
             print(*row, sep=": ", file=sys.stderr)

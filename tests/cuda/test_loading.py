@@ -125,7 +125,12 @@ def test_a_quantized_gguf_is_widened_with_a_warning(tmp_path, caplog):
     from tests.support.gguf_files import write_gguf
 
     model = make_tiny(
-        "llama", hidden_size=64, intermediate_size=32, num_hidden_layers=1, head_dim=16
+        "llama",
+        hidden_size=64,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
     )
     model.save_pretrained(tmp_path)
     write_gguf(tmp_path, tmp_path / "q.gguf", lambda _, w: "F32" if w.shape[-1] % 32 else "Q8_0")
