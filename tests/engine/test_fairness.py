@@ -144,6 +144,16 @@ def test_a_lower_priority_is_served_sooner(priorities):
     assert list(dict.fromkeys(order)) == sorted(range(len(priorities)), key=priorities.__getitem__)
 
 
+@given(st.integers(1, 256), st.integers(1, TURN_PERIOD - 2))
+@settings(max_examples=10)
+def test_a_prompt_that_fits_a_step_overtakes_a_long_one_at_once(length, num_earlier_steps):
+    harness = Harness(1000, max_step_tokens=256)
+    harness.submit([3] * 2000)
+    for _ in range(num_earlier_steps):
+        harness.step()
+    steps_until_done(harness, harness.submit([1] * length, max_tokens=1), limit=1)
+
+
 def test_a_lone_prompt_and_a_crowd_of_short_ones_get_whole_steps():
     for prompts in [[1] * 1024], [[10 + i] * 64 for i in range(16)]:
         harness = Harness(4000, max_num_seqs=256, max_step_tokens=256, row_s=10 * ROW_S)

@@ -69,7 +69,7 @@ class Scheduler:
         client = self._clients.setdefault(job.client_id, Client())
         self.groups[group] = self._requests.setdefault(
             (client, job.request_id or object(), job.priority),
-            Request(client, job.priority, self.sharer.num_contended_steps),
+            Request(client, job.priority, served_at=self.sharer.num_contended_steps - 1),
         )
         self._wait(next(iter(group.sequences.values())))
 
