@@ -106,11 +106,13 @@ def test_after_preemption(setup, monkeypatch):
     preemptions = spy(monkeypatch, Scheduler, "_preempt")
 
     def barely_enough(config, context, windows, info):
-        sizes = 560, info.page_tokens, config.max_step_tokens
-        return Capacity(pages_per_sequence(windows, *sizes) + 1, 560, windows)
+        """For the longest prompt and the shortest, but not for their replies."""
+        sizes = 530, info.page_tokens, config.max_step_tokens
+        return Capacity(pages_per_sequence(windows, *sizes) + len(windows), 560, windows)
 
     monkeypatch.setattr("tokenmill.loader.load.plan_capacity", barely_enough)
-    assert outputs(load(), PROMPTS[::-1], PARAMS[::-1]) == expected[::-1]
+    llm = load(max_num_batched_tokens=16)
+    assert outputs(llm, PROMPTS[::-1], PARAMS[::-1]) == expected[::-1]
     assert preemptions
 
 
