@@ -9,6 +9,7 @@ from tests.support.fake_hub import REPO
 from tests.support.gguf_files import write_gguf
 from tests.support.vocabularies import ranks_file, train_ranks
 from tokenmill.cli.inspect import inspect
+from tokenmill.cli.settings import ModelCommand
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import format_bytes
 from tokenmill.loader.load import load_engine
@@ -17,7 +18,7 @@ from tokenmill.loader.load import load_engine
 @pytest.fixture
 def run(tmp_path):
     app = typer.Typer()
-    app.command()(inspect)
+    app.command(cls=ModelCommand)(inspect)
 
     def run(*arguments, exit_code=0):
         result = CliRunner().invoke(

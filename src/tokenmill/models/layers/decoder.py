@@ -90,4 +90,5 @@ def _scale(x: Op, factor: float) -> Op:
 def _are_equal(first: Matrix, second: Matrix, tensors: Tensors) -> bool:
     shapes = dict([*first.shapes(), *second.shapes()])
     tensors.check(shapes, ignored=["*"])
-    return np.array_equal(*(tensors.read(*item).view(np.uint16) for item in shapes.items()))
+    first_bits, second_bits = (tensors.read(*item).view(np.uint16) for item in shapes.items())
+    return np.array_equal(first_bits, second_bits)
