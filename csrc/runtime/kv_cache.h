@@ -28,9 +28,12 @@ class KvCache {
   void add_layer(CachePlace place, Index num_kv_heads, Index head_size) {
     require(!num_pages_ && place.group >= 0 && place.index >= 0, "the layer cannot be cached");
     num_groups_ = std::max(num_groups_, place.group + 1);
-    // An odd number of heads: with an even one, a head's pages can share a few cache sets.
-    const Index num_heads = (place.index + 1) * num_kv_heads | 1;
-    page_bytes_ = std::max(page_bytes_, num_heads * head_bytes(head_size));
+    // With an even number of heads, a head's pages can share a few cache sets. So the page is
+    // padded by one head, or by a thirty-second of its size if that is less.
+    const Index num_heads = (place.index + 1) * num_kv_heads;
+    const Index used_bytes = num_heads * head_bytes(head_size);
+    const Index padding_bytes = std::min(head_bytes(head_size), round_up(used_bytes / 32, 64));
+    page_bytes_ = std::max(page_bytes_, used_bytes + (num_heads % 2 ? 0 : padding_bytes));
   }
 
   // The page tables start as zeros.

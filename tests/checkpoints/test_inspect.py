@@ -8,6 +8,7 @@ from tests.support.checkpoints import SMOLLM, copy_with, make_tiny, real_folder
 from tests.support.fake_hub import REPO
 from tests.support.gguf_files import write_gguf
 from tests.support.vocabularies import ranks_file, train_ranks
+from tokenmill import LoadError
 from tokenmill.cli.inspect import inspect
 from tokenmill.cli.settings import ModelCommand
 from tokenmill.core.config import ModelConfig
@@ -20,11 +21,10 @@ def run(tmp_path):
     app = typer.Typer()
     app.command(cls=ModelCommand)(inspect)
 
-    def run(*arguments, exit_code=0):
-        result = CliRunner().invoke(
-            app, [*map(str, arguments), "--download-dir", f"{tmp_path}/cache"]
-        )
-        assert result.exit_code == exit_code, result.output
+    def run(*arguments):
+        words = [*map(str, arguments), "--download-dir", f"{tmp_path}/cache"]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
         return re.sub(" +", " ", result.output)
 
     return run
@@ -90,4 +90,5 @@ def test_a_model_for_transformers_and_one_that_cannot_run(run, tiny, tmp_path):
     assert "Runs: through transformers" in report
     assert f"as stored {format_bytes(2 * make_tiny('llama').num_parameters())} unknown" in report
     misfit = copy_with(tiny("llama"), tmp_path / "misfit", num_hidden_layers=3)
-    assert "lack the tensor layers.2" in run(misfit, exit_code=1)
+    with pytest.raises(LoadError, match=r"lack the tensor layers\.2"):
+        run(misfit)
