@@ -38,7 +38,7 @@ class CacheLayout:
             if all(-count % size <= _MAX_PADDING * count for count in counts)
         )
         windows: list[int | None] = []
-        places = {}
+        places: dict[KvCache, tuple[int, int]] = {}
         for spec, own in alike.items():
             for first in range(0, len(own), size):
                 group = own[first : first + size]
