@@ -42,7 +42,7 @@ def template_of(name):
     return ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "qwen"])
 def test_no_text_is_lost_and_a_chat_that_loses_none_is_left_alone(name, monkeypatch):
     template = template_of(name)
     for seed in range(60):

@@ -171,9 +171,6 @@ def family_model(name, tokenizer=None):
     return ScriptedModel(source_of(name), tokenizer=tokenizer)
 
 
-real_model = family_model
-
-
 def splits_of(text, num_random=3):
     """Whole, one character at a time, and at random."""
     yield [text]
