@@ -33,8 +33,8 @@ class Conversation:
         self.messages: list[Message] = []
         self.effort: Effort | None = None  # as the latest system turn set it
         self._tools = tools
-        texts = self._texts(_blocks(Node(system, "system")), "system")
-        self._add_system([_BILLING_HEADER.sub("", text) for text in texts])
+        texts = self._texts(_blocks(Node(system or [], "system")), "system")
+        self._add_system([t for text in texts if (t := _BILLING_HEADER.sub("", text)) or not text])
         self._read(Node(turns, "messages").items())
 
     def _read(self, turns: Sequence[Node]) -> None:
@@ -61,8 +61,8 @@ class Conversation:
         self._add_system(texts)
 
     def _add_system(self, texts: list[str]) -> None:
-        if any(texts):
-            self.messages.append(Message("system", list(filter(None, texts))))
+        if texts:
+            self.messages.append(Message("system", texts))
 
     def _read_turn(self, role: str, blocks: Sequence[Node], is_opening: bool) -> None:
         """Chat templates want each tool result as a message of its own, right after the calls."""
