@@ -24,7 +24,8 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 INT64_ENDS = [-(2**63), 2**63 - 1]
 SCHEMA = {"type": "object", "properties": {}}
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
-FUNCTION = {"type": "function", "name": "a"}
+FUNCTION = {"type": "function", "name": "a"}SENT_AS_HEADERS = ("betas", "user_profile_id", "workspace_id")
+
 # The types of hosted tools and of their calls. Only the type is read, so one value of each is sent.
 LEFT_OUT = re.compile(
     r"_\d{8}|mcp|web_|file_search|computer|code_|image_gen|shell|apply_patch|video|clock|advisor"
@@ -201,6 +202,8 @@ def test_what_the_sdk_can_send_is_accepted_or_refused_by_name(post, route, caplo
     kind, least, refused_paths = ROUTES[route]
     seen, faults, matched = set(), [], set()
     for field, hint in get_type_hints(kind).items():
+        if field in SENT_AS_HEADERS:
+            continue
         for path, value in [*variants(hint, field, seen), *([] if field in least else nulls(hint))]:
             response = post(route, in_context(route, field, value))
             refusals = [p for p in refused_paths if re.match(rf"{p}\b", field + path)]

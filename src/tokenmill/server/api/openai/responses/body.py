@@ -54,7 +54,7 @@ class CacheOptions(WireModel):
 class ResponseBody(GenerationBody, ChatOptions):
     ignored_fields: ClassVar = frozenset(
         {"access_programs", "background_options", "client_metadata", "context_management"}
-        | {"image", "logprobs", "max_tool_calls", "storage_routing", "stream_options"}
+        | {"image", "logprobs", "max_tool_calls", "prompt", "storage_routing", "stream_options"}
     )
 
     input: str | WireList[Json] = Field(default_factory=list)
