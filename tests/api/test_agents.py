@@ -182,6 +182,23 @@ def test_allowed_tools_in_a_chat(served):
         assert response.status_code == status
 
 
+@pytest.mark.parametrize(("budget", "status"), [(-1, 200), (50, 200), (2, 500), (0, 500)])
+def test_a_budget_for_thinking_reaches_the_grammar(served, budget, status):
+    served.engine.say("<think>One, two, three.</think>Four.")
+    response = served.post("/v1/chat/completions", messages=[USER], thinking_token_budget=budget)
+    assert response.status_code == status
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(served):
+    served.engine.say("Fine.")
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(False, 200), (True, 400)]:
+        tools = [{"name": "tag", "strict": strict, "parameters": schema, "input_schema": schema}]
+        for route, field in [("responses", "input"), ("messages", "messages")]:
+            response = served.post(f"/v1/{route}", **{field: [USER]}, tools=tools, max_tokens=9)
+            assert response.status_code == status
+
+
 def test_codex_loads_tools_without_losing_its_prefix(served):
     served.engine.say(call_text("tool_search", path="notes"), call_text("notes__read", path="a"))
     items = [{"type": "additional_tools", "role": "developer", "tools": [READ, SEARCH]}, *OPENING]

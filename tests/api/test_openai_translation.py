@@ -126,6 +126,13 @@ def test_tools_and_their_history(request_of):
     assert chat.parallel_tool_calls and not legacy.parallel_tool_calls
 
 
+def test_a_priority_reaches_the_request(request_of):
+    chat = {"messages": HI, "max_tokens": 1}
+    bodies = {CHAT: chat, "/v1/messages": chat, COMPLETIONS: {"prompt": "a"}}
+    for route, body in (bodies | {"/v1/responses": {"input": "a"}}).items():
+        assert request_of(route, **body, priority=-3).priority == -3
+
+
 def test_reasoning_effort(request_of):
     chats = [request_of(CHAT, messages=HI, reasoning_effort=e).prompt for e in ("none", "low")]
     assert [(c.thinking, c.reasoning_effort) for c in chats] == [(False, None), (True, "low")]

@@ -24,7 +24,8 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 INT64_ENDS = [-(2**63), 2**63 - 1]
 SCHEMA = {"type": "object", "properties": {}}
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
-FUNCTION = {"type": "function", "name": "a"}SENT_AS_HEADERS = ("betas", "user_profile_id", "workspace_id")
+FUNCTION = {"type": "function", "name": "a"}
+SENT_AS_HEADERS = ("betas", "user_profile_id", "workspace_id")
 
 # The types of hosted tools and of their calls. Only the type is read, so one value of each is sent.
 LEFT_OUT = re.compile(
