@@ -69,8 +69,11 @@ class ScriptedEngine:
         reply = self._replies.pop(0) if self._replies[1:] else self._replies[0]
         reply_ids = self._tokenizer.encode(reply, False)
         prompt = self._tokenizer.decode(job.prompt_ids)
+        has_started = False
 
         def pass_on(update):
+            nonlocal has_started
+            is_first, has_started = not has_started, True
             if isinstance(update, Prefilled):
                 num_cached = min(update.num_cached_tokens, len(job.prompt_ids))
                 self.exchanges.append(Exchange(prompt, len(job.prompt_ids), num_cached))
@@ -80,6 +83,8 @@ class ScriptedEngine:
                     deliver(Generated(0, [token_id], [], None))
                 deliver(update)
             else:
+                if is_first:  # so that a stream always begins, and then fails
+                    deliver(Prefilled(0, []))
                 deliver(GenerationError(f"The grammar does not allow {reply!r}: {update}"))
 
         sampling = replace(job.sampling, temperature=0.0, logit_bias={self._end_id: 100.0})
