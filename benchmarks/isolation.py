@@ -154,7 +154,8 @@ async def measure(served: Served, name: str, duration_s: float) -> tuple[list[st
             scaling = [" / ".join(pair) for pair in zip(*columns, strict=True)]
 
     latency_s = await run_beside_short(served, loads, duration_s)
-    after_s, growth_bytes = cpu_s_until_idle(served), memory.peak_growth_bytes()
+    after_s = await asyncio.to_thread(cpu_s_until_idle, served)  # the loop still closes sockets
+    growth_bytes = memory.peak_growth_bytes()
     statuses = sorted({status for load in loads for status in load.statuses})
     cells = [", ".join(map(str, statuses)) or "Hung up", f"{latency_s:.2f} s"]
     cells += [f"{growth_bytes / 1e6:.0f} MB", f"{after_s:.1f} s"]

@@ -96,7 +96,7 @@ def test_decoding_is_greedy_unless_something_asks_for_sampling(served):
     greedy = sampling(parameters={"seed": 0})
     assert (greedy.temperature, greedy.seed) == (0, 0)
     assert served.source.job.max_tokens == served.source.max_model_len - 5
-    given = {"temperature": 0.5, "top_k": 7, "top_p": 0.9, "typical_p": 0.8, "seed": 2**63 + 1}
+    given = {"temperature": 5.0, "top_k": 7, "top_p": 0.9, "typical_p": 0.8, "seed": 2**63 + 1}
     given |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3}
     assert given.items() <= vars(sampling(parameters=given | {"truncate": 2})).items()
     assert served.source.prompt == " France is"
@@ -143,7 +143,6 @@ def test_tokenize_info_and_health(served):
         ("max_new_tokens", 0),
         ("max_new_tokens", 10**30),
         ("temperature", 0),
-        ("temperature", 3),
         ("top_p", 1),
         ("typical_p", float("nan")),
         ("seed", 2**64),

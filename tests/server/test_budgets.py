@@ -16,7 +16,7 @@ from tests.support.reciter import Reciter
 from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
 from tokenmill.core import budget
 from tokenmill.core.server_config import ServerConfig
-from tokenmill.server import api
+from tokenmill.server import api, exchange
 from tokenmill.server.api.registry import DIALECTS
 
 FLAG = "--max-request-memory"
@@ -204,6 +204,25 @@ def test_large_requests_wait_for_memory_while_small_ones_pass(served):
                 stub.ModelInfer(grpc_request(" " * MIB))
             assert not waiting.done()
         assert waiting.result()["choices"][0]["text"] == "Hello"
+
+
+def test_a_stalled_upload_loses_its_memory_once_others_wait_for_it(served, monkeypatch):
+    monkeypatch.setattr(exchange, "_UPLOAD_GRACE_S", 0.05)
+    head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n{" % (30 * MIB)
+    with served.connect() as stalled:
+        stalled.sendall(head)
+        wait_until(lambda: served.pool.used_bytes > 30 * MIB)
+        assert served.complete(prompt=[5] * 500, prompt_logprobs=20, max_tokens=1)
+        assert b" 408 " in stalled.recv(100)
+
+
+def test_shutting_down_answers_those_that_wait_for_memory():
+    with start(request_memory_pool="16MiB") as server, pool_filled_by_large_requests(server):
+        body = {"prompt": [5] * 500, "prompt_logprobs": 20}
+        with start_post(server, **body) as client:
+            wait_until(lambda: server.pool.num_waiting)
+            server.app.close()
+            assert b" 503 " in client.recv(100)
 
 
 def test_work_that_had_to_wait_halfway_gives_the_same_reply(served):

@@ -56,6 +56,10 @@ class RequestBudget:
         self._work: Future[Any] | None = None
         self._is_closed = False
 
+    @property
+    def are_others_waiting(self) -> bool:
+        return self._pool.num_waiting > 0
+
     async def hold_body(self, num_bytes: int, may_wait: bool = True) -> None:
         """A body exists twice: as it arrives, and joined."""
         self.check(2 * num_bytes, "the body", None)

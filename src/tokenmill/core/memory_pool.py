@@ -64,7 +64,7 @@ class MemoryPool:
             return is_placed
 
     def grow(self, allocation: Allocation, num_bytes: int, may_refuse: bool) -> Future[None]:
-        """Done once the allocation has that size. Only `close` ends the wait sooner."""
+        """Done once it has that size. Cancelling it does not end the wait; `close` does."""
         granted: Future[None] = Future()
         granted.set_running_or_notify_cancel()
         with self._lock:
@@ -91,6 +91,16 @@ class MemoryPool:
                 allocation.granted = None
             self._move(allocation, 0, 0)
             self._wake()
+
+    def fail_waiters(self, error: Exception) -> None:
+        with self._lock:
+            for queue in self._queues:
+                for waiter in queue:
+                    granted, waiter.granted = waiter.granted, None
+                    assert granted is not None
+                    granted.set_exception(error)
+                queue.clear()
+            self._num_stalled_bytes = 0
 
     def _class_of(self, num_bytes: int) -> int:
         return next((i for i, most in enumerate(self._largest) if num_bytes <= most), _OVERFLOW)

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.core.errors import LoadError, TokenmillError
+from tokenmill.core.errors import LoadError, ModelUnavailableError, TokenmillError
 from tokenmill.core.server_config import ListenerConfig, ServerConfig
 from tokenmill.loader.load import load
 from tokenmill.loader.preflight import check_before_loading
@@ -67,6 +67,7 @@ class App(Starlette):
 
     def close(self) -> None:
         """Stops the models. Unfinished and later requests get an error."""
+        self.monitor.pool.fail_waiters(ModelUnavailableError("The server is shutting down."))
         self.models.close()
 
 

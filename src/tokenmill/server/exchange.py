@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Message, Receive, Send
 
@@ -10,6 +12,8 @@ from tokenmill.server.api.wire import stated_length
 from tokenmill.server.request_tracker import RequestTracker
 
 _LINGER_S = 10
+_UPLOAD_GRACE_S = 5
+_MIN_UPLOAD_BYTES_PER_S = 2**17
 # A larger reply goes out in pieces, so that it stays charged until its client has read it.
 _MAX_PIECE_BYTES = 2**17
 
@@ -27,6 +31,7 @@ class Exchange:
         self._status = 0
         self._is_body_read = False
         self._num_body_bytes = self._num_charged_bytes = 0
+        self._upload_start_s = time.monotonic()
         self._deadline = asyncio.timeout(None)  # brought forward to cancel the app
         self._watching: asyncio.Task[None] | None = None
 
@@ -58,6 +63,7 @@ class Exchange:
         if not message.get("more_body"):
             self._tracker.end(self._status)  # first, so that the client's next request is admitted
             if self._status >= 400 and not self._is_body_read:
+                self._tracker.budget.close()  # discarding takes no memory
                 await self._send({**message, "more_body": True})
                 await self._discard_body()
                 message = {"type": "http.response.body"}
@@ -68,16 +74,37 @@ class Exchange:
         if self._watching:
             await asyncio.wait([self._watching])
             return {"type": "http.disconnect"}
-        message = await self.receive_uncharged()
+        message = await self._receive_in_time()
         if message["type"] == "http.request":
             if self._is_body_read:
                 self._watching = asyncio.create_task(self._cancel_on_hang_up())
             self._num_body_bytes += len(message.get("body", b""))
             if self._num_body_bytes > self._num_charged_bytes:
                 num_bytes = max(self._num_body_bytes, stated_length(self._http) or 0)
-                await self._tracker.budget.hold_body(num_bytes - self._num_charged_bytes)
+                await self._hold_body(num_bytes - self._num_charged_bytes)
                 self._num_charged_bytes = num_bytes
         return message
+
+    async def _hold_body(self, num_bytes: int) -> None:
+        start_s = time.monotonic()
+        await self._tracker.budget.hold_body(num_bytes)
+        self._upload_start_s += time.monotonic() - start_s  # the wait is not the client's fault
+
+    async def _receive_in_time(self) -> Message:
+        """A large body that trickles in may not keep its memory from requests that wait."""
+        while self._num_charged_bytes > _MIN_UPLOAD_BYTES_PER_S:
+            allowed_s = _UPLOAD_GRACE_S + self._num_body_bytes / _MIN_UPLOAD_BYTES_PER_S
+            is_late = time.monotonic() - self._upload_start_s > allowed_s
+            if is_late and self._tracker.budget.are_others_waiting:
+                raise HTTPException(
+                    408,
+                    f"The body arrives at under {_MIN_UPLOAD_BYTES_PER_S} bytes a second, while "
+                    "other requests wait for its memory. Send it again.",
+                )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_UPLOAD_GRACE_S / 5):
+                    return await self.receive_uncharged()
+        return await self.receive_uncharged()
 
     async def _cancel_on_hang_up(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

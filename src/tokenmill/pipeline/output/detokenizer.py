@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from tokenmill.pipeline.tokenizer import Tokenizer
 
@@ -17,7 +17,8 @@ class Detokenizer:
         spaces_special: bool,
         kept_ids: Container[int] = (),
     ) -> None:
-        self._tokenizer = tokenizer
+        self.bytes_of: Callable[[int], bytes] = tokenizer.token_bytes if tokenizer else _no_bytes
+        self._special_ids: Container[int] = tokenizer.special_tokens if tokenizer else ()
         self._skips_special = skips_special
         self._spaces_special = spaces_special
         self._kept_ids = kept_ids  # special, but spelled out like any text
@@ -25,14 +26,11 @@ class Detokenizer:
         self._was_special = False
         self.num_characters = 0
 
-    def bytes_of(self, token_id: int) -> bytes:
-        return self._tokenizer.token_bytes(token_id) if self._tokenizer else b""
-
     def is_special(self, token_id: int) -> bool:
-        return self._tokenizer is not None and token_id in self._tokenizer.special_tokens
+        return token_id in self._special_ids
 
     def add(self, token_id: int) -> str:
-        is_special = self.is_special(token_id) and token_id not in self._kept_ids
+        is_special = token_id in self._special_ids and token_id not in self._kept_ids
         if is_special and self._skips_special:
             return ""
         gap = b" " if is_special and self._was_special and self._spaces_special else b""
@@ -50,3 +48,7 @@ class Detokenizer:
     def flush(self) -> str:
         """A replacement character, if the text ends inside a character."""
         return self._decoder.decode(b"", final=True)
+
+
+def _no_bytes(token_id: int) -> bytes:
+    return b""

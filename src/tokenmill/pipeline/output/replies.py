@@ -68,11 +68,11 @@ class ReplyDecoder:
             yield finished
 
     def _add_tokens(self, update: Generated, reply: ReplyText) -> list[Token]:
-        tokens = []
+        tokens, detokenizer = [], reply.detokenizer
+        stop_at = len(update.token_ids) if update.ended_by == "stop_id" else -1
         for token_id, score in zip_longest(update.token_ids, update.scores):
-            tokens.append(_describe(token_id, score, reply.detokenizer))
-            is_stop = update.ended_by == "stop_id" and len(tokens) == len(update.token_ids)
-            reply.add_token(token_id, is_shown=not is_stop or self._shows_stop(token_id, reply))
+            tokens.append(_describe(token_id, score, detokenizer))
+            reply.add_token(token_id, len(tokens) != stop_at or self._shows_stop(token_id, reply))
             if reply.has_stopped:
                 break
         return tokens
