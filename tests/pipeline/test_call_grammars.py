@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.calls import random_parameters, spell_calls
 from tests.support.scripted_text import CHATML, ScriptedModel, byte_tokenizer
-from tokenmill.core.request import Chat, Message, Tool, ToolGrammar
+from tokenmill.core.request import MAX_TOOLS, Chat, Message, Tool, ToolCall, ToolGrammar
 from tokenmill.pipeline.tool_calls.registry import FORMATS
 
 QUESTION = [Message("user", "Go.")]
@@ -250,3 +250,19 @@ def test_a_custom_grammar_that_cannot_be_enforced_leaves_the_input_free(definiti
     offer = Offer("hermes", Tool.custom("f", None, ToolGrammar("lark", definition)))
     assert offer.takes({"input": "any"}) and not offer.takes({})
     assert "its grammar" in warnings()[0]
+
+
+@pytest.mark.parametrize("parser", ["qwen3_coder", "glm47", "gemma4"])
+def test_an_unquoted_string_can_end_far_below_its_maximum_length(parser):
+    schema = one_argument({"type": "string", "minLength": 1, "maxLength": 50_000})
+    assert Offer(parser, schema, byte_tokenizer(())).takes({"a": "short"})
+
+
+@pytest.mark.parametrize("parser", ["hermes", "pythonic"])
+def test_the_most_tools_that_a_request_may_have(parser):
+    model = ScriptedModel(CHATML, parser)
+    tools = [Tool(f"f{i}", None, one_argument(INTEGER), is_listed=not i) for i in range(MAX_TOOLS)]
+    prepared = model.prepare(Chat(QUESTION, tools=tools))
+    for value, is_allowed in [(1, True), ("a", False)]:
+        call = ToolCall("", tools[-1].name, json.dumps({"a": value}))
+        assert model.allows(prepared, model.template.tool_format.write([call])) == is_allowed

@@ -16,6 +16,8 @@ from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
+# Under a negation, llguidance sees at once that this leaves nothing. For ANY_TEXT it has to search.
+ANY_BYTES = r"(~/[^\s\S]/)"
 # Between the tokens of a call. It is bounded, or a reply could run away in it.
 GAP = r"/[ \t]{0,2}([\r\n]{1,2}[ \t]{0,40})?/"
 SHORT_GAP = r"/[ \n]{0,3}/"
@@ -42,7 +44,7 @@ def either(alternatives: Iterable[str]) -> str:
 def without(markers: Iterable[str], text: str = ANY_TEXT) -> str:
     """Those of the texts that hold none of the markers."""
     quoted = list(map(quote, markers))
-    return f"({text} & ~({ANY_TEXT} {either(quoted)} {ANY_TEXT}))" if quoted else text
+    return f"({text} & ~({ANY_TEXT} {either(quoted)} {ANY_BYTES}))" if quoted else text
 
 
 def json_of(schema: Mapping[str, Any], whitespace: str | None = None) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, NamedTool
+from tokenmill.core.request import MAX_TOOLS, Chat, NamedTool
 from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.reasoning import ReasoningFormat, declines_thinking
 from tokenmill.pipeline.tool_calls.format import ToolFormat
@@ -109,6 +109,7 @@ def _offer_calls(
 ) -> None:
     """With no tools to call, the triggers lead nowhere, so that the grammar shuts them out."""
     leads = list({lead.replace("$name", name): None for lead in format.leads for name in tools})
+    del leads[MAX_TOOLS:]  # each is a lexeme; with very many tools, only the usual spacing is left
     if answer.kind == "structured" and any(lead.startswith("{") for lead in leads):
         raise InvalidRequestError(
             "This model writes tool calls as bare JSON, which cannot be told from a structured "

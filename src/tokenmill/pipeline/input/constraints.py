@@ -12,7 +12,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import Constraint
 from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.input.structured import FIELD, answer_grammar, with_schema_as_text
-from tokenmill.pipeline.lark import ANY_TEXT, SHORT_GAP, Lark, either, quote, regex, without
+from tokenmill.pipeline.lark import ANY_BYTES, SHORT_GAP, Lark, either, quote, regex, without
 from tokenmill.pipeline.reader import BLANK
 from tokenmill.pipeline.reply_structure import ReplyStructure, Span
 from tokenmill.pipeline.special_tokens import SpecialTokens
@@ -126,7 +126,7 @@ class _Spans:
         elif span.kind != "junction":
             text = without(span.exits)
             if span.leads:
-                led = f"{regex(f'[{BLANK}]*')} {either(map(quote, span.leads))} {ANY_TEXT}"
+                led = f"{regex(f'[{BLANK}]*')} {either(map(quote, span.leads))} {ANY_BYTES}"
                 text = f"{text} & ~({led})"
             text = lark.terminal(text)
             ways += self._ways_out(text, span.exits)

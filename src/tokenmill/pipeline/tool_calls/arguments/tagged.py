@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenmill.pipeline.lark import ANY_TEXT, GAP, Lark, either, quote, regex, without
+from tokenmill.pipeline.lark import ANY_BYTES, ANY_TEXT, GAP, Lark, either, quote, regex, without
 from tokenmill.pipeline.reader import Emit, Reader, Reading
 from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.tool_calls.arguments.json import copy_container, escaping, to_json
 from tokenmill.pipeline.tool_calls.arguments.numbers import NUMBER_REGEXES
 from tokenmill.pipeline.tool_calls.arguments.shapes import AnySchema, Shape, Shapes
-from tokenmill.pipeline.tool_calls.arguments.strings import RAW, string_content
+from tokenmill.pipeline.tool_calls.arguments.strings import RAW, in_regex, string_content
 from tokenmill.pipeline.tool_calls.arguments.values import (
     JSON,
     JSON_OF_WORD,
@@ -198,16 +198,19 @@ class _Grammar:
             return f"{padding} {custom.expression} {padding}? {lark.marker(syntax.closing)}"
         text = custom.expression if custom else string_content(shape, RAW, self._shapes, lark)
         if text and value.openers:
-            text = f"{text} & ~({either(map(quote, value.openers))} {ANY_TEXT})"
-        return text and self._padded(lark.terminal(without([syntax.closing], f"({text})")))
+            text = f"{text} & ~({either(map(quote, value.openers))} {ANY_BYTES})"
+        is_trimmable = not (custom or shape.values or shape.fewest or shape.patterns)
+        return text and self._padded(lark.terminal(text), is_trimmable and not value.openers)
 
-    def _padded(self, text: str) -> str:
-        """A text that does without its padding on one side must not seem to have it there."""
-        if padding := self._syntax.padding and quote(self._syntax.padding):
-            started = f"({padding} {text} | {text} & ~({padding} {ANY_TEXT}))"
-            unpadded_end = f"{started} & (~({ANY_TEXT} {padding}) | {padding})"
-            text = f"({started} {padding} | {unpadded_end})"
-        return self._lark.up_to(text, self._syntax.closing)
+    def _padded(self, text: str, is_trimmable: bool = False) -> str:
+        """With the closing. `is_trimmable`: a text still fits if the reader cuts padding from it."""
+        padding, closing = self._syntax.padding, self._syntax.closing
+        if padding and is_trimmable:
+            text = f"{quote(padding)}? {text} {quote(padding)}?"
+        elif padding:
+            text = f"({quote(padding)} {text} | {text} & ~({quote(padding)} {ANY_BYTES}))"
+            text = f"{text} {quote(padding)} | {text} & ({ANY_TEXT} /[^{in_regex(padding)}]/)?"
+        return self._lark.up_to(without([closing], f"({text})"), closing)
 
 
 def _only_object(shapes: Shapes) -> Shape:
