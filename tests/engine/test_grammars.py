@@ -22,10 +22,10 @@ STOP_AT_END = frozenset({END_ID})
 def replies(grammar, drafter=NoDrafts, **options):
     harness = Harness(drafter=drafter)
     options = {"max_tokens": 60, "n": 3, "stop_ids": STOP_AT_END} | options
-    task = harness.submit([0, 1, 2] * 2, constraint=constraint(grammar), **options)
+    group = harness.submit([0, 1, 2] * 2, constraint=constraint(grammar), **options)
     harness.finish()
-    choices = range(len(task.job.generated_ids))
-    return [(LETTERS.decode(harness.output(task, c)), *harness.endings(task, c)) for c in choices]
+    choices = range(len(group.job.generated_ids))
+    return [(LETTERS.decode(harness.output(group, c)), *harness.endings(group, c)) for c in choices]
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def test_a_job_resumes_from_every_point_of_its_reply():
 @pytest.mark.parametrize("num_jobs", [1, 8])
 def test_forced_tokens_take_one_step_even_in_a_crowd(num_jobs):
     harness = Harness(drafter=LookupDrafter, max_step_tokens=200)
-    tasks = [
+    groups = [
         harness.submit([i], max_tokens=20, constraint=constraint('start: "xyzzyxxyzzyxabcc"'))
         for i in range(num_jobs)
     ]
     harness.finish()
-    assert {LETTERS.decode(harness.output(task)) for task in tasks} == {"xyzzyxxyzzyxabcc<end>"}
+    assert {LETTERS.decode(harness.output(group)) for group in groups} == {"xyzzyxxyzzyxabcc<end>"}
     assert len(harness.backend.steps) == 1
 
 

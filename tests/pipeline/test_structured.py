@@ -161,6 +161,7 @@ DOUBLING = 'start: r0\nr40: "a"\n' + "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i 
         ({"json": {"const": [1, 2]}, "whitespace_pattern": ""}, True),
         ({"json": ONES, "whitespace_pattern": ""}, False),
         ({"grammar": DOUBLING}, False),
+        ({"grammar": '%llguidance {"no_forcing": false}\nstart: "lorem"'}, False),
     ],
 )
 def test_only_a_short_forced_text_is_worked_out_ahead(form, is_forced):
@@ -189,6 +190,18 @@ def test_a_server_without_lark_gets_the_callers_own_terms():
     assert prepare(json_object=True).job.constraint.origin == form
     assert MODEL.prepare(chat, structured_outputs=form).job.constraint.origin is None
     assert MODEL.prepare(chat).job.constraint.is_optional
+
+
+def test_another_tokenmill_takes_the_grammar_of_an_agents_tools():
+    properties = {f"key{index}": {"type": "string"} for index in range(5)}
+    tools = [
+        Tool(f"f{i}", None, {"properties": {f"own{i}": {"type": "integer"}} | properties})
+        for i in range(40)
+    ]
+    grammar = MODEL.prepare(Chat([Message("user", "Hi")], tools=tools)).job.constraint.grammar
+    call = '<tool_call>{"name": "f7", "arguments": {"key3": "", "own7": 1}}</tool_call>'
+    prepared = prepare(grammar=grammar)
+    assert MODEL.allows(prepared, call) and not MODEL.allows(prepared, call.replace("n7", "n8"))
 
 
 def test_a_real_models_replies_validate_at_high_temperature(smollm):

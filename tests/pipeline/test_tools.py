@@ -300,6 +300,14 @@ def test_faulty_tools_are_refused(parser, make_chat, message):
         ScriptedModel(parser=parser).prepare(make_chat())
 
 
+def test_vllms_names_for_the_formats_are_taken():
+    same = "hermes granite pythonic llama3_json qwen3_coder glm45 glm47 gemma4 deepseek_v31"
+    others = {"granite4": "hermes", "llama4_json": "llama3_json", "openai": "harmony"}
+    others |= {"qwen3_xml": "qwen3_coder", "mimo": "qwen3_coder", "mistral": "mistral_array"}
+    for name, format in ({name: name for name in same.split()} | others).items():
+        assert find_tool_format("", name).name == format
+
+
 def test_the_parser_flag_overrides_the_template():
     assert find_tool_format("<tool_call>").name == "hermes"
     assert find_tool_format("<tool_call>", "Llama3-JSON").name == "llama3_json"

@@ -122,6 +122,7 @@ _FORMS = {
         "json",
         "#",
         [
+            '{ "parameters":~@~,~"name"~:~"NAME"~}',
             '{"name":"NAME"~,~"parameters"~:~@~}',
             '{\n    "type": "function"~,~"name"~:~"NAME"~,~"parameters"~:~@~}',
             *(f"<|python_tag|>~{call}" for call in _json_calls("parameters") + _json_calls()),

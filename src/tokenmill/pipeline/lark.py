@@ -25,6 +25,7 @@ _NUM_PARAMETER_BITS = 64
 # A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
 _MAX_FAULT_CHARACTERS = 300
+_NAME = re.compile(r"[rT]\d+")
 
 
 def quote(text: str) -> str:
@@ -38,7 +39,8 @@ def regex(pattern: str) -> str:
 
 
 def either(alternatives: Iterable[str]) -> str:
-    return f"({' | '.join(alternatives)})"
+    joined = " | ".join(alternatives)
+    return joined if _NAME.fullmatch(joined) else f"({joined})"
 
 
 def without(markers: Iterable[str], text: str = ANY_TEXT) -> str:
@@ -87,7 +89,7 @@ class Lark:
         self.num_characters = 0  # of all that was ever defined
 
     def rule(self, body: str) -> str:
-        return self._name("r", body)
+        return body if _NAME.fullmatch(body) else self._name("r", body)
 
     def terminal(self, body: str) -> str:
         return self._name("T", body)

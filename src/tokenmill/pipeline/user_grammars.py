@@ -9,8 +9,11 @@ from tokenmill.pipeline.schemas import SchemaError
 _MAX_RULES_AND_GROUPS = 1000
 _MAX_OPTIONALS = 4096  # a long run of them is very slow to compile
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:)", re.MULTILINE)
-# Strings, regexes and comments; or else what can open a level.
-_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|([:(\[])')
+# Strings, regexes, comments and the parameters of rules; or else what can open a level.
+_LARK_TOKEN = re.compile(
+    r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?'
+    r"|::(?:set_bit\(\d+\))?|%if (?:not\()?\w+\([\[\d:\]]+\)|([:(\[])"
+)
 
 
 def checked_lark(given: str) -> str:

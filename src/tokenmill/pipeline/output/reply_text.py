@@ -45,7 +45,9 @@ class ReplyText:
     @property
     def has_stopped(self) -> bool:
         """At a stop string, or where a source that follows no grammar went on after its calls."""
-        return self.stop_string is not None or bool(self._parser and self._parser.is_over)
+        return self._scanner.match is not None or (
+            self._parser is not None and self._parser.is_over
+        )
 
     @property
     def has_calls(self) -> bool:
@@ -81,7 +83,8 @@ class ReplyText:
     def _add(self, text: str, num_tokens: int) -> None:
         self.num_tokens += num_tokens
         if self._parser is None:
-            self._receive(Prose(text))
+            if self._scanner.match is None:
+                self._text += self._scanner.add(text, self.num_tokens >= self._params.min_tokens)
             return
         was_thinking = self._parser.is_thinking
         self._parser.add(text)

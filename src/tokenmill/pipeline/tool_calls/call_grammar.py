@@ -22,6 +22,7 @@ _WORD = re.compile(r'"[^"]*"|<[^<>]*>|\[[A-Z_]+\]|```\w*|(?<=\$name)\s(?=\w)|[\w
 _GAP = ""  # among the parts of a pattern
 # Before the name is known, the parser follows every tool at once. That is slow past this many.
 _MAX_TOOLS_AND_PROPERTIES_FOR_NAME_LAST = 400
+_MAX_WARNINGS = 16
 
 
 class CallGrammar:
@@ -31,6 +32,7 @@ class CallGrammar:
         self._format = format
         self._lark = lark
         self._is_parallel = is_parallel
+        self._num_warnings = 0
         self._gap = lark.terminal(GAP)
         self._tail = lark.rule(either(self._spaced(tail) for tail in format.tails))
         if tools:
@@ -52,7 +54,7 @@ class CallGrammar:
     def _after_first(self) -> str:
         format, lark = self._format, self._lark
         separator = (format.separator or "").strip()
-        # A model that would rather go on in prose must not be left much room to idle in.
+        # Short, since a model that would rather go on in prose writes blanks instead.
         gap = self._gap if separator else lark.terminal(SHORT_GAP)
         others = f"({gap} {self._call(separator, '')})*" if self._is_parallel else ""
         ending = self._spaced(format.closing) if format.closing else gap * self._is_parallel
@@ -71,13 +73,21 @@ class CallGrammar:
             except SchemaError as error:
                 if parameters.is_strict:
                     raise
-                warn_once(f"the tool {name!r} may be called with any arguments, as {error}.")
+                self._warn(f"the tool {name!r} may be called with any arguments, as {error}.")
                 return self._any_arguments
         if shapes.unenforced:
-            warn_once(
+            self._warn(
                 f"calls of the tool {name!r} are not held to: {'; '.join(shapes.unenforced)}."
             )
         return rule
+
+    def _warn(self, message: str) -> None:
+        """One request must not use up the server's whole allowance of warnings."""
+        self._num_warnings += 1
+        if self._num_warnings <= _MAX_WARNINGS:
+            warn_once(message)
+        else:
+            warn_once("more tools of one request have schemas that are not fully enforced.")
 
     def _call(self, before: str, written: str) -> str | None:
         """The rest of a call, once that much of it is written, less its blanks."""

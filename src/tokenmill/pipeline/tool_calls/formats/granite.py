@@ -1,4 +1,4 @@
-"""Granite 3.1 to 3.3: a marker, and then an array of calls."""
+"""Granite 3.3: a marker, and then an array of calls."""
 
 from tokenmill.pipeline.tool_calls.format import ToolFormat
 

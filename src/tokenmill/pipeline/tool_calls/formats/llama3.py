@@ -8,10 +8,15 @@ LLAMA3 = ToolFormat(
     signs=["<|start_header_id|>", "ipython"],
     triggers=["<|python_tag|>"],
     leads=[
-        f"{{{indent}{key}:{space}{start}"
-        for key, start in [('"name"', '"'), ('"type"', '"function"'), ('"parameters"', "{")]
+        f"{{{indent}{start}"
+        for start in (
+            '"name": "',
+            '"name":"',
+            '"type": "function"',
+            '"type":"function"',
+            '"parameters":',
+        )
         for indent in ("", " ", "\n", "\n  ", "\n    ", "\n\t")
-        for space in (" ", "")
     ],
     heads=[
         f'{tag}{{{kind}"name": "$name", "{key}": '

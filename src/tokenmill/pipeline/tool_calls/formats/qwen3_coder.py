@@ -5,7 +5,7 @@ from tokenmill.pipeline.tool_calls.format import ToolFormat
 
 QWEN3_CODER = ToolFormat(
     name="qwen3_coder",
-    aliases=["qwen3_xml", "mimo", "step3p5"],
+    aliases=["qwen3_xml", "mimo"],
     signs=["<function=", "<parameter="],
     # Should the model leave out the outer tag, its call is still a call.
     triggers=["<tool_call>", "<function="],
