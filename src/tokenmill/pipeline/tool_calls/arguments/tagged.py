@@ -203,7 +203,7 @@ class _Grammar:
         return text and self._padded(lark.terminal(text), is_trimmable and not value.openers)
 
     def _padded(self, text: str, is_trimmable: bool = False) -> str:
-        """With the closing. `is_trimmable`: a text still fits if the reader cuts padding from it."""
+        """With the closing. `is_trimmable`: a text still fits once padding is cut from it."""
         padding, closing = self._syntax.padding, self._syntax.closing
         if padding and is_trimmable:
             text = f"{quote(padding)}? {text} {quote(padding)}?"
