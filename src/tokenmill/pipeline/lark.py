@@ -16,6 +16,8 @@ from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
+# Under a negation, llguidance sees at once that this leaves nothing. For ANY_TEXT it has to search.
+ANY_BYTES = r"(~/[^\s\S]/)"
 # Between the tokens of a call. It is bounded, or a reply could run away in it.
 GAP = r"/[ \t]{0,2}([\r\n]{1,2}[ \t]{0,40})?/"
 SHORT_GAP = r"/[ \n]{0,3}/"
@@ -23,6 +25,7 @@ _NUM_PARAMETER_BITS = 64
 # A space, or a line break and an indent. Without a bound, a reply can run away in whitespace.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
 _MAX_FAULT_CHARACTERS = 300
+_NAME = re.compile(r"[rT]\d+")
 
 
 def quote(text: str) -> str:
@@ -36,13 +39,14 @@ def regex(pattern: str) -> str:
 
 
 def either(alternatives: Iterable[str]) -> str:
-    return f"({' | '.join(alternatives)})"
+    joined = " | ".join(alternatives)
+    return joined if _NAME.fullmatch(joined) else f"({joined})"
 
 
 def without(markers: Iterable[str], text: str = ANY_TEXT) -> str:
     """Those of the texts that hold none of the markers."""
     quoted = list(map(quote, markers))
-    return f"({text} & ~({ANY_TEXT} {either(quoted)} {ANY_TEXT}))" if quoted else text
+    return f"({text} & ~({ANY_TEXT} {either(quoted)} {ANY_BYTES}))" if quoted else text
 
 
 def json_of(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
@@ -85,7 +89,7 @@ class Lark:
         self.num_characters = 0  # of all that was ever defined
 
     def rule(self, body: str) -> str:
-        return self._name("r", body)
+        return body if _NAME.fullmatch(body) else self._name("r", body)
 
     def terminal(self, body: str) -> str:
         return self._name("T", body)
