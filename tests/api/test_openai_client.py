@@ -236,9 +236,9 @@ def test_a_crowd_of_clients_gets_the_solo_replies(server):
 
 
 def test_the_other_routes(server, tokenizer):
-    (card,) = server.client.models.list()
-    assert (card.id, card.max_model_len, card.revision) == (SMOLLM, 512, real_folder(SMOLLM).name)
-    assert server.client.models.retrieve(SMOLLM) == card
+    (info,) = server.client.models.list()
+    assert (info.id, info.max_model_len, info.revision) == (SMOLLM, 512, real_folder(SMOLLM).name)
+    assert server.client.models.retrieve(SMOLLM) == info
     assert server.get("/health").status_code == 200
     assert server.get("/version").json()["version"][0].isdigit()
     schema = server.get("/openapi.json")
