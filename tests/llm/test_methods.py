@@ -165,7 +165,7 @@ threading.Thread(target=press_ctrl_c).start()
 try:
     llm.generate([[5]] * 9, tokenmill.SamplingParams(n=128, max_tokens=690, ignore_eos=True))
 except KeyboardInterrupt:
-    print(len(llm.generate([5])), llm._runner.model.source._core.scheduler.waiting == {{}})
+    print(len(llm.generate([5])), not llm._runner.model.source._core.scheduler.waiting)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "1 True\n"), result.stderr
