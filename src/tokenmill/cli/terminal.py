@@ -6,7 +6,6 @@ import errno
 import io
 import locale
 import logging
-import logging.handlers
 import os
 import re
 import sys
@@ -43,7 +42,7 @@ def start_logging() -> None:
 @contextlib.contextmanager
 def delayed_log() -> Iterator[None]:
     """Holds our log lines until the end, by when the log's format is known."""
-    ours, held = logging.getLogger("tokenmill"), logging.handlers.BufferingHandler(sys.maxsize)
+    ours, held = logging.getLogger("tokenmill"), _Buffer()
     ours.addHandler(held)
     ours.propagate = False
     try:
@@ -51,7 +50,7 @@ def delayed_log() -> Iterator[None]:
     finally:
         ours.removeHandler(held)
         ours.propagate = True
-        for record in held.buffer:
+        for record in held.records:
             logging.getLogger().handle(record)
 
 
@@ -96,6 +95,15 @@ def _discard(stream: TextIO) -> None:
 class PrintableHandler(logging.StreamHandler[TextIO]):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
+
+
+class _Buffer(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
 
 
 class _PrintableStream:

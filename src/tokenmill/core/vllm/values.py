@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 Values = dict[str, Any]
@@ -20,10 +19,11 @@ def count(value: Any) -> Any:
     """8k is 8,000 and 8K is 8,192. What is no text is left for its setting to check."""
     if not isinstance(value, str):
         return value
-    found = re.fullmatch(r"(-?\d{1,18}(?:\.\d{1,18}(?=\D))?)([kmgtKMGT]?)", value.strip())
+    found = re.fullmatch(r"(-?\d{1,18})(?:\.(\d{1,18})(?=\D))?([kmgtKMGT]?)", value.strip())
     if not found:
         raise ValueError(f"takes a whole number, such as 8192, 8k or 8K, not {value!r:.80}")
-    return int(Decimal(found[1]) * _UNITS[found[2]])
+    whole, decimals, unit = found.groups("")
+    return int(whole + decimals) * _UNITS[unit] // 10 ** len(decimals)
 
 
 def parse_json(value: Any) -> Any:
