@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import collections
+import contextlib
 import json
 import re
 import resource
@@ -28,6 +29,7 @@ _FLAGS = [*_LIMITS, f"--kv-cache-memory={KV_CACHE_BYTES}", "--disable-log-stats"
 _SHORT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 _SHORT_TOKENS = 8
 _HEAD_START_S = 0.2
+_GIVE_UP_S = 20
 _IDLE_PERIOD_S = 0.2
 _EVERYTHING = "everything"
 
@@ -88,8 +90,12 @@ class Load:
 async def time_short_request(session: aiohttp.ClientSession) -> float:
     start_s = time.perf_counter()
     body = _SHORT | {"max_tokens": _SHORT_TOKENS, "min_tokens": _SHORT_TOKENS}
-    async with session.post(CHAT, json=body, raise_for_status=True) as response:
-        await response.read()
+    with contextlib.suppress(TimeoutError):
+        async with (
+            asyncio.timeout(_GIVE_UP_S),
+            session.post(CHAT, json=body, raise_for_status=True) as response,
+        ):
+            await response.read()
     return time.perf_counter() - start_s
 
 
@@ -157,7 +163,10 @@ async def measure(served: Served, name: str, duration_s: float) -> tuple[list[st
     after_s = await asyncio.to_thread(cpu_s_until_idle, served)  # the loop still closes sockets
     growth_bytes = memory.peak_growth_bytes()
     statuses = sorted({status for load in loads for status in load.statuses})
-    cells = [", ".join(map(str, statuses)) or "Hung up", f"{latency_s:.2f} s"]
+    cells = [
+        ", ".join(map(str, statuses)) or "Hung up",
+        f"{latency_s:.2f} s" if latency_s < _GIVE_UP_S else f"Over {_GIVE_UP_S} s",
+    ]
     cells += [f"{growth_bytes / 1e6:.0f} MB", f"{after_s:.1f} s"]
     is_met = latency_s <= MAX_LATENCY_S and growth_bytes < MAX_GROWTH_BYTES
     return [description, *cells, *scaling], is_met

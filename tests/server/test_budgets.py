@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -236,21 +237,23 @@ def test_work_that_had_to_wait_halfway_gives_the_same_reply(served):
 
 def test_too_many_costly_waiters_get_429_and_hanging_up_frees_the_rest(served):
     body, before = {"prompt": [5] * 500, "prompt_logprobs": 20}, num_hang_ups(served)
+    body["user"] = "a" * 8000
+    num_refusals = served.metrics()["tokenmill:requests_total 429"]
     with pool_filled_by_large_requests(served), contextlib.ExitStack() as clients:
-        for count in range(1, 100):
-            client = clients.enter_context(start_post(served, **body))
-            wait_until(
-                lambda n=count: (
-                    served.pool.num_waiting == n or served.metrics()["tokenmill:requests_total 429"]
-                )
-            )
-            if served.pool.num_waiting < count:
-                break
-        reply = client.recv(2**16)
+        waiters = [clients.enter_context(start_post(served, **body)) for _ in range(100)]
+        (refused, *_), _, _ = select.select(waiters, [], [], DEADLINE_S)
+        reply = refused.recv(2**16)
         assert b" 429 " in reply and b"retry-after: 1" in reply
+        wait_until(
+            lambda: (
+                served.pool.num_waiting + served.metrics()["tokenmill:requests_total 429"]
+                == 100 + num_refusals
+            )
+        )
+        num_waiting = served.pool.num_waiting
         assert served.complete(prompt="Hi")
         clients.close()
-        wait_until(lambda: num_hang_ups(served) - before == count - 1)
+        wait_until(lambda: num_hang_ups(served) - before == num_waiting > 50)
         assert served.pool.num_waiting == 0
 
 

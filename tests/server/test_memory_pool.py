@@ -20,7 +20,7 @@ def take(pool, *sizes):
     allocation = pool.open()
     for num_bytes in sizes[:-1]:
         assert pool.try_resize(allocation, num_bytes)
-    return allocation, pool.grow(allocation, sizes[-1], may_refuse=True)
+    return allocation, pool.grow(allocation, allocation.num_bytes, sizes[-1], may_refuse=True)
 
 
 @hypothesis.settings(derandomize=True, max_examples=100, deadline=None)
@@ -41,9 +41,11 @@ def test_requests_that_grow_and_shrink_all_finish_within_the_bound(plans, random
             requests = [each for each in requests if each is not request]
         elif not pool.try_resize(allocation, num_bytes := plan.pop()):
             assert num_bytes > allocation.num_bytes
-            request["waits"] = pool.grow(allocation, num_bytes, may_refuse=False)
+            request["waits"] = pool.grow(
+                allocation, allocation.num_bytes, num_bytes, may_refuse=False
+            )
         sizes = [each["allocation"].num_bytes for each in requests]
-        assert pool.used_bytes == sum(sizes) <= POOL_BYTES + max(sizes, default=0)
+        assert pool.used_bytes == sum(sizes) <= 1.5 * POOL_BYTES + max(sizes, default=0)
     assert pool.num_waiting == 0
 
 
@@ -66,12 +68,13 @@ def test_a_large_request_is_not_starved_by_later_ones():
     assert granted.done() and not later.done()
 
 
-def test_costly_requests_that_would_crowd_out_small_ones_are_refused():
+def test_costly_waiters_leave_the_smallest_class_free_and_their_number_is_bounded():
     pool = MemoryPool(POOL_BYTES)
     with pytest.raises(OverloadedError, match="--request-memory-pool"):
-        for _ in range(64):
+        for _ in range(200):
             take(pool, 64 * KIB, MAX_BYTES)
-    assert take(pool, 64 * KIB)[1].done()
+    assert pool.num_waiting == POOL_BYTES / 2 / (64 * KIB)
+    assert all(take(pool, 64 * KIB)[1].done() for _ in range(63))
 
 
 def test_smaller_work_goes_first_and_cancelled_work_never_runs():

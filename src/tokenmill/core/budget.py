@@ -74,12 +74,12 @@ class RequestBudget:
             )
         await self._grow(wanted_bytes, may_refuse=True)
 
-    async def hold(self, num_bytes: int, purpose: str, field: str | None = None) -> None:
-        """For a request that is under way, and so waits however busy the server is."""
+    async def hold(self, num_bytes: int, purpose: str, field: str, has_started: bool) -> None:
+        """A request that has started to generate waits, however busy the server is."""
         self.check(num_bytes, purpose, field)
         self._held_bytes += num_bytes
         if self._held_bytes > self._allocation.num_bytes:
-            await self._grow(self._with_growth(self._held_bytes), may_refuse=False)
+            await self._grow(self._with_growth(self._held_bytes), may_refuse=not has_started)
 
     async def run(self, work: Callable[[], T], is_repeatable: bool = True) -> T:
         """Calls it on a worker thread, of the size class that its charges turn out to need."""
@@ -156,7 +156,9 @@ class RequestBudget:
 
     async def _grow(self, num_bytes: int, may_refuse: bool) -> None:
         if not self._pool.try_resize(self._allocation, num_bytes):
-            await asyncio.wrap_future(self._pool.grow(self._allocation, num_bytes, may_refuse))
+            held_bytes = min(self._held_bytes, self._allocation.num_bytes)
+            granted = self._pool.grow(self._allocation, held_bytes, num_bytes, may_refuse)
+            await asyncio.wrap_future(granted)
 
 
 current_budget: contextvars.ContextVar[RequestBudget | None]

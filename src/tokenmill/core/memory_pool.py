@@ -11,6 +11,8 @@ from tokenmill.core.errors import OverloadedError
 # Of each size class: the largest allocation, and its part of the pool.
 _SIZE_CLASSES = ((256 * 2**10, 1 / 4), (4 * 2**20, 3 / 8), (2**62, 3 / 8))
 _OVERFLOW = len(_SIZE_CLASSES)
+_WAITING = _OVERFLOW + 1
+_WAITING_PART = 1 / 2
 
 
 @dataclass(order=True, slots=True)
@@ -33,15 +35,18 @@ class MemoryPool:
 
     Beyond the pool there is an overflow slot, for one request of any size. Its holder never waits,
     so requests that each hold some memory and need more cannot deadlock.
+
+    A small request that waits to become a larger one is counted apart, so that it leaves its
+    class to the others. Only when that count is full is a request refused.
     """
 
     def __init__(self, num_bytes: int) -> None:
         self._capacities = [int(num_bytes * part) for _, part in _SIZE_CLASSES]
         self._largest = [min(most, int(num_bytes * part)) for most, part in _SIZE_CLASSES]
-        self._used_bytes = [0] * (_OVERFLOW + 1)
-        self._queues: list[list[Allocation]] = [[] for _ in self._used_bytes]  # heaps
+        self._used_bytes = [0] * (_WAITING + 1)
+        self._max_waiting_bytes = int(num_bytes * _WAITING_PART)
+        self._queues: list[list[Allocation]] = [[] for _ in range(_OVERFLOW + 1)]  # heaps
         self._overflow_holder: Allocation | None = None
-        self._num_stalled_bytes = 0  # of the smallest class, held by those that wait to leave it
         self._arrivals = itertools.count()
         self._lock = threading.Lock()
 
@@ -63,19 +68,25 @@ class MemoryPool:
             self._wake()
             return is_placed
 
-    def grow(self, allocation: Allocation, num_bytes: int, may_refuse: bool) -> Future[None]:
-        """Done once it has that size. Cancelling it does not end the wait; `close` does."""
+    def grow(
+        self, allocation: Allocation, held_bytes: int, num_bytes: int, may_refuse: bool
+    ) -> Future[None]:
+        """Done once it has `num_bytes`. Meanwhile, its request holds only `held_bytes`.
+
+        Cancelling the future does not end the wait. `close` does.
+        """
         granted: Future[None] = Future()
         granted.set_running_or_notify_cancel()
         with self._lock:
+            if 0 < held_bytes <= self._largest[0] < num_bytes:
+                if self._used_bytes[_WAITING] + held_bytes <= self._max_waiting_bytes:
+                    self._move(allocation, _WAITING, held_bytes)
+                elif may_refuse:
+                    raise OverloadedError(
+                        "Too many costly requests wait for the memory of --request-memory-pool. "
+                        "Try again shortly."
+                    )
             allocation.wanted_bytes = num_bytes
-            stalled_bytes = self._stalled_bytes_of(allocation)
-            if may_refuse and stalled_bytes and self._num_stalled_bytes > self._capacities[0] / 2:
-                raise OverloadedError(
-                    "Too many costly requests wait for the memory of --request-memory-pool. Try "
-                    "again shortly."
-                )
-            self._num_stalled_bytes += stalled_bytes
             allocation.granted = granted
             heapq.heappush(self._queues[self._class_of(num_bytes)], allocation)
             self._wake()
@@ -84,7 +95,6 @@ class MemoryPool:
     def close(self, allocation: Allocation) -> None:
         with self._lock:
             if allocation.granted:
-                self._num_stalled_bytes -= self._stalled_bytes_of(allocation)
                 queue = self._queues[self._class_of(allocation.wanted_bytes)]
                 queue[:] = (other for other in queue if other is not allocation)
                 heapq.heapify(queue)
@@ -100,14 +110,9 @@ class MemoryPool:
                     assert granted is not None
                     granted.set_exception(error)
                 queue.clear()
-            self._num_stalled_bytes = 0
 
     def _class_of(self, num_bytes: int) -> int:
         return next((i for i, most in enumerate(self._largest) if num_bytes <= most), _OVERFLOW)
-
-    def _stalled_bytes_of(self, waiter: Allocation) -> int:
-        is_leaving = waiter.size_class == 0 and self._class_of(waiter.wanted_bytes) > 0
-        return waiter.num_bytes if is_leaving else 0
 
     def _place(self, allocation: Allocation, num_bytes: int) -> bool:
         for size_class in range(self._class_of(num_bytes), _OVERFLOW + 1):
@@ -144,11 +149,9 @@ class MemoryPool:
 
     def _grant_first(self, queue: list[Allocation]) -> bool:
         waiter = queue[0]
-        stalled_bytes = self._stalled_bytes_of(waiter)
         if not self._place(waiter, waiter.wanted_bytes):
             return False
         heapq.heappop(queue)
-        self._num_stalled_bytes -= stalled_bytes
         granted, waiter.granted = waiter.granted, None
         assert granted is not None
         granted.set_result(None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenmill.core.budget import RequestBudget
-from tokenmill.core.errors import GenerationError, OverloadedError
+from tokenmill.core.errors import OverloadedError, TokenmillError
 from tokenmill.core.events import Delta, Event, Finished, Started, Usage
 from tokenmill.pipeline.output.generation import Watch
 from tokenmill.server.api.failures import describe
@@ -123,8 +123,8 @@ class RequestTracker:
             }
         return facts | {"total_ms": _to_ms(self._duration_s)}
 
-    def _see(self, event: Event | GenerationError, model: ModelMetrics) -> None:
-        if isinstance(event, GenerationError):
+    def _see(self, event: Event | TokenmillError, model: ModelMetrics) -> None:
+        if isinstance(event, TokenmillError):
             self._failure_status = describe(event).status
             return
         self._usage.count(event)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from dataclasses import replace
 
 from tokenmill.core.budget import RequestBudget, current_budget
-from tokenmill.core.errors import GenerationError
+from tokenmill.core.errors import GenerationError, TokenmillError
 from tokenmill.core.events import Event, Finished, Started
 from tokenmill.core.jobs import Generated, GeneratedText, JobHandle, Prefilled, TokenSource, Update
 from tokenmill.pipeline.output import reply_cost
@@ -20,9 +20,11 @@ from tokenmill.pipeline.tokenizer import Tokenizer
 
 _IndexedUpdate = tuple[int, Update]  # the request's index, and its job's update
 # Hears of each event before the consumer does, and of the error that ends them.
-Watch = Callable[[Event | GenerationError], None]
+Watch = Callable[[Event | TokenmillError], None]
 
-_MAX_UNREAD_UPDATES = 1024  # beyond these, jobs are paused until the consumer has caught up
+# Beyond so many unread updates, jobs are paused until the consumer has caught up.
+_UNREAD_UPDATES_PER_CHOICE = 128
+_MAX_UNREAD_UPDATES = 1024
 _MAX_MERGED_UPDATES = 4096
 _TOKENS_PER_CHARGE = 32
 
@@ -41,7 +43,9 @@ class Generation:
         max_running: int,
         watch: Watch | None = None,
     ) -> None:
-        reply_cost.charge_replies(requests, max_running, _MAX_UNREAD_UPDATES)
+        num_choices = sum(len(request.job.generated_ids) for request in requests)
+        self._max_unread = min(_UNREAD_UPDATES_PER_CHOICE * num_choices, _MAX_UNREAD_UPDATES)
+        reply_cost.charge_replies(requests, max_running, self._max_unread)
         self._source = source
         self._requests = requests
         self._max_running = max_running
@@ -81,7 +85,7 @@ class Generation:
 
         def receive(item: _IndexedUpdate) -> None:
             updates.put_nowait(item)
-            if updates.qsize() > _MAX_UNREAD_UPDATES and self._handles:
+            if updates.qsize() > self._max_unread and self._handles:
                 paused.add(item[0])
                 self._handles[item[0]].pause()
 
@@ -92,7 +96,8 @@ class Generation:
             jobs = [request.job for request in self._requests]
             token_bytes = max(reply_cost.bytes_per_token(r, keeps_tokens) for r in self._requests)
             self._num_charged_tokens = sum(map(reply_cost.num_certain_tokens, jobs))
-            await budget.hold(self._num_charged_tokens * token_bytes, "the reply", "max_tokens")
+            num_bytes = self._num_charged_tokens * token_bytes
+            await budget.hold(num_bytes, "the reply", "max_tokens", has_started=False)
         try:
             while self._submit_more(put):
                 while paused and updates.empty():
@@ -112,7 +117,13 @@ class Generation:
 
     async def _charge_more(self, budget: RequestBudget, token_bytes: int) -> None:
         num_tokens = _TOKENS_PER_CHARGE - self._num_charged_tokens
-        await budget.hold(num_tokens * token_bytes, "the reply so far", "max_tokens")
+        try:
+            num_bytes = num_tokens * token_bytes
+            await budget.hold(num_bytes, "the reply so far", "max_tokens", has_started=True)
+        except TokenmillError as error:
+            if self._watch:
+                self._watch(error)
+            raise
         self._num_charged_tokens += num_tokens
 
     def _submit_more(self, put: Callable[[_IndexedUpdate], object]) -> bool:
