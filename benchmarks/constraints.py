@@ -1,4 +1,4 @@
-"""What a grammar costs: decoding under one, against the same decoding without."""
+"""What a grammar costs: preparing one, and decoding under one against decoding without."""
 
 import contextlib
 import statistics
@@ -15,9 +15,10 @@ from tokenmill.loader.load import load
 from tokenmill.pipeline.pipeline import Pipeline
 
 _STRING = {"type": "string"}
+_PROPERTIES = {"name": _STRING, "population": {"type": "integer"}, "sights": _STRING}
 _CITY = {
     "type": "object",
-    "properties": {"name": _STRING, "population": {"type": "integer"}, "sights": _STRING},
+    "properties": _PROPERTIES,
     "required": ["name", "population", "sights"],
     "additionalProperties": False,
 }
@@ -49,10 +50,29 @@ def share_of_speed(model: Pipeline, request: Request, size: Sequence[int]) -> st
     return f"{statistics.median(ratios):.0%}"
 
 
+def preparing_ms(model: Pipeline, num_tools: int) -> list[str]:
+    """For a new set of tools, and for the same again. The prompt lists only the first."""
+    tools = [
+        Tool(
+            f"tool_{index}_of_{num_tools}",
+            None,
+            {"properties": {f"{key}_{index}": own for key, own in _PROPERTIES.items()}},
+            is_listed=not index,
+        )
+        for index in range(num_tools)
+    ]
+    times = []
+    for _ in range(2):
+        start_s = time.perf_counter()
+        model.prepare(Request(replace(_CHAT, tools=tools), _PARAMS))
+        times.append(f"{1000 * (time.perf_counter() - start_s):.0f} ms")
+    return times
+
+
 def main() -> None:
     schema = replace(_PARAMS, structured_outputs=StructuredOutputsParams(json=_CITIES))
     # A bad word keeps the model from opening a call, which would end its reply.
-    with_tools = replace(_CHAT, tools=[Tool("add_city", "Stores a city.", _CITY)])
+    with_tools = replace(_CHAT, tools=[Tool("add_city", "Saves a city.", _CITY)])
     cases = [
         ("JSON schema", "off", Request(_CHAT, schema)),
         (
@@ -67,9 +87,13 @@ def main() -> None:
         settings = {"quantization": "int8", "speculation": speculation}
         with contextlib.closing(load(ModelConfig.from_keywords(MODEL, settings)).model) as model:
             rows.append([name, *(share_of_speed(model, request, own) for own in _LOADS.values())])
+    with contextlib.closing(load(ModelConfig(model=MODEL)).model) as model:
+        preparing_ms(model, 1)  # which also indexes the vocabulary
+        preparing = [[count, *preparing_ms(model, count)] for count in (10, 100, 1000)]
     write_section(
         "constraints",
         table(["Share of unconstrained speed", *_LOADS], rows),
+        table(["Tools of three properties", "First request", "Later requests"], preparing),
         f"{MODEL} in int8, on {describe_machine()}.",
     )
 

@@ -1,5 +1,6 @@
 """Constraints in the engine, on the scripted backend, whose ids are the letters "abcxyz"."""
 
+import contextlib
 import re
 from unittest.mock import Mock
 
@@ -10,7 +11,7 @@ import tokenizers
 from tests.support.harness import END_ID, GRAMMARS, LETTERS, Harness, constraint
 from tests.support.scripted_backend import NUM_PICKED_IDS
 from tokenmill.core.errors import GenerationError, InvalidRequestError
-from tokenmill.core.grammar_cost import compiled_bytes
+from tokenmill.core.grammar_cost import compile_costs
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
 from tokenmill.engine.grammar import compiled
 from tokenmill.engine.grammar.compiler import MAX_GRAMMAR_LENGTH, GrammarCompiler
@@ -151,7 +152,7 @@ def test_the_cache_evicts_by_size_and_a_checked_grammar_lasts_as_long_as_its_job
 ):
     monkeypatch.setattr(compiled, "_LEXER_BYTES_PER_S", 0)
     long = [constraint(f"start: /a{{{count}}}/ //{'.' * 5000}") for count in range(5)]
-    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS, 5 * compiled_bytes(5000) // 2)
+    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS, 5 * compile_costs(5000)[0].kept_bytes // 2)
     for each in [*long, constraint(long[-1].grammar), constraint(long[-2].grammar)]:
         compiler.check(each)
     compiler.start(long[0], STOP_AT_END)
@@ -160,6 +161,19 @@ def test_the_cache_evicts_by_size_and_a_checked_grammar_lasts_as_long_as_its_job
     assert compile_spy.call_count == 6
     del long, each
     assert not compiler._pinned
+
+
+def test_a_short_grammar_that_expands_is_charged_in_full_before_it_does(monkeypatch):
+    charges = Mock(return_value=contextlib.nullcontext())
+    monkeypatch.setattr("tokenmill.engine.grammar.compiler.scratch", charges)
+    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    for depth, num_tries in [(3, 1), (22, 2)]:
+        doubling = "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(depth))
+        grammar = f'%llguidance {{"no_forcing": true}}\nstart: T0\n{doubling}T{depth}: "a"'
+        charges.reset_mock()
+        compiler.check(constraint(grammar))
+        expected = [cost.scratch_bytes for cost in compile_costs(len(grammar))[:num_tries]]
+        assert [call.args[0] for call in charges.call_args_list] == expected
 
 
 def test_a_cached_grammar_counts_for_more_as_its_lexer_grows():

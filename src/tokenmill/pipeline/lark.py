@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.core.budget import scratch
-from tokenmill.core.grammar_cost import compile_scratch_bytes
+from tokenmill.core.grammar_cost import compile_costs, is_out_of_fuel
 from tokenmill.pipeline.schemas import SchemaError
 from tokenmill.pipeline.special_tokens import SpecialTokens
 
@@ -72,8 +72,13 @@ def find_fault(grammar: str) -> str:
     """Why llguidance cannot compile it, if it cannot, without the lines that quote the source."""
     import llguidance
 
-    with scratch(compile_scratch_bytes(len(grammar)), "compiling the grammar"):
-        first, *others = llguidance.LLMatcher.validate_grammar(grammar).split("\n")
+    for cost in compile_costs(len(grammar)):
+        limits = llguidance.LLParserLimits(initial_lexer_fuel=cost.lexer_fuel)
+        with scratch(cost.scratch_bytes, "compiling the grammar"):
+            fault = llguidance.LLMatcher.validate_grammar(grammar, limits=limits)
+        first, *others = fault.split("\n")
+        if not is_out_of_fuel(first):
+            break
     causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
     return first[:_MAX_FAULT_CHARACTERS] + "".join(causes[:1])
 

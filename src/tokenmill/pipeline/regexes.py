@@ -44,7 +44,7 @@ def whole_match(pattern: str) -> str:
         branches[-1].append(text)
     return "|".join(
         _ANY * set(branch).isdisjoint(_STARTS)
-        + "".join(branch[branch[0] in _STARTS : -1 if branch[-1] in _ENDS else None])
+        + "".join(branch[branch[0] in _STARTS : -1 if branch[-1] in _ENDS else None] or ["(?:)"])
         + _ANY * set(branch).isdisjoint(_ENDS)
         if branch
         else _ANY

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tokenmill.core.grammar_cost import compiled_bytes
+from tokenmill.core.grammar_cost import CompileCost
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -29,7 +29,8 @@ class GrammarError(Exception):
 
 
 class CompiledGrammar:
-    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str, cost: CompileCost) -> None:
+        self.cost = cost
         self._tokenizer = tokenizer
         self._grammar = grammar
         self._lock = threading.Lock()
@@ -58,7 +59,7 @@ class CompiledGrammar:
     def max_bytes(self) -> int:
         """llguidance does not tell a lexer's size, so this goes by the time spent on it."""
         lexer_bytes = min(int(self.spent_s * _LEXER_BYTES_PER_S), _MAX_LEXER_BYTES)
-        return compiled_bytes(len(self._grammar)) + lexer_bytes
+        return self.cost.kept_bytes + lexer_bytes
 
     @contextlib.contextmanager
     def parser_of(self, owner: object, token_ids: Sequence[int]) -> Iterator["LLMatcher"]:
@@ -94,8 +95,7 @@ class CompiledGrammar:
 
         limits = LLParserLimits(
             max_items_in_row=_MAX_ITEMS_IN_ROW,
-            # Its default, and more for a grammar that is long but plain.
-            initial_lexer_fuel=1_000_000 + 4 * len(self._grammar),
+            initial_lexer_fuel=self.cost.lexer_fuel,
             max_lexer_states=MAX_LEXER_STATES,
             verbose_errors=False,
         )

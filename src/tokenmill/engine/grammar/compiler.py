@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.core.budget import charge, charge_each_choice, check_cancelled, scratch
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.grammar_cost import PARSER_BYTES, compile_scratch_bytes, compiled_bytes
+from tokenmill.core.grammar_cost import PARSER_BYTES, CompileCost, compile_costs, is_out_of_fuel
 from tokenmill.core.jobs import Constraint, Vocabulary
 from tokenmill.engine.grammar.compiled import CompiledGrammar, GrammarError
 from tokenmill.engine.grammar.matcher import Endings, Matcher
@@ -49,7 +49,9 @@ class GrammarCompiler:
             raise InvalidRequestError(
                 textwrap.shorten(message, _MAX_MESSAGE_LENGTH), constraint.field
             ) from None
-        self._keep(constraint.grammar, compiled)
+        self._keep(constraint.grammar, compiled)  # first, since a charge can start the request anew
+        charge(compiled.cost.kept_bytes, "the grammar", constraint.field)
+        charge_each_choice(PARSER_BYTES, "the grammar", constraint.field)
         self._pinned[id(constraint)] = compiled
         weakref.finalize(constraint, self._pinned.pop, id(constraint), None)
 
@@ -67,14 +69,21 @@ class GrammarCompiler:
             raise GrammarError(
                 f"its grammar has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_LENGTH}."
             )
-        charge(compiled_bytes(len(grammar)), "the grammar", field)
-        charge_each_choice(PARSER_BYTES, "the grammar", field)
         if compiled := self._cache.get(grammar):
             return compiled
-        with scratch(compile_scratch_bytes(len(grammar)), "compiling the grammar", field):
+        plain_cost, full_cost = compile_costs(len(grammar))
+        try:
+            return self._compile_at(plain_cost, grammar, field)
+        except GrammarError as error:
+            if not is_out_of_fuel(str(error)):
+                raise
+        return self._compile_at(full_cost, grammar, field)
+
+    def _compile_at(self, cost: CompileCost, grammar: str, field: str) -> CompiledGrammar:
+        with scratch(cost.scratch_bytes, "compiling the grammar", field):
             tokenizer = self._get_tokenizer()
             check_cancelled()
-            return CompiledGrammar(tokenizer, grammar)
+            return CompiledGrammar(tokenizer, grammar, cost)
 
     def _keep(self, grammar: str, compiled: CompiledGrammar) -> None:
         """Entries grow with use, so all of them are sized anew."""

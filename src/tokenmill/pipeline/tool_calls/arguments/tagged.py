@@ -134,7 +134,7 @@ class _Grammar:
             elif key in shape.required:
                 raise SchemaError("no arguments can satisfy it")
 
-        unnamed = []
+        unnamed: list[str] = []
         for pattern, schema in [*shape.pattern_properties.items(), (None, shape.others)]:
             excluded = [
                 *map(quote, shape.properties),
