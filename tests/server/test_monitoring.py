@@ -22,7 +22,7 @@ HISTOGRAMS = """time_to_first_token_seconds inter_token_latency_seconds e2e_requ
     request_queue_time_seconds request_prompt_tokens request_generation_tokens
     request_prefill_time_seconds request_decode_time_seconds request_inference_time_seconds
     request_max_num_generation_tokens request_time_per_output_token_seconds
-    time_per_output_token_seconds"""
+    time_per_output_token_seconds iteration_tokens_total"""
 
 
 def facts_of(caplog, event):
@@ -59,6 +59,13 @@ def test_metrics_have_vllms_names_from_the_start_and_agree_with_usage(babbling):
         assert metrics[f"vllm:{metric}"] == expected > 0, metric
     num_drafted = metrics["vllm:spec_decode_num_draft_tokens_total"]
     assert 0 < metrics["vllm:spec_decode_num_accepted_tokens_total"] <= num_drafted
+    by_position = metrics["vllm:spec_decode_num_accepted_tokens_per_pos_total"]
+    assert by_position == metrics["vllm:spec_decode_num_accepted_tokens_total"]
+    assert (
+        3
+        < metrics["vllm:iteration_tokens_total_count"]
+        < metrics["vllm:iteration_tokens_total_sum"]
+    )
     first_s = metrics["vllm:time_to_first_token_seconds_sum"]
     assert 0 < first_s < metrics["vllm:e2e_request_latency_seconds_sum"]
     assert metrics["tokenmill:requests_total /v1/completions"] == 3

@@ -1,12 +1,18 @@
 """What /metrics shows, under vLLM's names wherever it has one."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import prometheus_client as prometheus
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -147,6 +153,7 @@ class Metrics:
                     family.add_metric([name, _ENGINE], getattr(stats, field))
                 yield family
 
+        yield from _step_metrics(everyone)
         is_loaded = GaugeMetricFamily("tokenmill:model_loaded", "1 in memory.", labels=_LABELS[:1])
         for name in everyone:
             is_loaded.add_metric([name], name in loaded)
@@ -178,3 +185,27 @@ class Metrics:
                 f"vllm:{metric}", meaning, [*_LABELS, *labels], registry=self._registry, **options
             )
         return self._families[metric]
+
+
+def _step_metrics(stats_by_model: Mapping[str, Stats]) -> Iterator[Metric]:
+    steps = HistogramMetricFamily(
+        "vllm:iteration_tokens_total", "Tokens computed in a step.", labels=_LABELS
+    )
+    accepted = CounterMetricFamily(
+        "vllm:spec_decode_num_accepted_tokens_per_pos",
+        "Draft tokens that were right, by their place in the draft.",
+        labels=[*_LABELS, "position"],
+    )
+    for name, stats in stats_by_model.items():
+        counts = dict(stats.num_steps_by_tokens).items()
+        buckets = [
+            (
+                "+Inf" if most == math.inf else str(float(most)),
+                sum(count for size, count in counts if size <= most),
+            )
+            for most in [*_TOKENS, math.inf]
+        ]
+        steps.add_metric([name, _ENGINE], buckets, sum(size * count for size, count in counts))
+        for position, count in sorted(dict(stats.num_accepted_by_position).items()):
+            accepted.add_metric([name, _ENGINE, str(position)], count)
+    yield from (steps, accepted)
