@@ -42,6 +42,7 @@ plain_jobs = st.fixed_dictionaries(
         "n": st.integers(1, 3),
         "stop_ids": st.sampled_from([frozenset(), frozenset({5}), frozenset({2})]),
         "num_prompt_logprobs": st.sampled_from([None, None, 0]),
+        "tokens_per_update": st.sampled_from([1, 1, 5]),
         "priority": st.sampled_from([0, 0, 1]),
         "client_id": st.sampled_from(["", "", "other"]),
         "request_id": st.sampled_from(["", "shared"]),
@@ -290,3 +291,13 @@ def test_a_step_sends_only_what_changed():
     assert sum(len(batch.page_writes) for batch in later_passes) == 2 * 40 // PAGE_TOKENS
     sizes = {(len(b.resets), len(b.generated), len(b.listed_ids)) for b in later_batches}
     assert sizes == {(0, 1, 0)}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_job_can_take_its_tokens_and_scores_in_fewer_updates(overlaps):
+    harness = Harness(overlaps=overlaps)
+    each, few = (harness.submit([1], max_tokens=12, tokens_per_update=n) for n in (1, 5))
+    harness.finish()
+    assert [len(update.token_ids) for update in harness.updates[few][1:]] == [5, 5, 2]
+    scores = [[s for u in harness.updates[group][1:] for s in u.scores] for group in (each, few)]
+    assert (harness.output(few), scores[1]) == (harness.output(each), scores[0])

@@ -75,6 +75,8 @@ class Job:
     num_prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     beams: BeamSearch | None = None
+    # A source may hold back a choice's tokens until there are this many, or the choice ends.
+    tokens_per_update: int = 1
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
     # The engine shares its work evenly among clients. Within a client, it serves a lower priority
     # sooner, and shares evenly among the requests of one priority.

@@ -188,15 +188,24 @@ class EngineCore:
                 (score,) = _scores(output, first, end, num_top)
                 group.search.report(sequence.choice, sequence.token_ids, banned_ids, score)
             elif new_ids or sequence.ended_by:
-                wanted = group.job.num_logprobs
-                scores = [] if wanted is None else _scores(output, first, end, wanted)
-                update = Generated(sequence.choice, new_ids, scores, sequence.ended_by)
-                self._outbox.append((group, update))
-                if sequence.ended_by:
-                    self.scheduler.remove(sequence)
+                if (num_top_wanted := group.job.num_logprobs) is not None:
+                    sequence.undelivered_scores += _scores(output, first, end, num_top_wanted)
+                num_undelivered = len(sequence.token_ids) - sequence.num_delivered_tokens
+                if sequence.ended_by or num_undelivered >= group.job.tokens_per_update:
+                    self._send_tokens(sequence)
         for group, search in searches.items():
             if group.sequences:
                 self._continue_search(group, search)
+
+    def _send_tokens(self, sequence: Sequence) -> None:
+        token_ids = sequence.token_ids[sequence.num_delivered_tokens :].tolist()
+        update = Generated(
+            sequence.choice, token_ids, sequence.undelivered_scores, sequence.ended_by
+        )
+        sequence.num_delivered_tokens, sequence.undelivered_scores = len(sequence.token_ids), []
+        self._outbox.append((sequence.group, update))
+        if sequence.ended_by:
+            self.scheduler.remove(sequence)
 
     def _verify_drafts(self, chunk: Chunk, token_ids: list[int], logprobs: list[float]) -> int:
         """Returns how many of them the sampler confirmed."""

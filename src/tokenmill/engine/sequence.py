@@ -88,6 +88,8 @@ class Sequence:
         self.num_common_pages = 0  # with an earlier sequence, whether or not they could be reused
         self.num_counted_tokens = 0  # that its slot's penalties know of; 0 until the slot is reset
         self.extend(group.job.generated_ids[choice])
+        self.num_delivered_tokens = len(self.token_ids)
+        self.undelivered_scores: list[Score] = []
 
     @property
     def num_uncomputed_tokens(self) -> int:
