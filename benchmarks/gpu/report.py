@@ -5,6 +5,7 @@ First the tests run and the kernels compile, in parallel. Then each timed part h
 
 import argparse
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -24,9 +25,9 @@ from benchmarks.gpu.workloads import TINY, WORKLOADS, Sizes, Workloads
 from tokenmill.backends.cuda.availability import check_gpus
 from tokenmill.backends.cuda.kernels import tuning
 from tokenmill.core.config import Quantization
-from tokenmill.core.resources import usable_cores
 
-_SECTIONS = ("tests", "benchmark", "tuning", "sweep")
+_SECTIONS = ("tests", *WORKLOADS, "tuning", "sweep")
+_MAX_JOBS = 16  # each takes up to 3 GiB of the GPU
 _FILES = ("report.md", "tests.txt", "profiles.md", "sweep.csv", "log.txt")
 _PARALLEL_SHARE = 0.45  # of the time, at most
 # In how many processes each file runs. Every tile choice hangs on the first, so it starts first.
@@ -70,7 +71,7 @@ class _Plan:
     def parallel_parts(self, limit_s: float) -> Iterator[Part]:
         yield from self._test_parts({"rowwise": 1} if self.is_tiny else _FIRST_TESTS, limit_s)
         trials = self._trials if "tuning" in self.sections else []
-        if "benchmark" in self.sections and not self.is_tiny:
+        if set(WORKLOADS) & set(self.sections) and not self.is_tiny:
             trials = [
                 *(own for own in _TRIALS if not own.options),
                 *trials,
@@ -85,16 +86,11 @@ class _Plan:
     def timed_parts(self) -> Iterator[Part]:
         """The most needed first. A limit is about three times what the part should take."""
         slack = 100 if self.is_tiny else 1
-        benchmarks = [
-            Part(f"benchmark {name}", partial(self._benchmark, name), limit_s * slack)
-            for name, limit_s in zip(WORKLOADS, (120, 45, 75, 60), strict=True)
-            if "benchmark" in self.sections
-        ]
-        yield from benchmarks[:2]
+        yield from self._benchmark_parts(solo=120 * slack, prefill=45 * slack)
         for trial in self._trials if "tuning" in self.sections else ():
             yield Part(f"time {trial}", partial(self._time, trial), 25 * slack, trial.environment)
         yield from self._sweep_parts(is_timed=True, limit_s=30 * slack)
-        yield from benchmarks[2:]
+        yield from self._benchmark_parts(crowd=75 * slack, start=60 * slack)
 
     def describe_gpu(self) -> None:
         check_gpus(1)
@@ -114,6 +110,11 @@ class _Plan:
             for index in range(count):
                 work = partial(suite.run_tests, self.results, name, index, count)
                 yield Part(f"test {name} {index + 1}/{count}", work, limit_s, environment)
+
+    def _benchmark_parts(self, **limits_s: float) -> Iterator[Part]:
+        for name, limit_s in limits_s.items():
+            if name in self.sections:
+                yield Part(f"benchmark {name}", partial(self._benchmark, name), limit_s)
 
     def _sweep_parts(self, is_timed: bool, limit_s: float) -> Iterator[Part]:
         sweeps = sweep.TINY_SWEEPS if self.is_tiny else sweep.SWEEPS
@@ -151,7 +152,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-report", help="A folder.")
     parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=_SECTIONS)
     parser.add_argument("--limit-s", type=float, default=460, help="For the whole report.")
-    parser.add_argument("--jobs", type=int, default=usable_cores(), help="Parallel processes.")
+    num_jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
+    parser.add_argument("--jobs", type=int, default=num_jobs, help="Parallel processes.")
     parser.add_argument("--tiny", action="store_true", help="Only show that everything runs.")
     options = parser.parse_args(arguments)
     started_s, results = time.monotonic(), Results(options.out)

@@ -78,6 +78,13 @@ def test_the_cache_takes_what_the_weights_leave_of_the_share(tiny, monkeypatch):
         load(tiny("llama"), kv_cache_memory="1GiB")
 
 
+def test_inspect_is_told_what_the_gpu_has_free(monkeypatch):
+    config = ModelConfig(model="", device="cuda", gpu_memory_utilization=0.5)
+    for free_bytes, expected in [(900, 500), (300, 300)]:
+        pretend_memory(monkeypatch, free_bytes, 1000)
+        assert availability.free_gpu_bytes(config) == expected
+
+
 def test_closing_frees_the_weights_at_once(tiny):
     config = ModelConfig(model=str(tiny("llama")), device="cuda", kv_cache_memory="1MiB")
     loaded = load_engine(config)

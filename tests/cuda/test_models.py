@@ -1,13 +1,20 @@
 """Tiny models through the whole backend, against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from benchmarks.gpu.shapes import LLAMA_1B, shrink
 from tests.support.checkpoints import make_tiny
 from tests.support.cuda import RUNS_ALL_CASES, cases, load
-from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
+from tests.support.scoring import TOKEN_IDS, model_scores, our_scores, reference_scores
 from tests.support.tiny_configs import TINY
 from tokenmill import LLM, SamplingParams
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.tensors import RandomTensors
+from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.models.families import describe
 
 # Between them, these use every op and every option of one.
 VARIED = ["opt-350m", "gemma2", "glm4_moe", "qwen3", "granite", "phi3"]
@@ -40,6 +47,23 @@ def test_scores(tiny, name):
 def test_smaller_formats(tiny, name, format, most_error):
     text = TOKEN_IDS[: 60 if RUNS_ALL_CASES else 12]
     assert 0 < np.median(errors(tiny(name), name, text, **format)) < most_error
+
+
+def test_layers_with_unequal_heads_and_a_window_share_one_pool(tiny, monkeypatch):
+    """The first layer's pages are freed as its window moves on, and are then reused."""
+    config = shrink(LLAMA_1B) | {"num_hidden_layers": 2, "dtype": "float32"}
+    folder = tiny("llama")  # of which neither the config nor the weights are used
+    changes = {"model_type": "mistral", "sliding_window": 5, "num_key_value_heads": 2}
+    sliding = describe(config | changes | {"num_attention_heads": 6, "head_dim": 20})
+    spec = replace(sliding, blocks=(sliding.blocks[0], describe(config).blocks[1]))
+    monkeypatch.setattr(Checkpoint, "open_tensors", lambda *_: RandomTensors("float32"))
+    monkeypatch.setattr("tokenmill.loader.load.describe", lambda *_: spec)
+    # Without freeing, the text would need 8 pages.
+    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", lambda *a: Capacity(7, 64, a[2]))
+    text = [token_id % 16 for token_id in TOKEN_IDS[:60]]
+    with load(folder, max_num_batched_tokens=20, max_num_seqs=1) as llm:
+        errors = our_scores(llm, text) - reference_scores(folder, text, lambda _: spec)
+    assert np.abs(errors).max() < 1e-5
 
 
 def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(tiny):

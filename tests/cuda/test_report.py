@@ -10,6 +10,8 @@ from pathlib import Path
 
 from benchmarks.gpu.parts import Part, Results, run_parts
 from benchmarks.gpu.profiling import summarize
+from tests.support import interpreter
+from tests.support.cuda import cases
 
 ROOT = Path(__file__).parents[2]
 ABSENT = """pydantic fastapi starlette uvicorn llguidance aiohttp typer transformers gguf httpx2
@@ -19,9 +21,17 @@ import sys
 sys.modules.update(dict.fromkeys({ABSENT.split()}))
 # An editable install's finder would come before this folder.
 sys.meta_path = [own for own in sys.meta_path if "editable" not in repr(own).lower()]
-from tests.support.interpreter import speed_up_interpreter
-speed_up_interpreter()
-"""
+{interpreter.SITE_SCRIPT}"""
+REPORTED = {
+    "tests": [" 0 failed"],
+    "solo": ["8B, bfloat16", "1B", "int8", "int4"],
+    "prefill": ["prefill of"],
+    "crowd": ["requests", "busy"],
+    "start": ["Start"],
+    "tuning": ["fused_rope: "],
+    "sweep": ["1 rows", "65 rows"],
+}
+SECTIONS = cases(["tests", "prefill", "sweep"], REPORTED)
 
 
 def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
@@ -54,7 +64,7 @@ def test_a_profile_counts_overlapping_kernels_once():
     ]
 
 
-def test_a_bare_checkout_makes_the_whole_report(tmp_path):
+def test_a_bare_checkout_makes_the_report(tmp_path):
     """Without the extension, and with none of our dependencies but those that the docs name."""
     unbuilt = shutil.ignore_patterns("*.so")
     shutil.copytree(ROOT / "src/tokenmill", tmp_path / "tokenmill", ignore=unbuilt)
@@ -62,8 +72,9 @@ def test_a_bare_checkout_makes_the_whole_report(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)
+    options = ["--tiny", "--jobs=1", "--limit-s=3000", "--only", *SECTIONS]
     run = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu.report", "--tiny", "--jobs=1", "--limit-s=3000"],
+        [sys.executable, "-m", "benchmarks.gpu.report", *options],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,
@@ -71,10 +82,9 @@ def test_a_bare_checkout_makes_the_whole_report(tmp_path):
     )
     files = {path.name: path.read_text() for path in (tmp_path / "build/gpu-report").iterdir()}
     assert run.returncode == 0, run.stdout + run.stderr + files["log.txt"]
-    workloads = "8B, bfloat16", "1B", "int8", "int4", "prefill of", "requests", "busy", "Start"
-    for words in (*workloads, " 0 failed", "fused_rope: ", "65 rows"):
+    for words in (words for section in SECTIONS for words in REPORTED[section]):
         assert words in files["report.md"]
     assert "PASSED tests/cuda/test_rowwise.py" in files["tests.txt"]
-    assert files["profiles.md"].count("| Kernel |") == 6
+    assert "## 8B, prefill\n\n| Kernel |" in files["profiles.md"]
     assert ",persistent," in files["sweep.csv"]
     assert all(line.endswith(",same") for line in files["sweep.csv"].splitlines()[1:])

@@ -13,6 +13,7 @@ import torch
 
 from tests.support.checkpoints import make_tiny
 from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, TooLargeBatch, cases, load
+from tests.support.interpreter import SITE_SCRIPT
 from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.sharding import Rank
@@ -26,7 +27,12 @@ needs_two = pytest.mark.skipif(
 )
 # The first has biases, and one KV head for both GPUs. No width divides evenly.
 MODELS = {
-    "llama-biased-tied": {"num_attention_heads": 4, "hidden_size": 76, "num_hidden_layers": 1},
+    "llama-biased-tied": {
+        "num_attention_heads": 4,
+        "hidden_size": 28,
+        "intermediate_size": 31,
+        "num_hidden_layers": 1,
+    },
     "glm4_moe": {},
     "opt-350m": {"num_attention_heads": 4, "hidden_size": 68},
 }
@@ -47,6 +53,8 @@ def workers_of(process):
 def test_two_workers_are_right_and_exact_until_one_fails(tmp_path, monkeypatch, name, is_killed):
     model = make_tiny(name, **MODELS[name])
     model.save_pretrained(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)
+    monkeypatch.syspath_prepend(tmp_path)
     with load(tmp_path, tensor_parallel_size=2) as llm:
         prompt, params = TOKEN_IDS[:5], SamplingParams(max_tokens=3, seed=1, logprobs=0)
         (choice,) = llm.generate([prompt], params)[0].outputs

@@ -5,6 +5,9 @@ import dataclasses
 import triton
 import triton.language as tl
 
+# As a sitecustomize.py, it does the same for another process.
+SITE_SCRIPT = f"import {__name__}; {__name__}.speed_up_interpreter()\n"
+
 
 def speed_up_interpreter():
     if not triton.knobs.runtime.interpret:

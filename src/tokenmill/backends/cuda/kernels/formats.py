@@ -71,7 +71,8 @@ class PackedMatrices:
         size = divide_up(self.depth, max(max_splits, 1) * _SPLIT_UNIT) * _SPLIT_UNIT
         if size >= self.depth:
             return replace(self, split_depth=self.depth, arrivals=None)
-        arrivals = self.values.new_zeros(self.num_outputs, dtype=torch.int32)
+        # More than the tiles of a decode step, which has at most 4 of them for each 16 outputs.
+        arrivals = self.values.new_zeros(self.num_outputs + 4, dtype=torch.int32)
         return replace(self, split_depth=size, arrivals=arrivals)
 
     @property
