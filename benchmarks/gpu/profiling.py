@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from benchmarks.common import table
@@ -49,10 +50,10 @@ def summarize(events: Sequence[tuple[float, float, str]]) -> Profile:
         idle_us = max(start_us - end_us, 0) if index else 0
         spans[names[index + 1], names[index], names[index + 2]].append((added_us, idle_us))
         busy_us, end_us = busy_us + added_us, max(end_us, start_us + length_us)
-    totals = [(*map(sum, zip(*own, strict=True)), len(own), key) for key, own in spans.items()]
-    rows = [
-        (*key, count, f"{own_us / count:.1f}", f"{idle_us / count:.1f}", f"{own_us / busy_us:.1%}")
-        for own_us, idle_us, count, key in sorted(totals, key=lambda own: -own[0] - own[1])
-    ]
+    rows = []
+    for key, own in sorted(spans.items(), key=lambda item: -np.sum(item[1])):
+        mean_us, idle_us = np.mean(own, 0)
+        share = mean_us * len(own) / busy_us
+        rows.append((*key, len(own), f"{mean_us:.1f}", f"{idle_us:.1f}", f"{share:.1%}"))
     headings = ["Kernel", "After", "Before", "Calls", "Mean us", "Idle us before it", "Share"]
     return Profile(busy_us / 1e6, table(headings, rows[:_NUM_LISTED]))

@@ -1,9 +1,9 @@
 """Times candidate tiles, kernels and splits of the matmul, and checks each one's bits."""
 
+import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -107,7 +107,7 @@ def run_sweep(results: Results, sweep: Sweep, is_timed: bool) -> None:
         packed.write(0, slice(None), weights)
         count = min(divide_up(_BYTES_PER_GRAPH, packed.num_bytes), _MAX_COPIES)
         count = count if is_timed and device.type == "cuda" else 1
-        copies = [replace(packed, values=packed.values.clone()) for _ in range(count)]
+        copies = [copy.deepcopy(packed) for _ in range(count)]
         for num_rows in sweep.row_counts:
             rows = torch.randn(num_rows, matrix.depth, dtype=torch.bfloat16, device=device)
             trials = _try_candidates(rows, copies, list_candidates(sweep, format, num_rows))
@@ -147,8 +147,9 @@ def _try_candidates(
             calls = [partial(multiply, rows, w, residual=residual, tile=tile) for w in own]
             try:
                 bits = "same" if calls[0]()[:1].equal(alone) else "differ"
-            except TritonError as error:
+            except (TritonError, RuntimeError) as error:
                 bits, calls = type(error).__name__, []
+                print(tile, error)
             yield _Trial(own[0].num_splits, tile, bits, calls)
 
 

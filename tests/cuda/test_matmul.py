@@ -97,7 +97,7 @@ def test_splits_give_the_same_right_bits_in_one_program_or_several(format, dtype
 def test_splits_do_not_race():
     rows = noise(2, 16, 4096, dtype=torch.bfloat16)
     packed = pack("bfloat16", noise(1, 4096, 4096)).split(8)
-    expected = [matmul(own.repeat(8, 1), packed)[:16] for own in rows]
+    expected = [matmul(own, packed) for own in rows]
     assert all(matmul(rows[turn % 2], packed).equal(expected[turn % 2]) for turn in range(2000))
 
 

@@ -13,7 +13,7 @@ from tests.support.tiny_configs import TINY
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.tensors import RandomTensors
-from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.capacity import Capacity, pages_per_sequence
 from tokenmill.models.families import describe
 
 # Between them, these use every op and every option of one.
@@ -58,9 +58,11 @@ def test_layers_with_unequal_heads_and_a_window_share_one_pool(tiny, monkeypatch
     spec = replace(sliding, blocks=(sliding.blocks[0], describe(config).blocks[1]))
     monkeypatch.setattr(Checkpoint, "open_tensors", lambda *_: RandomTensors("float32"))
     monkeypatch.setattr("tokenmill.loader.load.describe", lambda *_: spec)
-    # Without freeing, the text would need 8 pages.
-    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", lambda *a: Capacity(7, 64, a[2]))
-    text = [token_id % 16 for token_id in TOKEN_IDS[:60]]
+    text = [token_id % 16 for token_id in TOKEN_IDS[:100]]
+    num_pages = pages_per_sequence((5, None), 112, 16, 20)
+    assert num_pages < 2 * 7  # which the text would need if none were freed
+    capacity = Capacity(num_pages, 112, (5, None))
+    monkeypatch.setattr("tokenmill.loader.load.plan_capacity", lambda *_: capacity)
     with load(folder, max_num_batched_tokens=20, max_num_seqs=1) as llm:
         errors = our_scores(llm, text) - reference_scores(folder, text, lambda _: spec)
     assert np.abs(errors).max() < 1e-5

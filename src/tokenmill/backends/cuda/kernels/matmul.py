@@ -182,7 +182,7 @@ def _matmul(
         scales += expert * 2 * tl.cdiv(depth, INT4_BLOCK) * num_outputs + own
         operands = inputs, is_row, weights, scales, num_outputs
     else:
-        operands = inputs, is_row, weights
+        operands = inputs, is_row, weights  # type: ignore[assignment]
 
     if arrivals is None:
         total = _multiply(operands, 0, depth, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
