@@ -9,7 +9,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ _FLAGS = [*_LIMITS, f"--kv-cache-memory={KV_CACHE_BYTES}", "--disable-log-stats"
 _SHORT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 _SHORT_TOKENS = 8
 _HEAD_START_S = 0.2
+_PIECE_BYTES = 2**17
 _GIVE_UP_S = 20
 _IDLE_PERIOD_S = 0.2
 _EVERYTHING = "everything"
@@ -73,7 +74,8 @@ class Load:
 
     async def send(self, session: aiohttp.ClientSession) -> None:
         async def post(content: bytes) -> None:
-            async with session.post(self.kind.path, data=aiohttp.BytesPayload(content)) as response:
+            data, headers = _in_pieces(content), {"Content-Length": str(len(content))}
+            async with session.post(self.kind.path, data=data, headers=headers) as response:
                 if response.status == 400 and "--max-request-memory" not in await response.text():
                     raise RuntimeError(await response.text())
                 async for _ in response.content.iter_any():
@@ -85,6 +87,13 @@ class Load:
                 await post(content)
         else:
             await asyncio.gather(*map(post, self._contents))
+
+
+async def _in_pieces(content: bytes) -> AsyncIterator[bytes]:
+    """Written whole, large bodies would hold up this process, and so the short request."""
+    for start in range(0, len(content), _PIECE_BYTES):
+        yield content[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
 
 
 async def time_short_request(session: aiohttp.ClientSession) -> float:
