@@ -23,6 +23,7 @@ from tokenmill.core.errors import LoadError
 _LOADING_S = 1800  # a download on each node included
 _PRIVATE_PLACING_S = 5  # no node will join it
 _DELETING_S = 10
+_LAST_CALL_S = 2
 _POLL_S = 0.2
 _OWN_ERROR = re.compile(r"^tokenmill\.core\.errors\.\w+: (.+)", re.MULTILINE)
 
@@ -89,12 +90,20 @@ def _check_resources(config: ModelConfig, resources: ReplicaResources) -> None:
 
 
 def _delete(name: str, must_wait: bool) -> None:
-    """With a deadline, since the cluster may be gone."""
+    """With a deadline, since the cluster may be gone.
+
+    The thread stops asking in time: a call after Ray's shutdown ends the process without a word.
+    """
+    deadline_s = time.monotonic() + _DELETING_S
 
     def delete() -> None:
         with contextlib.suppress(Exception):
-            serve.delete(name, _blocking=must_wait)
+            serve.delete(name, _blocking=False)
+            while must_wait and time.monotonic() < deadline_s:
+                if name not in serve.status().applications:
+                    return
+                time.sleep(_POLL_S)
 
     deleting = threading.Thread(target=delete, daemon=True)
     deleting.start()
-    deleting.join(_DELETING_S)
+    deleting.join(_DELETING_S + _LAST_CALL_S)
