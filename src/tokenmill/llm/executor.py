@@ -6,7 +6,7 @@ import os
 import secrets
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.config import DEFAULT_MAX_SEQUENCES, ModelConfig
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tokenmill.pipeline.prepared import PreparedRequest
 
 _SETTINGS = {field.name for field in fields(ModelConfig)}
+
+_TOKENS_PER_WHOLE_UPDATE = 32  # nobody reads a whole reply early, and each update has a cost
 
 
 class Runner:
@@ -41,7 +43,7 @@ class Runner:
         self.close = weakref.finalize(self, self.model.close)
 
     def run(self, call: Call[Output], shows_progress: bool) -> list[Output]:
-        generation = self._prepare(call)
+        generation = self._prepare(call, _TOKENS_PER_WHOLE_UPDATE)
         with (
             _progress(call, shows_progress) as progress,
             contextlib.closing(generation.events()) as events,
@@ -52,7 +54,7 @@ class Runner:
         self, make_call: Callable[[], Call[Output]], shows_progress: bool
     ) -> list[Output]:
         call = await asyncio.to_thread(make_call)
-        generation = await asyncio.to_thread(self._prepare, call)
+        generation = await asyncio.to_thread(self._prepare, call, _TOKENS_PER_WHOLE_UPDATE)
         with _progress(call, shows_progress) as progress:
             async with contextlib.aclosing(generation.async_events()) as events:
                 collected = [progress.count(event) async for event in events]
@@ -75,7 +77,7 @@ class Runner:
                 for piece in pieces.of(event):
                     yield piece
 
-    def _prepare(self, call: Call[Any]) -> "Generation":
+    def _prepare(self, call: Call[Any], tokens_per_update: int = 1) -> "Generation":
         """Nothing runs unless every request is valid."""
         prepared: list[PreparedRequest] = []
         request_id = secrets.token_hex(8)  # one for the call, so that threads get equal shares
@@ -87,7 +89,14 @@ class Runner:
                 if len(call.requests) > 1:
                     error.add_note(f"It is the prompt at index {index}.")
                 raise
-        return self.model.generate([prepared[index] for index in call.order], self._max_running)
+        ordered = [_with_updates_of(tokens_per_update, prepared[index]) for index in call.order]
+        return self.model.generate(ordered, self._max_running)
+
+
+def _with_updates_of(num_tokens: int, prepared: "PreparedRequest") -> "PreparedRequest":
+    if prepared.request.params.stop_strings:  # the engine runs on until their text is seen
+        return prepared
+    return replace(prepared, job=replace(prepared.job, tokens_per_update=num_tokens))
 
 
 def _progress(call: Call[Any], is_wanted: bool) -> Progress:
