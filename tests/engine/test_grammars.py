@@ -167,6 +167,7 @@ def test_a_short_grammar_that_expands_is_charged_in_full_before_it_does(monkeypa
     charges = Mock(return_value=contextlib.nullcontext())
     monkeypatch.setattr("tokenmill.engine.grammar.compiler.scratch", charges)
     compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    compiler.check(constraint('start: "a"'))  # which indexes the vocabulary
     for depth, num_tries in [(3, 1), (22, 2)]:
         doubling = "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(depth))
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: T0\n{doubling}T{depth}: "a"'

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_LENGTH = 2**21
 MAX_CACHED_BYTES = 64 * 2**20
 _MAX_MESSAGE_LENGTH = 400
+_VOCABULARY_SCRATCH_BYTES = 32 * 2**20  # for the index of its tokens, which is built once
 
 
 class GrammarCompiler:
@@ -101,7 +102,9 @@ class GrammarCompiler:
     def _get_tokenizer(self) -> "LLTokenizer":
         if self._vocabulary is None:
             raise GrammarError("the model has no tokenizer. Give one with --tokenizer.")
-        with self._tokenizer_lock:
+        if self._tokenizer:
+            return self._tokenizer
+        with scratch(_VOCABULARY_SCRATCH_BYTES, "the grammar's vocabulary"), self._tokenizer_lock:
             if self._tokenizer is None:
                 from tokenmill.engine.grammar.vocabulary import build_tokenizer
 
