@@ -102,7 +102,8 @@ def content_of(reply: bytes) -> Content:
     # Of vLLM's cumulative frames, the last.
     frames = re.findall(rb"^data: ({.*)$", reply, re.MULTILINE)
     for frame in frames or reply.rstrip(b"\0").split(b"\0")[-1:]:
-        collect(json.loads(frame), "", 0)
+        if b'"response.in_progress"' not in frame:  # a keep-alive, with the output so far
+            collect(json.loads(frame), "", 0)
     return content
 
 

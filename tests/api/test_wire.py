@@ -83,3 +83,8 @@ def test_the_number_of_warnings_is_bounded(served, caplog, monkeypatch):
     for request in range(5):
         served.complete(prompt="Hi", **{f"x{request}_{i}": 1 for i in range(1000)})
     assert len(caplog.messages) == 41 and "No more are logged" in caplog.messages[-1]
+
+
+def test_half_of_an_emoji_is_read_as_a_replacement_character(served):
+    served.complete(prompt="a\ud83d \\ud83d \udc00\U0001f363\ud83d\U0001f363")
+    assert served.source.prompt == "a\ufffd \\ud83d \ufffd\U0001f363\ufffd\U0001f363"

@@ -1,6 +1,7 @@
 """JSON on the wire: reading bodies into pydantic models, and writing replies."""
 
 import functools
+import re
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import pydantic_core
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from tokenmill.core.budget import charge
+from tokenmill.core.budget import charge, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Candidate
 from tokenmill.core.sampling_params import MAX_CHOICES
@@ -18,6 +19,12 @@ from tokenmill.server.api.json_size import check_json_size
 
 MAX_BODY_BYTES = 32 * 2**20
 _REPEAT_FACTOR = 8  # as a string of up to four bytes a character, and as JSON while that grows
+_SURROGATE = re.compile(rb"\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
+# An escaped backslash or a whole pair, or else half of a pair.
+_ESCAPE = re.compile(
+    rb"(?P<sound>\\\\|\\ud[89ab]..\\ud[c-f]..)|" + _SURROGATE.pattern, re.IGNORECASE
+)
+_ESCAPE_BYTES = 200
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 Json = dict[str, Any]
@@ -80,9 +87,14 @@ def stated_length(http: HttpRequest) -> int | None:
 
 def parse_json(content: bytes) -> Any:
     check_json_size(content)
+    content = content.removeprefix(b"\xef\xbb\xbf")
     try:
-        # Unlike the standard library, this parser bounds nesting and refuses lone surrogates.
-        return pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        try:
+            return pydantic_core.from_json(content)  # unlike json.loads, it bounds nesting
+        except ValueError:
+            if not _SURROGATE.search(content):
+                raise
+            return pydantic_core.from_json(_replace_lone_surrogates(content))
     except ValueError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
 
@@ -152,6 +164,12 @@ def _warn_of_extra_fields(value: object, where: str) -> None:
             warn_of_unknown((name for name in value.model_extra if name not in ignored), where)
         for name in value.model_fields_set & vars(value).keys():
             _warn_of_extra_fields(vars(value)[name], f"{where}.{name}" if where else name)
+
+
+def _replace_lone_surrogates(content: bytes) -> bytes:
+    """JavaScript leaves one where it cuts a text inside an emoji, and resends it in every turn."""
+    with scratch(len(content) + _ESCAPE_BYTES * content.count(b"\\"), "mending the body"):
+        return _ESCAPE.sub(lambda match: match["sound"] or rb"\ufffd", content)
 
 
 def _check_length(num_bytes: int) -> None:
