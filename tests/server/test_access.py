@@ -215,7 +215,7 @@ def test_a_page_on_a_rebound_name_can_read_no_route_of_a_keyless_server(keyless)
 @pytest.mark.parametrize(
     ("host", "headers", "status"),
     [
-        ("rebound.example:{port}", {}, 403),  # straight to our port, whatever it claims to be
+        ("rebound.example:{port}", {"User-Agent": "curl/8", "Accept-Language": "en"}, 403),
         ("rebound.example.:{port}", BROWSER | {"X-Forwarded-For": "10.0.0.1"}, 403),
         ("rebound.example", {"Accept-Language": ""}, 403),
         ("localhost:{port}", BROWSER, 200),
@@ -224,6 +224,7 @@ def test_a_page_on_a_rebound_name_can_read_no_route_of_a_keyless_server(keyless)
         ("host.docker.internal:{port}", BROWSER, 200),
         ("llm.default.svc.cluster.local:{port}", {"User-Agent": "Prometheus/3.5"}, 200),
         ("llm.example.com", {}, 200),  # through a proxy
+        ("llm.example.com:{port}", {}, 200),  # through a tunnel, or by a name in /etc/hosts
         ("llm.example.com:{port}", {"X-Forwarded-For": "10.0.0.1"}, 200),
         ("llm.example.com", BROWSER | {"Sec-Fetch-Mode": "cors"}, 200),  # a proxy with TLS
         ("llm.example.com", {"Accept-Language": "*", "Sec-Fetch-Mode": "cors"}, 200),  # Node.js

@@ -41,7 +41,7 @@ class Origins:
             is_own = _is_own_page(origin, headers)
         else:
             origin = f"http://{headers.get('host', '').lower().removesuffix(':80')}"
-            is_own = http.method not in ("GET", "HEAD") or not _may_be_rebound(http)
+            is_own = http.method not in ("GET", "HEAD") or not _may_be_rebound(headers)
         if not (is_own or {origin, "*"} & set(self._allowed)):
             raise HTTPException(
                 403,
@@ -58,24 +58,18 @@ def _is_own_page(origin: str, headers: Headers) -> bool:
     return address == headers.get("host", "").lower() and _is_own_name(_name_in(address))
 
 
-def _may_be_rebound(http: HttpRequest) -> bool:
+def _may_be_rebound(headers: Headers) -> bool:
     """Whether a page whose domain now resolves to us could have sent it.
 
     Programs may call us by any name, and so may browsers through a proxy with a certificate.
     """
-    headers, host = http.headers, http.headers.get("host", "").lower()
-    name = _name_in(host)
+    name = _name_in(headers.get("host", "").lower())
     is_public_name = "." in name and not name.rstrip(".").endswith(_PRIVATE_SUFFIXES)
     # No page can set Sec-Fetch-Mode, and a browser sends it only over HTTPS and to localhost.
     if _is_own_name(name) or not is_public_name or "sec-fetch-mode" in headers:
         return False
-    if "accept-language" in headers or "Gecko" in headers.get("user-agent", ""):
-        return True
-    address, port = http.scope.get("server") or ("", None)
-    is_forwarded = any(
-        key.startswith(("forwarded", "x-forwarded-", "x-real-ip")) for key in headers
-    )
-    return address in ("127.0.0.1", "::1") and host == f"{name}:{port}" and not is_forwarded
+    # A page can empty Accept-Language, but cannot remove it.
+    return "accept-language" in headers or "Gecko" in headers.get("user-agent", "")
 
 
 def _name_in(address: str) -> str:
