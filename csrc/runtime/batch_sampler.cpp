@@ -20,10 +20,15 @@ void BatchSampler::reset_slot(Index slot, Ids bias_ids, std::span<const float> b
               all_below(bias_ids, vocab_size_) && all_below(prompt_ids, vocab_size_),
           "a reset points outside the slots or the vocabulary");
   SlotState state;
+  state.bias.reserve(bias_ids.size());
   for (size_t i = 0; i < bias_ids.size(); ++i) state.bias.push_back({bias_ids[i], bias_values[i]});
-  for (const int32_t id : prompt_ids) state.seen.push_back({id, 0});
+  // Repeats go first, so a slot holds and sorts only a long prompt's distinct ids.
+  std::vector<bool> is_seen(prompt_ids.empty() ? 0 : size_t(vocab_size_));
+  for (const int32_t id : prompt_ids) {
+    if (!is_seen[size_t(id)]) state.seen.push_back({id, 0});
+    is_seen[size_t(id)] = true;
+  }
   std::ranges::sort(state.seen, {}, &SeenToken::id);
-  state.seen.erase(std::ranges::unique(state.seen, {}, &SeenToken::id).begin(), state.seen.end());
   slots_[size_t(slot)] = std::move(state);
 }
 

@@ -21,7 +21,7 @@ class BatchSampler {
 
   // Checks the batch, and counts its generated tokens. Precedes the calls of `run` for it.
   void begin(const SamplingBatch& batch, Index max_top);
-  // `logits` has room for whole blocks. Threads may call this at once.
+  // `logits` is padded to whole blocks. Threads may call this at once.
   void run(const SamplingBatch& batch, Index index, float* logits, const StepOutput& output,
            int thread);
 

@@ -24,7 +24,7 @@ class Sampler {
  public:
   Sampler(const KernelSet& kernels, Index vocab_size);
 
-  // `logits` has room for whole blocks; its padding is overwritten.
+  // `logits` is padded to whole blocks. The padding is overwritten.
   void run(const SamplingBatch& batch, Index index, const SlotState& slot, float* logits,
            const StepOutput& output);
 
