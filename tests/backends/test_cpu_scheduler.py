@@ -17,24 +17,24 @@ class Clock:
         return self.now_s
 
 
-def race(cores, clock, steps_s_by_player, duration_s):
+def race(cores, clock, step_s_by_share, duration_s):
     """Everyone steps as often as they may. Returns the seconds that each got."""
-    end_s, got_s = clock.now_s + duration_s, dict.fromkeys(steps_s_by_player, 0)
+    end_s, got_s = clock.now_s + duration_s, dict.fromkeys(step_s_by_share, 0)
     has_begun = threading.Event()
 
-    def play(player):
+    def keep_stepping(share):
         while clock.now_s < end_s:
-            with cores.turn(player):
+            with cores.turn(share):
                 if not has_begun.is_set():
-                    wait_until(lambda: all(p.is_waiting or p is player for p in got_s))
+                    wait_until(lambda: all(own.is_waiting or own is share for own in got_s))
                     has_begun.set()
                 assert sum(other.is_running for other in got_s) == 1
-                got_s[player] += steps_s_by_player[player]
-                clock.now_s += steps_s_by_player[player]
+                got_s[share] += step_s_by_share[share]
+                clock.now_s += step_s_by_share[share]
         clock.now_s += 1  # so that nobody keeps a place for it
 
     with ThreadPoolExecutor(len(got_s)) as pool:
-        list(pool.map(play, got_s))
+        list(pool.map(keep_stepping, got_s))
     return list(got_s.values())
 
 
@@ -58,8 +58,8 @@ def test_time_spent_idle_is_not_saved_up():
 def test_models_whose_threads_fit_run_side_by_side():
     cores, meeting = CpuScheduler(4), threading.Barrier(2)
 
-    def step(player):
-        with cores.turn(player):
+    def step(share):
+        with cores.turn(share):
             meeting.wait(DEADLINE_S)
 
     with ThreadPoolExecutor(2) as pool:
