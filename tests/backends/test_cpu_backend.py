@@ -134,7 +134,7 @@ def test_an_op_that_the_backend_lacks_is_refused_before_any_weight_is_read():
         return replace(spec, blocks=((attention, mlp),))
 
     config = backend_config(random_model("qwen3", without_key_norms), RANDOM, 16)
-    with pytest.raises(LoadError, match=r"cpu lacks: attend, cache_write, rotate, slice\."):
+    with pytest.raises(LoadError, match=r"lacks: attend, cache_write, rotate, slice\. .* fused"):
         CpuBackend(replace(config, open_tensors=pytest.fail))
 
 

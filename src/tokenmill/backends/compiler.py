@@ -9,6 +9,11 @@ from tokenmill.models.ops import Attend, AttentionConfig, Input, Normalize, Op, 
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
 
+_UNFUSED = (
+    "It runs attention only as one fused op, whose queries and keys have the same rope, and either "
+    "no norms or RMS norms of one head each."
+)
+
 
 class RopeAngles(Op):
     """The cosines, then the sines, of each row's position times the frequencies."""
@@ -38,9 +43,9 @@ def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Gr
     graphs = {name: _fuse(_drop_unsampled_rows(graph)) for name, graph in model.graphs.items()}
     names = {op.name for graph in graphs.values() for op in graph.ops if not isinstance(op, Input)}
     if lacking := sorted(name for name in names if not hasattr(backend_ops, name)):
+        cure = _UNFUSED if Attend.name in lacking else "Use another device or another model."
         raise LoadError(
-            f"This model needs ops that --device {device} lacks: {', '.join(lacking)}. "
-            "Use another device or another model."
+            f"This model needs ops that --device {device} lacks: {', '.join(lacking)}. {cure}"
         )
     return graphs
 
