@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.core.errors import LoadError
-from tokenmill.core.settings import flag, merge
+from tokenmill.core.settings import SWITCH_WORDS, flag, merge
 from tokenmill.core.vllm.fates import Arity, Honoured
 from tokenmill.core.vllm.flags import FLAGS, SHORT_FLAGS
 from tokenmill.core.vllm.spelling import YAML_SUFFIXES, read_object, set_nested, split_name
@@ -78,7 +78,7 @@ class _Reader:
         elif own and not (option and isinstance(option.fate, Honoured)):
             self._pass_on(spelling, own, values)
         elif option and option.arity == "none":
-            settings[name] = attached if has_value else True
+            settings[name] = next(iter(values or self._take_boolean()), True)
         elif option:
             values = self._take(spelling, option.arity, values)
             if own and own.is_repeatable:
@@ -109,12 +109,22 @@ class _Reader:
             raise LoadError(f"{spelling} needs a value.")
         return values
 
+    def _take_boolean(self) -> list[str]:
+        """Manifests for older releases of vLLM give some switches a value."""
+        is_given = self._rest and self._rest[0].lower() in ("true", "false")
+        return [self._rest.popleft()] if is_given else []
+
     def _add_object(self, name: str, text: str) -> None:
         settings = self._line.settings
         settings[name] = merge(settings.get(name, {}), read_object(name, text))
 
     def _pass_on(self, spelling: str, own: OwnFlag, values: list[str]) -> None:
         if not own.takes_value:
+            values = values or self._take_boolean()
+            is_on = SWITCH_WORDS.get(values[0].lower()) if values else None
+            opposite = f"--no-{spelling.removeprefix('--')}"
+            if is_on is not None and opposite in self._own:
+                spelling, values = spelling if is_on else opposite, []
             self._line.words.append("=".join([spelling, *values]))
             return
         if not values and self._rest:

@@ -246,7 +246,7 @@ _REFUSED = (
     Refused(
         "tokenizer_mode=",
         "There is one tokenizer, with the checkpoint's chat template. Leave it out.",
-        ("auto", "hf"),
+        ("auto", "hf", "mistral", "slow"),
     ),
     Refused("skip_tokenizer_init", "Leave it out. Prompts can still be token ids."),
     Refused("model_impl=", "transformers runs only what the engine cannot.", ("auto", "vllm")),
