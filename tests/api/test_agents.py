@@ -340,6 +340,8 @@ def blocks(role, *content):
         ("chat/completions", [called(arguments=["listed"])], "listed"),
         ("chat/completions", [called(), chat_result([{"type": "image_url"}])], NOTICE),
         ("chat/completions", [called(), chat_result({"rows": 3})], '{"rows": 3}'),
+        ("chat/completions", [called(), chat_result([{"row": 3}])], '[{"row": 3}]'),
+        ("chat/completions", [called(), chat_result(47.5)], "47.5"),
         ("chat/completions", [DONE, blocks("user", {"type": "image_url"}, "See?")], "See?"),
         ("chat/completions", [blocks("user", {"type": "image_url"})], NOTICE),
         ("chat/completions", [{"role": "assistant", "refusal": "No way."}], "No way."),
@@ -349,7 +351,9 @@ def blocks(role, *content):
         ("responses", [{"type": "web_search_call", "id": "w"}, DONE], "Done."),
         ("responses", [{"type": "compaction", "encrypted_content": "x"}], "left out"),
         ("responses", [blocks("assistant", {"type": "refusal", "refusal": "No way."})], "No way."),
+        ("responses", [{"type": "function_call_output", "output": [47, 11]}], "[47, 11]"),
         ("messages", [DONE, blocks("user", IMAGE)], NOTICE),
+        ("messages", [blocks("user", IMAGE)], NOTICE),
         ("messages", [blocks("assistant", {"type": "server_tool_use"}), DONE], "Done."),
         (
             "messages",

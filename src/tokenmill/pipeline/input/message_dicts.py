@@ -129,7 +129,7 @@ def opening_index(roles: Sequence[object]) -> int | None:
 
 
 def to_content(content: Node, role: str, is_opening: bool = False) -> str | list[str]:
-    if isinstance(content.value, Mapping) and role == "tool":
+    if role == "tool" and _is_data(content.value):
         return content.to_json()
     if not isinstance(content.value, list | tuple):
         return str(content.text(""))
@@ -217,6 +217,16 @@ def allowed_tools_in(choice: Any) -> Node | None:
     if limit["tools"].value is None:
         limit["tools"].refuse("this must be a list")
     return limit
+
+
+def _is_data(content: Any) -> bool:
+    """A function's own return value, such as a number or a list of rows, in place of text."""
+    if not isinstance(content, list | tuple):
+        return not isinstance(content, str | None)
+    return not all(
+        isinstance(item, str) or (isinstance(item, Mapping) and ("type" in item or "text" in item))
+        for item in content
+    )
 
 
 def _read_call(call: Node, default_id: str) -> ToolCall:

@@ -47,8 +47,8 @@ class Conversation:
             if role == "system":
                 self._read_system([turns[i] for i in indexes], is_past=indexes[0] < last_user)
             else:
-                blocks = [block for i in indexes for block in _blocks(turns[i]["content"])]
-                self._read_turn(role, blocks, is_opening=opening in indexes)
+                blocks = [(b, i == opening) for i in indexes for b in _blocks(turns[i]["content"])]
+                self._read_turn(role, blocks)
 
     def _read_system(self, turns: Sequence[Node], is_past: bool) -> None:
         texts = []
@@ -64,10 +64,13 @@ class Conversation:
         if texts:
             self.messages.append(Message("system", texts))
 
-    def _read_turn(self, role: str, blocks: Sequence[Node], is_opening: bool) -> None:
-        """Chat templates want each tool result as a message of its own, right after the calls."""
+    def _read_turn(self, role: str, blocks: Sequence[tuple[Node, bool]]) -> None:
+        """Each block comes with whether it is of the opening turn.
+
+        Chat templates want each tool result as a message of its own, right after the calls.
+        """
         thoughts, calls, others = [], [], []
-        for block in blocks:
+        for block, is_opening in blocks:
             kind = block["type"].text()
             if (owner := _ONLY_FROM.get(kind, role)) != role:
                 block["type"].refuse(f"only the role {owner} has such blocks, so use another type")
@@ -80,9 +83,9 @@ class Conversation:
                 thinking = block["thinking"].text("") or thinking_in(block["signature"].text(""))
                 thoughts.append(thinking)
             else:
-                others.append(block)
+                others.append((block, is_opening))
         if others or not blocks or role == "assistant":
-            texts = self._texts(others, role, is_opening)
+            texts = [text for block, opens in others for text in self._texts_of(block, role, opens)]
             self.messages.append(
                 Message(role, texts, reasoning="".join(thoughts), tool_calls=calls)
             )
