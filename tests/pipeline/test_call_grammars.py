@@ -167,6 +167,23 @@ def warnings(caplog, monkeypatch):
     return lambda: caplog.messages
 
 
+@each_syntax
+def test_schemas_as_zod_and_openapi_write_them(parser, warnings):
+    for is_strict in (False, True):
+        optional = one_argument({"anyOf": [{"not": {}}, INTEGER]})
+        offer = Offer(parser, Tool("f", None, optional, strict=is_strict))
+        assert offer.takes({"a": 1}) and not offer.takes({"a": [1]})
+    offer = Offer(parser, one_argument(INTEGER | {"nullable": True}))
+    assert offer.takes({"a": None}) and not offer.takes({"a": [1]})
+    assert not warnings()
+
+
+@pytest.mark.parametrize("word", ["dict", "OBJECT"])
+def test_another_word_for_the_type_of_the_arguments(word):
+    offer = Offer("hermes", one_argument(INTEGER) | {"type": word})
+    assert offer.takes({"a": 1}) and not offer.takes({})
+
+
 def chain_of_definitions(length):
     links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
     return one_argument({"$ref": "#/$defs/d0"}) | {"$defs": links | {f"d{length}": {}}}

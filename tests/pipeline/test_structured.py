@@ -52,6 +52,7 @@ def chain_of_definitions(length, depth):
             ["[]", " {}", "{}\n", "{  }", "{\n\n}"],
         ),
         ({"json": '\ufeff{"type": "integer"}'}, ["-3"], ["3.5"]),
+        ({"json": {"anyOf": [{"not": {}}, {"type": "integer"}]}}, ["3"], ["null"]),
         ({"json": {}, "whitespace_pattern": ""}, ["[1,2]"], ["[1, 2]"]),
         ({"json": {}, "whitespace_pattern": r"\s{1,3}"}, ["[1,\r\n\t2]"], ["[1,\u00a02]"]),
         (

@@ -207,6 +207,25 @@ def test_a_template_that_ignores_tools_gets_them_as_text():
     assert '"Adds."' in prompt and prompt.endswith("\n\nSum?]")
 
 
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [("'' + p.default", "1 null a "), ("p.default | tojson", '1 null "a" ')],
+)
+def test_a_template_that_can_print_only_a_text_as_a_choices_default(printed, expected):
+    listing = (
+        "{% for f in (tools or []) | map(attribute='function') %}{{ f.description }}"
+        "{% for p in f.parameters.properties.values() %}{{ PRINTED }} {% endfor %}{% endfor %}"
+    )
+    model = ScriptedModel(listing.replace("PRINTED", printed) + CHATML, "hermes")
+    properties = {
+        "size": {"enum": [1, 2], "default": 1},
+        "pet": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "mode": {"enum": ["a"], "default": "a"},
+    }
+    chat = replace(CHAT, tools=[Tool("f", None, {"properties": properties})])
+    assert model.render(chat).startswith(expected)
+
+
 def test_what_a_template_gets_of_the_history():
     source = "[TOOL_CALLS]{{ tools | tojson }}|{{ messages[1:] | tojson }}"
     _, messages = ScriptedModel(source).render(replace(CHAT, messages=HISTORY)).split("|")
@@ -282,10 +301,18 @@ def with_arguments(arguments):
         (None, lambda: replace(CHAT, tools=[Tool('a" "b')]), "cannot be named"),
         (None, with_parameters({"type": "string"}), "'f' cannot be used: their type"),
         (None, with_parameters({"$ref": "other.json"}), "'f' cannot be used: the .ref"),
-        (None, with_parameters({"not": {}}), "'f' cannot be used: Unimplemented keys"),
+        (
+            None,
+            with_parameters({"not": {"required": ["a"]}}),
+            "'f' cannot be used: Unimplemented keys",
+        ),
         (None, with_parameters({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "finite"),
         (None, with_arguments('{"x": ' + "[" * 900 + "]" * 900 + "}"), "nested too deeply"),
-        ("gemma4", with_parameters({"properties": {"a": {"not": {}}}}), "'f' cannot be used"),
+        (
+            "gemma4",
+            with_parameters({"properties": {"a": {"not": {"const": 1}}}}),
+            "'f' cannot be used",
+        ),
         (
             "gemma4",
             with_parameters({"required": ["a"], "maxProperties": 2}),

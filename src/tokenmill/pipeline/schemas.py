@@ -11,6 +11,7 @@ from tokenmill.core.sampling_params import MAX_REGEX_CHARACTERS
 
 Schema = dict[str, Any]
 
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_DEPTH = 64
 MAX_PROPERTIES = 256  # of one object
@@ -148,6 +149,9 @@ def _clean(schema: Schema, references: set[str], is_root: bool) -> Schema:
 def _narrow(schema: Schema) -> Schema:
     """Gives up values that llguidance cannot write, and that a reply can do without."""
     narrowed = dict(schema)
+    if admits_nothing(schema):
+        del narrowed["not"]
+        narrowed["enum"] = []
     for key, sign in _SIGN_OF_BOUND.items():
         if isinstance(bound := schema.get(key), int | float) and sign * bound > _MAX_BOUND:
             narrowed[key] = sign * _MAX_BOUND
@@ -155,6 +159,11 @@ def _narrow(schema: Schema) -> Schema:
     if isinstance(choices := schema.get("anyOf"), list):
         narrowed["anyOf"] = [choice for choice in choices if not _looks_around(choice)] or choices
     return narrowed
+
+
+def admits_nothing(schema: Schema) -> bool:
+    """zod writes `never` and `undefined` so, also as one choice of an optional value."""
+    return schema.get("not") is True or schema.get("not") == {}
 
 
 def _looks_around(schema: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import jinja2
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
-from tokenmill.core.request import Chat, Message, ToolCall
+from tokenmill.core.request import Chat, Message, Tool, ToolCall
 from tokenmill.pipeline.input.chat_adapter import adapt
 from tokenmill.pipeline.input.chat_shapes import PROBE_TOOL, probe_chat
 from tokenmill.pipeline.input.jinja import compile_template
@@ -19,6 +19,7 @@ from tokenmill.pipeline.reasoning import (
     thinking_variables,
 )
 from tokenmill.pipeline.tool_calls import prompting
+from tokenmill.pipeline.tool_calls.arguments.json import to_json
 from tokenmill.pipeline.tool_calls.formats.hermes import GENERIC
 from tokenmill.pipeline.tool_calls.history import arguments_of, fit_history
 from tokenmill.pipeline.tool_calls.registry import find_tool_format
@@ -79,7 +80,10 @@ class ChatTemplate:
         chat = self._write_in_tools(chat)
         variables = {**thinking_variables(chat), **chat.template_kwargs}
         if chat.offers_tools and self._lists_tools:
-            variables["tools"] = list(map(prompting.describe, chat.listed_tools))
+            tools = chat.listed_tools
+            if self._needs_defaults_as_text:
+                tools = list(map(_with_defaults_as_text, tools))
+            variables["tools"] = list(map(prompting.describe, tools))
         if chat.continue_final_message:
             return self._render_to_continue(chat.messages, variables)
         prompt = self._render_adapted(chat.messages, chat.add_generation_prompt, variables)
@@ -200,6 +204,14 @@ class ChatTemplate:
         return str(PROBE_TOOL.description) in rendered and self.tool_format is not GENERIC
 
     @functools.cached_property
+    def _needs_defaults_as_text(self) -> bool:
+        """gpt-oss's fails on a choice whose default is a number or null."""
+        choice = {"type": "integer", "enum": [1], "default": 1}
+        tool = replace(PROBE_TOOL, parameters={"type": "object", "properties": {"key": choice}})
+        question = self._to_dict(Message("user", "question"))
+        return not self._try([question], tools=[prompting.describe(tool)])
+
+    @functools.cached_property
     def _argument_form(self) -> _Form | None:
         """How it takes the arguments of earlier calls. None if it leaves out calls or results."""
         forms: Sequence[_Form] = () if self.tool_format is GENERIC else get_args(_Form)
@@ -236,6 +248,20 @@ class ChatTemplate:
                 for text in texts
             )
         return self._accepted_forms[role, as_parts]
+
+
+def _with_defaults_as_text(tool: Tool) -> Tool:
+    def respell(schema: Any) -> Any:
+        is_choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
+        if not is_choice or isinstance(schema.get("default", ""), str):
+            return schema
+        return {**schema, "default": to_json(schema["default"])}
+
+    parameters = tool.parameters or {}
+    if not isinstance(properties := parameters.get("properties"), Mapping):
+        return tool
+    respelled = {key: respell(schema) for key, schema in properties.items()}
+    return replace(tool, parameters={**parameters, "properties": respelled})
 
 
 def _call_to_dict(call: ToolCall, form: _Form | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, NamedTool, Tool, ToolGrammar
-from tokenmill.pipeline.schemas import Schema, SchemaError, listed, parse_schema
+from tokenmill.pipeline.schemas import TYPES, Schema, SchemaError, listed, parse_schema
 
 _MAY_NEED_OTHER_KEYS = frozenset(
     {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
@@ -45,9 +45,12 @@ def _schema_of(tool: Tool) -> Schema:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
     with blaming(tool.name):
         schema = parse_schema(tool.parameters or {"properties": {}})
-        if "object" not in (listed(schema, "type") or [schema.get("type", "object")]):
+        types = listed(schema, "type") or [schema.get("type", "object")]
+        # A word that is no type, such as Python's "dict" or Gemini's "OBJECT", is only malformed.
+        if "object" not in types and (tool.strict or any(type in TYPES for type in types)):
             raise SchemaError('their type must be "object"')
     schema["type"] = "object"
+    schema.pop("nullable", None)
     properties, required = schema.get("properties"), schema.get("required", [])
     is_listed = (
         isinstance(properties, dict)

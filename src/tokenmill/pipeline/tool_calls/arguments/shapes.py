@@ -15,13 +15,12 @@ from tokenmill.core.request import ToolGrammar
 from tokenmill.core.sampling_params import MAX_REGEX_CHARACTERS
 from tokenmill.pipeline.lark import find_expression_fault, regex
 from tokenmill.pipeline.regexes import matches, whole_match
-from tokenmill.pipeline.schemas import Schema, SchemaError, resolve
+from tokenmill.pipeline.schemas import TYPES, Schema, SchemaError, admits_nothing, resolve
 from tokenmill.pipeline.tool_calls.arguments.string_formats import STRING_FORMATS
 from tokenmill.pipeline.tool_calls.parameters import Parameters
 
 AnySchema = Schema | bool
 
-_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
 _MAX_COUNT = 2**20  # a higher limit is none, since no reply is so long
 _MAX_SHAPES = 1024
@@ -98,6 +97,8 @@ class Shapes:
     def _of(self, schema: Any) -> list[Shape]:
         if not isinstance(schema, dict):
             return [] if schema is False else self._of({})
+        if admits_nothing(schema):
+            return []
         for keyword in sorted(schema.keys() & _UNENFORCED.keys()):
             if schema[keyword] not in _UNENFORCED[keyword]:
                 self.leave_out(keyword)
@@ -169,12 +170,14 @@ class Shapes:
         return [*shapes, *(Shape(type, own) for type, own in scalars.items())]
 
     def _split_by_type(self, schema: Schema) -> Iterator[Shape]:
-        given = self._get(schema, "type", str | list, _TYPES)
+        given = self._get(schema, "type", str | list, TYPES)
         types = [given] if isinstance(given, str) else given
-        if not types or any(type not in _TYPES for type in types):
+        if not types or any(type not in TYPES for type in types):
             self.leave_out(f"type: {reprlib.repr(given)}")
-            types = _TYPES
-        for type in _TYPES:
+            types = TYPES
+        if schema.get("nullable") is True and not self.is_strict:  # as OpenAPI 3.0 writes it
+            types = [*types, "null"]
+        for type in TYPES:
             if type not in types or (type == "integer" and "number" in types):
                 continue
             shape = Shape(type)
