@@ -81,6 +81,7 @@ def test_thinking_ends_at_its_budget_and_a_custom_tools_grammar_holds(model):
         thinking_budget_tokens=6,
     )
     (reply,) = replies(model, prepare(model, chat))
-    # The six tokens after <think>. The closing marker can take several tokens.
-    assert b"".join(token.utf8 for token in reply.tokens[1:7]).decode().strip() == reply.reasoning
+    opening, *thoughts, closing = (token.utf8 for token in reply.tokens[:8])
+    assert (opening, closing) == (b"<think>", b"</think>")
+    assert b"".join(thoughts).decode().strip() == reply.reasoning
     assert [json.loads(call.arguments) for call in reply.calls] == [{"input": "SET volume=7"}]

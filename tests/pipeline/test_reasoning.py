@@ -179,5 +179,36 @@ def test_the_smallest_and_largest_budgets_hold_beside_tools(budget, tokenizer):
         assert model.allows(prepared, f"<think>{'a' * length}</think>{call}") == (length <= budget)
 
 
+@pytest.mark.parametrize("tools", [[], [Tool("f")]])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_spent_budget_forces_the_closings_own_token(budget, tools):
+    model = ScriptedModel(OPENS_THINKING, tokenizer=byte_tokenizer((), added=("</think>",)))
+    prepared = model.prepare(replace(CHAT, tools=tools, thinking_budget_tokens=budget))
+    for length in range(budget + 1):
+        assert model.allows(prepared, f"{'a' * length}</think>Yes")
+    in_pieces = model.ids_of("a" * budget + "</")[:-1] + model.ids_of("think>Yes")
+    assert not model.allows(prepared, in_pieces)
+
+
+@each_vocabulary
+@pytest.mark.parametrize(
+    ("answer", "params", "text", "num_calls"),
+    [
+        ("\n<response>Yes.</response>", {}, "Yes.", 0),
+        ("Yes.", {}, "Yes.", 0),
+        ('<response>{"a": 1}', {"structured_outputs": JSON}, '{"a": 1}', 0),
+        ('<response>So.<|tool_call|>[{"name": "f", "arguments": {}}]', {}, "So.", 1),
+        ('<tool_call>[{"name": "f", "arguments": {}}]', {}, "", 1),
+    ],
+)
+def test_granites_tags_around_an_answer_or_a_call(answer, params, text, num_calls, tokenizer):
+    model = ScriptedModel(MAY_THINK + "{# <response></response> #}", "granite", tokenizer)
+    prepared = model.prepare(replace(CHAT, tools=[Tool("f")]), **params)
+    reply = f"<think>Hm.</think>{answer}"
+    assert model.allows(prepared, reply)
+    for choice in [model.reply(prepared, reply), model.reply_in_pieces(prepared, [reply])]:
+        assert (choice.reasoning, choice.text, len(choice.calls)) == ("Hm.", text, num_calls)
+
+
 def test_a_budget_costs_nothing_where_the_model_cannot_think():
     assert ScriptedModel().prepare(replace(CHAT, thinking_budget_tokens=40)).job.constraint is None

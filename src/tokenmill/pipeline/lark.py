@@ -125,6 +125,11 @@ class Lark:
         """A format's own text, in which a special token's spelling stands for the token."""
         return _join(self._specials.split(text)) or '""'
 
+    def forced_marker(self, text: str) -> str:
+        """As its own token, if it has one. A model that is forced would pick any split of it."""
+        id = self._specials.added_id_of.get(text)
+        return self.marker(text) if id is None else _join([id])
+
     def at_most(self, max_tokens: int, text: str) -> str:
         """`text`, a terminal's expression, which is cut off after that many tokens."""
         name = f"r{len(self._definitions)}"

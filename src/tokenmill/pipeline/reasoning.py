@@ -14,6 +14,7 @@ class ReasoningFormat:
     opening: str
     closing: str
     answer_openings: tuple[str, ...] = ()  # if the answer has a marker of its own
+    answer_tags: tuple[str, str] | None = None  # which may enclose an answer after thinking
     ends_at_call: bool = False  # a tool call takes the place of the closing
     is_content_part: bool = False  # how the template takes earlier thinking
 
@@ -37,6 +38,9 @@ _FORMATS = {
     ),
     "<|channel>": ReasoningFormat("<|channel>thought", "<channel|>"),
     "[THINK]": ReasoningFormat("[THINK]", "[/THINK]", is_content_part=True),
+    "<response></response>": ReasoningFormat(
+        "<think>", "</think>", answer_tags=("<response>", "</response>")
+    ),
     "</think>": ReasoningFormat("<think>", "</think>"),
     "<think>": ReasoningFormat("<think>", "</think>"),
 }

@@ -71,7 +71,7 @@ def plan_reply_structure(
 
     start, may_think = answer, False
     if reasoning:
-        thinking = Span("reasoning", exits={reasoning.closing: answer})
+        thinking = Span("reasoning", exits={reasoning.closing: _in_tags(answer, reasoning)})
         if reasoning.ends_at_call:
             thinking.exits = dict.fromkeys(tool_format.triggers, calls)
             thinking.exits |= {} if must_call else {reasoning.closing: content}
@@ -98,10 +98,20 @@ def plan_reply_structure(
         markers=frozenset(
             [
                 *((reasoning.opening, reasoning.closing, *openings) if reasoning else ()),
+                *((reasoning and reasoning.answer_tags) or ()),
                 *(tool_format.markers if chat.tools else ()),
             ]
         ),
     )
+
+
+def _in_tags(answer: Span, reasoning: ReasoningFormat) -> Span:
+    """The answer, bare or in the format's tags. A structured answer ends without the closing."""
+    if not reasoning.answer_tags:
+        return answer
+    opening, closing = reasoning.answer_tags
+    exits = answer.exits | ({closing: answer} if answer.kind == "text" else {})
+    return replace(answer, leads=answer.leads | {opening: replace(answer, exits=exits)})
 
 
 def _offer_calls(

@@ -28,6 +28,9 @@ class SpecialTokens:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         specials = tokenizer.special_tokens if tokenizer else {}
         self.id_of: dict[str, int] = {token.content: id for id, token in specials.items()}
+        added = tokenizer.backend.get_added_tokens_decoder() if tokenizer else {}
+        # Special or not: many vocabularies have such markers as </think> as plain added tokens.
+        self.added_id_of: dict[str, int] = {token.content: id for id, token in added.items()}
         self.spelling = any_of(self.id_of)
 
     def split(self, text: str) -> list[str | int]:

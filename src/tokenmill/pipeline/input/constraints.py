@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import sys
 import threading
+from collections.abc import Iterator
 
 import cachetools
 
@@ -121,7 +122,7 @@ class _Spans:
             # The bare text outlasts the others. Once it is cut off, only a marker may come.
             text = without(span.exits)
             ways += self._ways_out(text, span.exits, budget - 1) if budget > 1 else []
-            closings = either(self._ways_out(quote(""), span.exits))
+            closings = either(f"{lark.forced_marker(m)} {r}" for m, r in self._rests(span.exits))
             ways.append(f"{lark.at_most(budget, text) if budget else ''} {closings}")
         elif span.kind != "junction":
             text = without(span.exits)
@@ -137,7 +138,11 @@ class _Spans:
     def _ways_out(
         self, before: str, markers: dict[str, Span], max_tokens: int | None = None
     ) -> list[str]:
-        ways = []
+        up_to = self._lark.up_to
+        return [f"{up_to(before, m, max_tokens)} {rest}" for m, rest in self._rests(markers)]
+
+    def _rests(self, markers: dict[str, Span]) -> Iterator[tuple[str, str]]:
+        """Each marker that may come, with the rule for all that follows it."""
         for marker, span in markers.items():
             if span.kind == "calls":
                 rest = self._calls.after(marker)
@@ -145,5 +150,4 @@ class _Spans:
                 is_shut = span.kind == "reasoning" and self._structure.forbids_thinking
                 rest = None if is_shut else self._rule_of(span)
             if rest:
-                ways.append(f"{self._lark.up_to(before, marker, max_tokens)} {rest}")
-        return ways
+                yield marker, rest

@@ -47,7 +47,9 @@ class CallGrammar:
 
     def after(self, marker: str) -> str | None:
         """All that follows a trigger or a lead. None if no call starts so."""
-        first = self._arguments and self._call(self._format.opening, "".join(marker.split()))
+        written = "".join(marker.split())
+        calls = (self._call(opening, written) for opening in self._format.openings)
+        first = self._arguments and next(filter(None, calls), None)
         return self._lark.rule(f"{first} {self._after_first}") if first else None
 
     @functools.cached_property

@@ -36,7 +36,10 @@ class CallParser:
     def read(self) -> Reading[bool]:
         """False, with nothing read, if no call comes. Else it reads to the end of the reply."""
         format, reader = self._format, self._reader
-        if not (yield from self._read_call(format.opening)):
+        for opening in format.openings:
+            if (yield from self._read_call(opening)):
+                break
+        else:
             return False
         while self._is_parallel and (yield from self._read_call(format.separator or "")):
             pass

@@ -44,6 +44,7 @@ class ToolFormat:
     signs: Sequence[str] = ()  # a chat template that holds all of these uses this format
 
     opening: str = ""
+    other_openings: Sequence[str] = ()  # which some models of the family write instead
     heads: Sequence[str]
     arguments: ArgumentSyntax = field(default_factory=JsonArguments)
     tails: Sequence[str] = ("",)
@@ -68,8 +69,12 @@ class ToolFormat:
     retell: Callable[[Chat], Chat] | None = None
 
     @property
+    def openings(self) -> list[str]:
+        return [self.opening, *self.other_openings]
+
+    @property
     def markers(self) -> list[str]:
-        own = [self.opening, *self.heads, *self.tails, self.separator or "", self.closing]
+        own = [*self.openings, *self.heads, *self.tails, self.separator or "", self.closing]
         return [*own, *self.triggers, *(self.preamble or ()), *self.arguments.markers]
 
     @property
