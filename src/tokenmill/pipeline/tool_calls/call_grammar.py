@@ -49,7 +49,7 @@ class CallGrammar:
         """All that follows a trigger or a lead. None if no call starts so."""
         written = "".join(marker.split())
         calls = (self._call(opening, written) for opening in self._format.openings)
-        first = self._arguments and next(filter(None, calls), None)
+        first = next(filter(None, calls), None) if self._arguments else None
         return self._lark.rule(f"{first} {self._after_first}") if first else None
 
     @functools.cached_property
