@@ -207,3 +207,4 @@ def test_chats_of_the_hubs_client_need_no_model_name(served):
     for model in (None, "tgi"):
         reply = hub_client(served).chat_completion([{"role": "user", "content": "Hi"}], model=model)
         assert reply.choices[0].message.content == "Hello"
+    assert served.post("/v1/completions", model="", prompt="Hi").status_code == 200

@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 Load = Callable[[ModelConfig, MemoryBudget | None], Loaded]
 
-# What TGI's clients send where they name no model.
-_PLACEHOLDER_NAMES = (None, "tgi", "dummy")
+# What clients send where they name no model. The last two are those of TGI's.
+_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 _DEFAULT_IDLE_TIMEOUT_S = 900
 _DEFAULT_BUDGET_SHARE = 0.85  # of the free memory; tokenizers and requests are outside the budget
 _RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start no other
