@@ -100,6 +100,17 @@ KINDS = {
     "beams": Kind(
         "{} beams", COMPLETIONS, lambda n: [_ENDLESS | {"n": n, "use_beam_search": True}], 3, 128
     ),
+    "penalized-beams": Kind(
+        "32 beams with `repetition_penalty`, after {} tokens",
+        COMPLETIONS,
+        lambda size: [
+            _ENDLESS
+            | {"prompt": _ids(size), "n": 32, "use_beam_search": True}
+            | {"repetition_penalty": 1.2, "max_tokens": 2}
+        ],
+        40,
+        4000,
+    ),
     "logprobs": Kind(
         "20 `logprobs`, `n` {}",
         COMPLETIONS,

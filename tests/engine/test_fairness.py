@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.harness import Harness, constraint
+from tests.support.scripted_backend import NUM_PICKED_IDS
 from tokenmill.core.jobs import BeamSearch
 from tokenmill.engine.fairness import TURN_PERIOD
 
@@ -171,6 +173,25 @@ def test_prompts_that_arrive_together_compute_their_common_start_once():
     assert harness.rows_computed() < 200 + 5 * (4 + 16)
 
 
+@given(st.integers(20, 200), st.booleans())
+@settings(max_examples=10)
+def test_waiting_for_a_common_start_ends_with_it_though_every_slot_is_taken(length, overlaps):
+    harness = Harness(4000, max_num_seqs=12, overlaps=overlaps)
+    for token_id in (1, 2):
+        harness.submit([token_id], n=12, max_tokens=99)
+    for _ in range(6):
+        harness.step()
+    harness.submit([3] * length + [4], max_tokens=99)
+    steps_until_done(harness, harness.submit([3] * length + [5], max_tokens=1), limit=12)
+
+
+def test_a_sequence_that_can_never_fit_fails_and_does_not_spin():
+    harness = Harness(num_pages=2)
+    harness.submit([1] * 20)
+    with pytest.raises(AssertionError, match="one whole sequence"):
+        harness.core.step()
+
+
 def test_a_step_admits_only_so_many_sequences():
     harness = Harness(400, max_num_seqs=256, max_step_tokens=256)
     harness.submit([1] * 9, n=128, max_tokens=9)
@@ -187,3 +208,20 @@ def test_a_step_does_only_so_much_for_the_grammars_of_one_request(monkeypatch):
     harness.finish()
     assert max(len(step.slots) for step in harness.backend.steps) == 2 + 1
     assert all(harness.endings(costly, choice) for choice in range(6))
+
+
+def test_a_step_ranks_only_so_many_candidates_for_the_beams_of_one_request(monkeypatch):
+    monkeypatch.setattr("tokenmill.engine.beams._REPORTED_TOKEN_S", 0.03 / NUM_PICKED_IDS)
+    harness = Harness()
+    search = harness.submit([*range(NUM_PICKED_IDS)], beams=BeamSearch(width=5), penalty=2)
+    harness.finish()
+    assert max(len(step.slots) for step in harness.backend.steps) == 2
+    assert harness.endings(search)
+
+
+def test_without_pages_no_sequence_misses_a_step_for_its_cost():
+    harness = Harness(windows=())
+    for _ in range(3):
+        group = harness.submit([1], request_id="one", constraint=constraint("start: /[abc]+/"))
+        group.sequences[0].matcher.cost_s = 1
+    assert len(harness.scheduler.schedule(may_draft=False).chunks) == 3

@@ -13,6 +13,7 @@ from tokenmill.core.errors import GenerationError, InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Generated, Job, Score, Update
 
 _MAX_STOP_IDS = 256  # each is one more token for every beam to report
+_REPORTED_TOKEN_S = 2e-6  # to find it, list it and weigh it
 
 
 class Branch(NamedTuple):
@@ -65,6 +66,7 @@ class Search:
     def __init__(self, job: Job, beams: BeamSearch, vocab_size: int) -> None:
         self.wanted_choices = set(range(len(job.generated_ids)))
         self.reports: dict[int, Score] = {}  # of this round, by beam
+        self.cost_s = 0.0  # of one beam's report. A penalty makes it as long as the prompt.
         self._job = job
         self._beams = beams
         self._vocab_size = vocab_size
@@ -91,7 +93,7 @@ class Search:
         excluded_ids = set(banned_ids)
         if len(path.token_ids) < job.min_tokens:
             excluded_ids |= job.stop_ids
-        self.reports[beam] = score
+        self.reports[beam], self.cost_s = score, len(score.top_ids) * _REPORTED_TOKEN_S
         num_wanted = self._beams.width + len(job.stop_ids)
         for place, (id, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True)):
             if id in excluded_ids:

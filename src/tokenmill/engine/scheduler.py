@@ -22,7 +22,7 @@ MAX_ROWS_TO_DRAFT_FOR = 4
 _MAX_ROWS_WITH_DRAFTS = 12
 # These bound the work that a step does outside the model.
 _MAX_ADMISSIONS = 32
-_MAX_GRAMMAR_S = 0.05  # for one request
+_MAX_REQUEST_WORK_S = 0.05  # on the grammars or the beams of one request
 
 
 @dataclass(slots=True)
@@ -164,7 +164,7 @@ class Scheduler:
         return step
 
     def _add_chunks(self, chunks: list[Chunk], request: Request, num_tokens: int) -> None:
-        grammar_s, sequences = 0.0, list(request.running)
+        work_s, sequences = 0.0, list(request.running)
         if len(sequences) > 1:
             sequences.sort(key=_place_in_request)
         for sequence in sequences:
@@ -175,10 +175,12 @@ class Scheduler:
                 if end <= sequence.num_reserved_tokens or self.cache.reserve(sequence, end):
                     chunks.append(Chunk(sequence, first, end))
                     num_tokens -= end - first
-                    grammar_s += sequence.matcher.cost_s if sequence.matcher else 0
+                    if costly := sequence.matcher or sequence.group.search:
+                        work_s += costly.cost_s
                     break
                 self._preempt(choose_victim(reversed(self._active)) or sequence)
-            if not num_tokens or grammar_s > _MAX_GRAMMAR_S:
+            # Without pages, a sequence that misses a step loses its cache.
+            if not num_tokens or (work_s > _MAX_REQUEST_WORK_S and self.cache.windows):
                 break
 
     def _admit_waiting(self) -> None:
@@ -199,14 +201,15 @@ class Scheduler:
                     prompts.append(sequence)
                     break
                 if not (victim := choose_victim(reversed(self._active), claimant=request)):
+                    assert self.running, "the cache does not hold one whole sequence"
                     refused.add(request.client)
-                    self._is_full = True
                     break
                 self._preempt(victim)
                 may_try = True
             else:
-                self._is_full = False
                 return
+        # As a prompt advances, those that were passed over for it become due, and windows shrink.
+        self._is_full = bool(refused) and not prompts
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self.cache.admit(sequence):
