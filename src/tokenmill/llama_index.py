@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.llm.calls import Call
-from tokenmill.llm.executor import Runner
+from tokenmill.llm.executor import Executor
 from tokenmill.llm.outputs import CompletionOutput, RequestOutput
 
 try:
@@ -63,15 +63,15 @@ class Tokenmill(LLM):
     api_url: str | None = ""
     is_chat_model: bool | None = None  # None: if chats go through the model's template
 
-    _runner: Runner = PrivateAttr()
+    _executor: Executor = PrivateAttr()
     _uses_template: bool = PrivateAttr()
 
     def __init__(self, model: str, **fields: Any) -> None:
         super().__init__(**{"model": model, **fields})
         if self.api_url:
             raise LoadError("This class runs the model itself. For a server, use OpenAILike.")
-        self._runner = Runner(model, self._values_of(_LOADING_FIELDS) | self.vllm_kwargs)
-        has_template = self._runner.model.prompts.has_chat_template
+        self._executor = Executor(model, self._values_of(_LOADING_FIELDS) | self.vllm_kwargs)
+        has_template = self._executor.model.prompts.has_chat_template
         self._uses_template = has_template and not fields.get("messages_to_prompt")
         if self.is_chat_model is None:
             self.is_chat_model = self._uses_template and not fields.get("completion_to_prompt")
@@ -84,24 +84,24 @@ class Tokenmill(LLM):
     def metadata(self) -> LLMMetadata:
         return LLMMetadata(
             model_name=self.model,
-            context_window=self._runner.model.source.max_model_len,
+            context_window=self._executor.model.source.max_model_len,
             num_output=self.max_new_tokens,
             is_chat_model=bool(self.is_chat_model),
         )
 
     def close(self) -> None:
-        self._runner.close()
+        self._executor.close()
 
     @llm_completion_callback()
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
-        return _whole(*self._runner.run(self._completion(prompt, formatted, kwargs), False))
+        return _whole(*self._executor.run(self._completion(prompt, formatted, kwargs), False))
 
     @llm_completion_callback()
     async def acomplete(
         self, prompt: str, formatted: bool = False, **kwargs: Any
     ) -> CompletionResponse:
         make_call = partial(self._completion, prompt, formatted, kwargs)
-        return _whole(*await self._runner.run_async(make_call, False))
+        return _whole(*await self._executor.run_async(make_call, False))
 
     @llm_completion_callback()
     def stream_complete(
@@ -117,12 +117,12 @@ class Tokenmill(LLM):
 
     @llm_chat_callback()
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        return _as_chat(_whole(*self._runner.run(self._chat(messages, kwargs), False)))
+        return _as_chat(_whole(*self._executor.run(self._chat(messages, kwargs), False)))
 
     @llm_chat_callback()
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
         make_call = partial(self._chat, messages, kwargs)
-        return _as_chat(_whole(*await self._runner.run_async(make_call, False)))
+        return _as_chat(_whole(*await self._executor.run_async(make_call, False)))
 
     @llm_chat_callback()
     def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
@@ -140,7 +140,7 @@ class Tokenmill(LLM):
     ) -> Call[RequestOutput]:
         if not formatted and self.completion_to_prompt:
             prompt = self.completion_to_prompt(prompt)
-        return self._runner.calls.generate(prompt, self._params(kwargs), {})
+        return self._executor.calls.generate(prompt, self._params(kwargs), {})
 
     def _chat(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> Call[RequestOutput]:
         if not all(isinstance(block, TextBlock) for m in messages for block in m.blocks):
@@ -150,7 +150,7 @@ class Tokenmill(LLM):
         conversation = [
             {"role": _ROLES.get(m.role.value, m.role.value), "content": m.content} for m in messages
         ]
-        return self._runner.calls.chat([conversation], self._params(kwargs), {})
+        return self._executor.calls.chat([conversation], self._params(kwargs), {})
 
     def _params(self, kwargs: dict[str, Any]) -> SamplingParams:
         own = self._values_of(_SAMPLING_FIELDS) | kwargs
@@ -163,7 +163,7 @@ class Tokenmill(LLM):
 
     def _stream(self, call: Call[RequestOutput]) -> CompletionResponseGen:
         text = ""
-        with contextlib.closing(self._runner.stream(call)) as pieces:
+        with contextlib.closing(self._executor.stream(call)) as pieces:
             for piece in pieces:
                 if piece.index == 0:
                     text += piece.text
@@ -173,7 +173,7 @@ class Tokenmill(LLM):
         self, make_call: Callable[[], Call[RequestOutput]]
     ) -> CompletionResponseAsyncGen:
         text = ""
-        async with contextlib.aclosing(self._runner.stream_async(make_call)) as pieces:
+        async with contextlib.aclosing(self._executor.stream_async(make_call)) as pieces:
             async for piece in pieces:
                 if piece.index == 0:
                     text += piece.text

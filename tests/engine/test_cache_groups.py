@@ -42,7 +42,7 @@ def load(tmp_path_factory):
 
 def test_a_long_chat_touches_under_a_third_of_the_memory_and_is_still_reused(load):
     with load(max_model_len=16_384) as llm:
-        pool = llm._runner.model.source._core.cache.pool
+        pool = llm._executor.model.source._core.cache.pool
         prompt = random_ids(16_000)
         (first,) = llm.generate([prompt], PARAMS)
         layers_per_page, page_tokens = 4, 16

@@ -237,7 +237,7 @@ def test_a_gpu_is_taken_only_when_asked_for_and_is_then_reserved(
 def test_closing_frees_the_model(tmp_path):
     save_other("gpt_neox", tmp_path)
     llm = LLM(tmp_path)
-    model = weakref.ref(llm._runner.model.source._backend._model)
+    model = weakref.ref(llm._executor.model.source._backend._model)
     llm.close()
     gc.collect()
     assert model() is None

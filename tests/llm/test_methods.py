@@ -165,7 +165,7 @@ threading.Thread(target=press_ctrl_c).start()
 try:
     llm.generate([[5]] * 9, tokenmill.SamplingParams(n=128, max_tokens=690, ignore_eos=True))
 except KeyboardInterrupt:
-    print(len(llm.generate([5])), not llm._runner.model.source._core.scheduler.waiting)
+    print(len(llm.generate([5])), not llm._executor.model.source._core.scheduler.waiting)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "1 True\n"), result.stderr
@@ -203,3 +203,30 @@ def test_the_loop_runs_beside_a_request_and_can_cancel_it(tiny, cancelled):
             assert await asyncio.to_thread(cancelled.wait, 60)
 
     asyncio.run(main())
+
+
+def test_a_crowd_of_streams_on_a_busy_loop_gets_joined_pieces_and_the_same_tokens(tiny, llm):
+    prompts = [random_ids(4, seed=seed) for seed in range(40)]
+    params = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=0)
+
+    async def main():
+        async with AsyncLLM(tiny("llama"), threads=1) as twin:
+            source = twin._executor.model.source
+            held, submit = [], source.submit
+            source.submit = lambda job, deliver: submit(job, lambda u: held.append((deliver, u)))
+
+            async def read(prompt):
+                return [piece async for piece in twin.stream(prompt, params)]
+
+            streams = asyncio.gather(*map(read, prompts))
+            while sum(bool(getattr(u, "ended_by", None)) for _, u in held) < len(prompts):
+                await asyncio.sleep(0.01)
+            for deliver, update in held:  # all at once, as if the loop had been busy
+                deliver(update)
+            return await streams
+
+    streams = asyncio.run(asyncio.wait_for(main(), 60))
+    assert len(streams[0][0].token_ids) == 12
+    for pieces, whole in zip(streams, llm.generate(prompts, params), strict=True):
+        assert [id for piece in pieces for id in piece.token_ids] == whole.outputs[0].token_ids
+        assert pieces[-1].cumulative_logprob == whole.outputs[0].cumulative_logprob

@@ -83,7 +83,7 @@ def test_sampling_keywords_that_would_change_results_are_refused(smollm):
 
 def test_priorities_order_the_work_and_not_the_results(tiny, monkeypatch):
     with LLM(tiny("llama"), max_num_seqs=1, threads=1) as llm:
-        source, jobs = llm._runner.model.source, []
+        source, jobs = llm._executor.model.source, []
         submit = source.submit
         monkeypatch.setattr(source, "submit", lambda job, to: jobs.append(job) or submit(job, to))
         prompts = [[5], [6], [7], [8]]

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 from tokenmill.core.errors import LoadError
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.llm.executor import Runner
+from tokenmill.llm.executor import Executor
 from tokenmill.llm.inputs import (
     BeamSearchParams,
     ChatOptions,
@@ -22,8 +22,8 @@ from tokenmill.llm.outputs import BeamSearchOutput, CompletionOutput, RequestOut
 class _LoadedModel:
     def __init__(self, model: Any, **settings: Any) -> None:
         """`model` is a hub id, a path, or a transformers model. The settings are the flags."""
-        self._runner = Runner(model, settings)
-        self._calls = self._runner.calls
+        self._executor = Executor(model, settings)
+        self._calls = self._executor.calls
         self._hf_tokenizer: Any = None
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -39,7 +39,7 @@ class _LoadedModel:
                 raise LoadError(
                     'get_tokenizer needs transformers: pip install ".[transformers]"'
                 ) from error
-            model = self._runner.model
+            model = self._executor.model
             tokenizer = model.prompts.tokenizer
             self._hf_tokenizer = PreTrainedTokenizerFast(
                 tokenizer_object=copy.copy(tokenizer.backend),
@@ -66,7 +66,7 @@ class LLM(_LoadedModel):
         **options: Any,
     ) -> list[RequestOutput]:
         """Continues each prompt as it stands."""
-        return self._runner.run(self._calls.generate(prompts, sampling_params, options), use_tqdm)
+        return self._executor.run(self._calls.generate(prompts, sampling_params, options), use_tqdm)
 
     def chat(
         self,
@@ -76,24 +76,24 @@ class LLM(_LoadedModel):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers each conversation, through the chat template."""
-        return self._runner.run(self._calls.chat(messages, sampling_params, options), use_tqdm)
+        return self._executor.run(self._calls.chat(messages, sampling_params, options), use_tqdm)
 
     def beam_search(
         self, prompts: Prompts, params: BeamSearchParams, *, use_tqdm: bool = True, **options: Any
     ) -> list[BeamSearchOutput]:
-        return self._runner.run(self._calls.beam_search(prompts, params, options), use_tqdm)
+        return self._executor.run(self._calls.beam_search(prompts, params, options), use_tqdm)
 
     def score(
         self, prompts: Prompts, continuations: Prompts | None = None, *, use_tqdm: bool = True
     ) -> list[ScoreOutput]:
         """How likely each continuation is after its prompt; or, without any, each prompt itself."""
-        return self._runner.run(self._calls.score(prompts, continuations), use_tqdm)
+        return self._executor.run(self._calls.score(prompts, continuations), use_tqdm)
 
     def stream(
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what is new of each choice. Closing or dropping the stream cancels the rest."""
-        return self._runner.stream(self._calls.generate(prompt, sampling_params, {}))
+        return self._executor.stream(self._calls.generate(prompt, sampling_params, {}))
 
     def stream_chat(
         self,
@@ -101,11 +101,11 @@ class LLM(_LoadedModel):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
-        return self._runner.stream(self._calls.chat(messages, sampling_params, options))
+        return self._executor.stream(self._calls.chat(messages, sampling_params, options))
 
     def close(self) -> None:
         """Stops the engine. This also happens when the object is collected, and at exit."""
-        self._runner.close()
+        self._executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -125,7 +125,7 @@ class AsyncLLM(_LoadedModel):
         use_tqdm: bool = False,
         **options: Any,
     ) -> list[RequestOutput]:
-        return await self._runner.run_async(
+        return await self._executor.run_async(
             lambda: self._calls.generate(prompts, sampling_params, options), use_tqdm
         )
 
@@ -136,28 +136,30 @@ class AsyncLLM(_LoadedModel):
         use_tqdm: bool = False,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        return await self._runner.run_async(
+        return await self._executor.run_async(
             lambda: self._calls.chat(messages, sampling_params, options), use_tqdm
         )
 
     async def beam_search(
         self, prompts: Prompts, params: BeamSearchParams, *, use_tqdm: bool = False, **options: Any
     ) -> list[BeamSearchOutput]:
-        return await self._runner.run_async(
+        return await self._executor.run_async(
             lambda: self._calls.beam_search(prompts, params, options), use_tqdm
         )
 
     async def score(
         self, prompts: Prompts, continuations: Prompts | None = None, *, use_tqdm: bool = False
     ) -> list[ScoreOutput]:
-        return await self._runner.run_async(
+        return await self._executor.run_async(
             lambda: self._calls.score(prompts, continuations), use_tqdm
         )
 
     def stream(
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._runner.stream_async(lambda: self._calls.generate(prompt, sampling_params, {}))
+        return self._executor.stream_async(
+            lambda: self._calls.generate(prompt, sampling_params, {})
+        )
 
     def stream_chat(
         self,
@@ -165,12 +167,12 @@ class AsyncLLM(_LoadedModel):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._runner.stream_async(
+        return self._executor.stream_async(
             lambda: self._calls.chat(messages, sampling_params, options)
         )
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._runner.close)
+        await asyncio.to_thread(self._executor.close)
 
     async def __aenter__(self) -> Self:
         return self

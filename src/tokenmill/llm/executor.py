@@ -26,7 +26,7 @@ _SETTINGS = {field.name for field in fields(ModelConfig)}
 _TOKENS_PER_WHOLE_UPDATE = 32  # nobody reads a whole reply early, and each update has a cost
 
 
-class Runner:
+class Executor:
     """The asynchronous methods take a function that makes the call, which runs off the loop."""
 
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:

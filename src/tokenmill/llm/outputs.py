@@ -25,7 +25,7 @@ class Logprob:
     decoded_token: str
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, since a stream makes one for each token
 class CompletionOutput:
     """One choice; or, in a stream, what is new of it."""
 
@@ -128,9 +128,9 @@ class Pieces:
         if isinstance(event, Started):
             return
         tokens = event.tokens if isinstance(event, Delta) else ()
-        total = self._totals[event.choice] = _total_logprob(
-            tokens, self._totals.get(event.choice, 0)
-        )
+        total = self._totals.get(event.choice, 0)
+        if self._params.logprobs is not None:
+            total = self._totals[event.choice] = _total_logprob(tokens, total)
         scored = _scored(tokens, total, self._params)
         if isinstance(event, Finished):
             ((choice,),) = (reply.choices for reply in fold([*self._kept, event]))

@@ -1,6 +1,5 @@
 """Running requests, as one stream of events, for threads and for asyncio."""
 
-import asyncio
 import functools
 import queue
 import time
@@ -13,7 +12,7 @@ from tokenmill.core.events import Event, Finished, Started
 from tokenmill.core.jobs import Generated, GeneratedText, JobHandle, Prefilled, TokenSource, Update
 from tokenmill.pipeline.output import reply_cost
 from tokenmill.pipeline.output.best_of import SampleSelector
-from tokenmill.pipeline.output.pacing import paced_calls
+from tokenmill.pipeline.output.pacing import Inbox
 from tokenmill.pipeline.output.replies import ReplyDecoder
 from tokenmill.pipeline.prepared import PreparedRequest
 from tokenmill.pipeline.tokenizer import Tokenizer
@@ -78,20 +77,19 @@ class Generation:
             self._cancel()
 
     async def async_events(self, keeps_tokens: bool = True) -> AsyncGenerator[Event, None]:
-        """A server's request is charged for each token's events, or else only for its text."""
-        updates: asyncio.Queue[_IndexedUpdate] = asyncio.Queue()
-        call_on_loop = paced_calls()
+        """While the loop is behind with a crowd of streams, a delta has several tokens.
+
+        A server's request is charged for each token's events, or else only for its text.
+        """
         paused: set[int] = set()
 
-        def receive(item: _IndexedUpdate) -> None:
-            updates.put_nowait(item)
-            if updates.qsize() > self._max_unread and self._handles:
-                paused.add(item[0])
-                self._handles[item[0]].pause()
+        def pause(unread: list[_IndexedUpdate]) -> None:
+            for index in {index for index, _ in unread} if self._handles else ():
+                paused.add(index)
+                self._handles[index].pause()
 
-        def put(item: _IndexedUpdate) -> None:
-            call_on_loop(functools.partial(receive, item))
-
+        inbox = Inbox(self._max_unread, pause)
+        updates = inbox.items
         if budget := current_budget.get():
             jobs = [request.job for request in self._requests]
             token_bytes = max(reply_cost.bytes_per_token(r, keeps_tokens) for r in self._requests)
@@ -99,19 +97,27 @@ class Generation:
             num_bytes = self._num_charged_tokens * token_bytes
             await budget.hold(num_bytes, "the reply", "max_tokens", has_started=False)
         try:
-            while self._submit_more(put):
-                while paused and updates.empty():
-                    self._handles[paused.pop()].resume()
-                index, update = await updates.get()
-                events = self._decode(index, update)
-                if budget and isinstance(update, (Generated, GeneratedText)):
-                    self._num_charged_tokens -= _num_tokens_in(update)
-                    if self._num_charged_tokens < 0:
-                        await self._charge_more(budget, token_bytes)
-                elif budget and self._decoders[index].describes_prompt:
-                    events = await budget.run(functools.partial(list, events), is_repeatable=False)
-                for event in self._report(index, update, events):
-                    yield event
+            while self._submit_more(inbox.put):
+                while not updates:
+                    while paused:
+                        self._handles[paused.pop()].resume()
+                    await inbox.wait()
+                ready: Iterable[_IndexedUpdate]
+                if len(updates) > 1 and inbox.is_loop_behind:
+                    ready = _merge(updates.popleft() for _ in range(len(updates)))
+                else:
+                    ready = (updates.popleft(),)
+                for index, update in ready:
+                    events = self._decode(index, update)
+                    if budget and isinstance(update, (Generated, GeneratedText)):
+                        self._num_charged_tokens -= _num_tokens_in(update)
+                        if self._num_charged_tokens < 0:
+                            await self._charge_more(budget, token_bytes)
+                    elif budget and self._decoders[index].describes_prompt:
+                        describe = functools.partial(list, events)
+                        events = await budget.run(describe, is_repeatable=False)
+                    for event in self._report(index, update, events):
+                        yield event
         finally:
             self._cancel()
 
