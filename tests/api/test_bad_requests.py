@@ -16,7 +16,7 @@ EITHER_ROUTE = {
     "top_p": [-0.1, 1.1, NAN],
     "top_k": [-2, 1.5, 10**30],
     "min_p": [-0.1, 2],
-    "seed": [2**64, "1"],
+    "seed": [2**64, "one", "1.5"],
     "n": [0, 10**6],
     "frequency_penalty": [2.5, NAN],
     "presence_penalty": [-INF],

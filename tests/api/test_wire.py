@@ -52,6 +52,17 @@ def test_a_whole_float_is_an_integer_and_no_other_is(served, caplog):
             assert served.post(path, **body).status_code in (400, 422), (path, body)
 
 
+def test_a_quoted_number_is_a_number_and_an_empty_model_is_the_first(served):
+    for path, body in with_max_tokens("3")[:7]:  # Triton's own types are tensors'
+        served.source.job = None
+        assert served.post(path, **body).status_code == 200, (path, body)
+        assert served.source.job.max_tokens == 3
+    assert served.post("/v1/completions", model="", prompt="7", top_p="0.5").status_code == 200
+    assert served.source.job.sampling.top_p == 0.5
+    for text in ("", "half", "NaN", "1_0", "٣", "true"):
+        assert served.post("/v1/completions", prompt="Hi", top_p=text).status_code == 400, text
+
+
 TOOL = {"type": "function", "function": {"name": "f", "paramters": {}}}
 TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Hi"], "shap": 1}
 

@@ -75,7 +75,7 @@ def test_two_workers_are_right_and_exact_until_one_fails(tmp_path, monkeypatch, 
         with pytest.raises(EngineStoppedError, match=rf"The worker for GPU \d has ended{how}"):
             list(stream)
         assert not any(worker.is_running() for worker in workers)
-        assert not llm._runner.model.source.is_healthy
+        assert not llm._executor.model.source.is_healthy
 
 
 @needs_two

@@ -24,6 +24,7 @@ _SURROGATE = re.compile(rb"\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
 _ESCAPE = re.compile(
     rb"(?P<sound>\\\\|\\ud[89ab]..\\ud[c-f]..)|" + _SURROGATE.pattern, re.IGNORECASE
 )
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,19})(\.\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
 _ESCAPE_BYTES = 200
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -45,7 +46,7 @@ Unsupported = Annotated[Any, AfterValidator(_refuse)]
 
 
 class WireModel(BaseModel):
-    """Null counts as absent, 1.0 counts as an integer, and no other value changes its type.
+    """Null counts as absent, 1.0 as an integer and "0.7" as a number. No other type changes.
 
     An unknown field is tolerated, and `validate` warns of it.
     """
@@ -62,6 +63,9 @@ class WireModel(BaseModel):
         if not isinstance(data, dict):
             return data
         data = _without_nulls(data)
+        for name in _number_fields(cls).intersection(data):
+            if type(data[name]) is str and _NUMBER.fullmatch(data[name]):
+                data[name] = pydantic_core.from_json(data[name])
         for name in _integer_fields(cls).intersection(data):
             data[name] = _to_integers(data[name])
         return data
@@ -138,6 +142,15 @@ def _integer_fields(kind: type[WireModel]) -> frozenset[str]:
 
     fields = kind.model_fields.items()
     return frozenset(info.alias or name for name, info in fields if has_int(info.annotation))
+
+
+@functools.cache
+def _number_fields(kind: type[WireModel]) -> frozenset[str]:
+    return frozenset(
+        info.alias or name
+        for name, info in kind.model_fields.items()
+        if info.annotation in (int, float, int | None, float | None)
+    )
 
 
 def _to_integers(value: Any) -> Any:
