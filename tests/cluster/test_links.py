@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.drills import wait_until
 from tests.support.harness import LETTERS, constraint, solo
-from tests.support.scripted_backend import NUM_PICKED_IDS, ScriptedBackend
+from tests.support.scripted_backend import NUM_SAMPLED_IDS, ScriptedBackend
 from tokenmill.cluster.host import Host
 from tokenmill.cluster.messages import Identity
 from tokenmill.cluster.source import Cluster
@@ -39,9 +39,9 @@ class FaultyBackend(ScriptedBackend):
 @contextlib.contextmanager
 def cluster_of(*backends):
     config = ModelConfig(model="scripted", step_timeout=0.5, speculation="off")
-    sizes = {"vocab_size": NUM_PICKED_IDS, "max_model_len": 100}
+    sizes = {"vocab_size": NUM_SAMPLED_IDS, "max_model_len": 100}
     engines = {
-        str(i): Engine(b, config, b.capacity, NUM_PICKED_IDS, LETTERS)
+        str(i): Engine(b, config, b.capacity, NUM_SAMPLED_IDS, LETTERS)
         for i, b in enumerate(backends)
     }
     hosts = {

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.harness import Harness, constraint
-from tests.support.scripted_backend import NUM_PICKED_IDS
+from tests.support.scripted_backend import NUM_SAMPLED_IDS
 from tokenmill.core.jobs import BeamSearch
 from tokenmill.engine.fairness import TURN_PERIOD
 
@@ -211,9 +211,9 @@ def test_a_step_does_only_so_much_for_the_grammars_of_one_request(monkeypatch):
 
 
 def test_a_step_ranks_only_so_many_candidates_for_the_beams_of_one_request(monkeypatch):
-    monkeypatch.setattr("tokenmill.engine.beams._REPORTED_TOKEN_S", 0.03 / NUM_PICKED_IDS)
+    monkeypatch.setattr("tokenmill.engine.beams._REPORTED_TOKEN_S", 0.03 / NUM_SAMPLED_IDS)
     harness = Harness()
-    search = harness.submit([*range(NUM_PICKED_IDS)], beams=BeamSearch(width=5), penalty=2)
+    search = harness.submit([*range(NUM_SAMPLED_IDS)], beams=BeamSearch(width=5), penalty=2)
     harness.finish()
     assert max(len(step.slots) for step in harness.backend.steps) == 2
     assert harness.endings(search)

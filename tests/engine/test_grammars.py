@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from tests.support.harness import END_ID, GRAMMARS, LETTERS, Harness, constraint
-from tests.support.scripted_backend import NUM_PICKED_IDS
+from tests.support.scripted_backend import NUM_SAMPLED_IDS
 from tokenmill.core.errors import GenerationError, InvalidRequestError
 from tokenmill.core.grammar_cost import compile_costs
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
@@ -130,14 +130,14 @@ def test_a_dead_end_fails_only_its_own_job():
 )
 def test_a_faulty_grammar_is_refused_by_name(grammar, cause):
     with pytest.raises(InvalidRequestError, match=f"^guided_grammar .*{cause}") as caught:
-        GrammarCompiler(LETTERS, NUM_PICKED_IDS).check(constraint(grammar))
+        GrammarCompiler(LETTERS, NUM_SAMPLED_IDS).check(constraint(grammar))
     assert caught.value.field == "guided_grammar"
     assert len(str(caught.value)) <= 400
 
 
 def test_a_model_without_a_tokenizer_refuses_grammars():
     with pytest.raises(InvalidRequestError, match="--tokenizer"):
-        GrammarCompiler(None, NUM_PICKED_IDS).check(constraint('start: "a"'))
+        GrammarCompiler(None, NUM_SAMPLED_IDS).check(constraint('start: "a"'))
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_the_cache_evicts_by_size_and_a_checked_grammar_lasts_as_long_as_its_job
 ):
     monkeypatch.setattr(compiled, "_LEXER_BYTES_PER_S", 0)
     long = [constraint(f"start: /a{{{count}}}/ //{'.' * 5000}") for count in range(5)]
-    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS, 5 * compile_costs(5000)[0].kept_bytes // 2)
+    compiler = GrammarCompiler(LETTERS, NUM_SAMPLED_IDS, 5 * compile_costs(5000)[0].kept_bytes // 2)
     for each in [*long, constraint(long[-1].grammar), constraint(long[-2].grammar)]:
         compiler.check(each)
     compiler.start(long[0], STOP_AT_END)
@@ -166,7 +166,7 @@ def test_the_cache_evicts_by_size_and_a_checked_grammar_lasts_as_long_as_its_job
 def test_a_short_grammar_that_expands_is_charged_in_full_before_it_does(monkeypatch):
     charges = Mock(return_value=contextlib.nullcontext())
     monkeypatch.setattr("tokenmill.engine.grammar.compiler.scratch", charges)
-    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    compiler = GrammarCompiler(LETTERS, NUM_SAMPLED_IDS)
     compiler.check(constraint('start: "a"'))  # which indexes the vocabulary
     for depth, num_tries in [(3, 1), (22, 2)]:
         doubling = "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(depth))
@@ -178,7 +178,7 @@ def test_a_short_grammar_that_expands_is_charged_in_full_before_it_does(monkeypa
 
 
 def test_a_cached_grammar_counts_for_more_as_its_lexer_grows():
-    compiler, counted = GrammarCompiler(LETTERS, NUM_PICKED_IDS), constraint("start: /[ab]{999}/")
+    compiler, counted = GrammarCompiler(LETTERS, NUM_SAMPLED_IDS), constraint("start: /[ab]{999}/")
     matcher = compiler.start(counted, STOP_AT_END)
     before_bytes = compiler._cache[counted.grammar].max_bytes
     for _ in range(900):
@@ -203,7 +203,7 @@ def test_forks_never_disturb_each_other():
 
 def test_a_lexer_that_runs_out_of_states_fails_only_the_reply_that_needs_them(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_LEXER_STATES", 256)
-    compiler = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+    compiler = GrammarCompiler(LETTERS, NUM_SAMPLED_IDS)
     # Each mask makes four states, of which a reply uses one.
     counted = "start: /([abc]|xa|yb|zc){1,3000}/"
     long, short = (compiler.start(constraint(counted), STOP_AT_END) for _ in range(2))

@@ -169,9 +169,8 @@ def test_a_cut_text_keeps_its_end_and_its_bos(tokenizer_pair, num_repeats):
     for limit, length in [(7, 7), (30, 29), (-1, 25)]:
         assert cut(limit) == bos + ending[len(bos) - length :]
     assert cut(None, encoder(ours, max_model_len=30, truncate=True)) == cut(-1)
-    with pytest.raises(
-        InvalidRequestError, match=r"has over \d{5} " if num_repeats > 50 else "has 10"
-    ):
+    count = r"\d{5} tokens > 29 maximum, counting only" if num_repeats > 50 else r"10\d tokens > 29"
+    with pytest.raises(InvalidRequestError, match=f"too long: {count}"):
         cut(None)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.support.scripted_backend import NUM_PICKED_IDS, PAGE_TOKENS, ScriptedBackend
+from tests.support.scripted_backend import NUM_SAMPLED_IDS, PAGE_TOKENS, ScriptedBackend
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.jobs import Constraint, Generated, Job, Sampling
 from tokenmill.engine.beams import Search
@@ -33,7 +33,7 @@ class Letters:
 
 
 LETTERS = Letters()
-GRAMMARS = GrammarCompiler(LETTERS, NUM_PICKED_IDS)
+GRAMMARS = GrammarCompiler(LETTERS, NUM_SAMPLED_IDS)
 
 
 def constraint(grammar, end_id=END_ID):
@@ -74,7 +74,7 @@ class Harness:
 
     def start(self, job):
         matcher = job.constraint and GRAMMARS.start(job.constraint, job.stop_ids)
-        search = Search(job, job.beams, NUM_PICKED_IDS) if job.beams and job.max_tokens else None
+        search = Search(job, job.beams, NUM_SAMPLED_IDS) if job.beams and job.max_tokens else None
         updates = []
         group = SequenceGroup(job, updates.append, self.drafter, matcher, search)
         self.updates[group] = updates

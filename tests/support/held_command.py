@@ -18,6 +18,6 @@ def _held_by(name, method):
 
 
 if __name__ == "__main__":
-    CpuBackend.allocate_pages = _held_by("load", CpuBackend.allocate_pages)
+    CpuBackend.allocate_cache = _held_by("load", CpuBackend.allocate_cache)
     CpuBackend.forward = _held_by("step", CpuBackend.forward)
     app()

@@ -11,13 +11,13 @@ from tokenmill.engine.cache.capacity import Capacity
 POISON_ID = 666
 OUT_OF_MEMORY_ID = 667
 PAGE_TOKENS = 4
-NUM_PICKED_IDS = 7  # prompts may hold higher ones
+NUM_SAMPLED_IDS = 7  # prompts may hold higher ones
 
 
 def next_token(token_ids, choice):
     """Mostly a short cycle, so that drafts are sometimes right, yet sensitive to every token."""
     digest = zlib.crc32(bytes(t % 256 for t in [*token_ids, choice]))
-    return (token_ids[-1] + 1) % 3 if digest % 5 else digest % NUM_PICKED_IDS
+    return (token_ids[-1] + 1) % 3 if digest % 5 else digest % NUM_SAMPLED_IDS
 
 
 def logprob_of(token_ids):
@@ -26,7 +26,7 @@ def logprob_of(token_ids):
 
 def likeliest_after(token_ids):
     """Ids and logprobs for a beam."""
-    logprobs = [logprob_of([*token_ids, id]) / 256 for id in range(NUM_PICKED_IDS)]
+    logprobs = [logprob_of([*token_ids, id]) / 256 for id in range(NUM_SAMPLED_IDS)]
     order = np.argsort(np.negative(logprobs), kind="stable")
     return order, np.take(logprobs, order)
 
@@ -77,8 +77,8 @@ class ScriptedBackend:
             np.zeros(count, int),
             np.zeros(count),
             np.ones(count, int),
-            np.zeros((count, NUM_PICKED_IDS), int),
-            np.zeros((count, NUM_PICKED_IDS)),
+            np.zeros((count, NUM_SAMPLED_IDS), int),
+            np.zeros((count, NUM_SAMPLED_IDS)),
             failures={
                 s: "Out of memory."
                 for s, row in enumerate(last_rows)
@@ -132,5 +132,5 @@ class ScriptedBackend:
             assert counts + Counter(drafts) == Counter(seen[len(prompt_ids) :])
         banned_ids = {*reset.bias_ids, *batch.listed_ids[row["banned_start"] : row["banned_end"]]}
         first = next_token(seen, int(row["choice"]))
-        in_turn = [(first + i) % NUM_PICKED_IDS for i in range(NUM_PICKED_IDS)]
+        in_turn = [(first + i) % NUM_SAMPLED_IDS for i in range(NUM_SAMPLED_IDS)]
         return next((id for id in in_turn if mask >> id & 1 and id not in banned_ids), None)

@@ -114,7 +114,7 @@ class Generation:
                         if self._num_charged_tokens < 0:
                             await self._charge_more(budget, token_bytes)
                     elif budget and self._decoders[index].describes_prompt:
-                        describe = functools.partial(list, events)
+                        describe = functools.partial(list[Event], events)
                         events = await budget.run(describe, is_repeatable=False)
                     for event in self._report(index, update, events):
                         yield event

@@ -61,7 +61,7 @@ def server_config(http: HttpRequest) -> ServerConfig:
 async def find_model(http: HttpRequest, name: str | None) -> Pipeline:
     """Without a name, the first one. It stays loaded until the response has ended."""
     cleanup: contextlib.AsyncExitStack = http.scope[CLEANUP_KEY]
-    return await cleanup.enter_async_context(catalog_of(http).lease(name or None))
+    return await cleanup.enter_async_context(catalog_of(http).lease(name))
 
 
 async def health(http: HttpRequest) -> Response:
