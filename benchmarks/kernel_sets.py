@@ -4,7 +4,7 @@ import asyncio
 
 from rich.progress import Progress
 
-from benchmarks.common import MODEL, PEER_FORMATS, describe_machine, table, write_section
+from benchmarks.common import MODEL, PEER_FORMATS, describe_machine, table
 from tokenmill.backends.cpu import _native
 from tokenmill.cli.bench.local import serve_locally
 from tokenmill.cli.bench.run import Plan, run_bench
@@ -24,8 +24,5 @@ def rates(kernel_set: str, quantization: str) -> str:
 if __name__ == "__main__":
     names = [name for name in _native.usable_kernel_sets() if name not in ("portable", "emulated")]
     rows = [[f"`{name}`", *(rates(name, format) for format in PEER_FORMATS)] for name in names]
-    write_section(
-        "kernel sets",
-        table([f"Tokens/s, {' / '.join(_PLAN.workloads)}", *PEER_FORMATS], rows),
-        f"One run on {describe_machine()}.",
-    )
+    print(table([f"Tokens/s, {' / '.join(_PLAN.workloads)}", *PEER_FORMATS], rows))
+    print(f"\nOne run on {describe_machine()}.")
