@@ -16,7 +16,7 @@ from tests.support.scripted_backend import (
     next_token,
 )
 from tokenmill.core.errors import GenerationError
-from tokenmill.core.jobs import BeamSearch, Prefilled
+from tokenmill.core.jobs import BeamSearch, ExtraKey, Prefilled
 from tokenmill.engine.cache import manager
 from tokenmill.engine.cache.capacity import pages_per_sequence
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
@@ -248,6 +248,15 @@ def test_only_jobs_with_the_same_salt_share_cached_pages():
         harness.finish()
         num_cached.append(harness.updates[group][0].num_cached_tokens)
     assert num_cached == [0, 0, 0, 8, 8]
+
+
+def test_jobs_share_cached_pages_up_to_the_first_extra_key_that_differs():
+    harness, num_cached = Harness(), []
+    for keys in ([], [(5, b"a")], [(5, b"b")], [(6, b"a")], [(5, b"a")], [(0, b"c"), (5, b"a")]):
+        group = harness.submit(list(range(13)), extra_keys=[ExtraKey(*key) for key in keys])
+        harness.finish()
+        num_cached.append(harness.updates[group][0].num_cached_tokens)
+    assert num_cached == [0, 4, 4, 4, 12, 0]
 
 
 def test_a_paused_job_holds_nothing_and_then_goes_on_as_it_would_have():

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from tokenmill.core.jobs import ExtraKey
+
 BLOCK_TOKENS = 16
 _MAX_BLOCKS = 2**15  # remembered for one replica, in about 4 MB
 # Much busier is over twice the least load, and this many requests more.
@@ -14,13 +16,15 @@ _SPARE_REQUESTS = 4
 _OPENING_BLOCKS = 2
 
 
-def hash_blocks(token_ids: Sequence[int], salt: str) -> list[int]:
+def hash_blocks(token_ids: Sequence[int], salt: str, keys: Sequence[ExtraKey] = ()) -> list[int]:
     """Names each whole block by all the tokens up to its end. A collision only costs a miss."""
     ids, block_hash = array("i", token_ids), hash(salt)
-    return [
-        block_hash := hash((block_hash, ids[end - BLOCK_TOKENS : end].tobytes()))
-        for end in range(BLOCK_TOKENS, len(ids) + 1, BLOCK_TOKENS)
-    ]
+    hashes = []
+    for start in range(0, len(ids) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        own_keys = (key for key in keys if start <= key.position < start + BLOCK_TOKENS)
+        block_hash = hash((block_hash, ids[start : start + BLOCK_TOKENS].tobytes(), *own_keys))
+        hashes.append(block_hash)
+    return hashes
 
 
 class Prefixes:

@@ -59,6 +59,13 @@ class BeamSearch:
     early_stopping: bool | Literal["never"] = False
 
 
+class ExtraKey(NamedTuple):
+    """Something beside the token ids on which all that is computed from `position` on depends."""
+
+    position: int
+    digest: bytes  # of its content, such as an adapter's weights or an image's pixels
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Its ids are in the vocabulary, and the prompt and `max_tokens` together fit the context."""
@@ -78,6 +85,7 @@ class Job:
     # A source may hold back a choice's tokens until there are this many, or the choice ends.
     tokens_per_update: int = 1
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
+    extra_keys: Sequence[ExtraKey] = ()  # and only up to the first of these in which they differ
     # The engine shares its work evenly among clients. Within a client, it serves a lower priority
     # sooner, and shares evenly among the requests of one priority.
     priority: int = 0

@@ -122,9 +122,10 @@ class Sequence:
         return twin
 
     def page_hash(self, index: int, page_tokens: int) -> bytes:
-        hashes = self.page_hashes
+        hashes, job = self.page_hashes, self.group.job
         while len(hashes) <= index:
             tokens = self.token_ids[len(hashes) * page_tokens : (len(hashes) + 1) * page_tokens]
-            previous = hashes[-1] if hashes else root_hash(self.group.job.cache_salt)
-            hashes.append(chain_hash(previous, tokens.tobytes()))
+            previous = hashes[-1] if hashes else root_hash(job.cache_salt)
+            keys = (key for key in job.extra_keys if key.position // page_tokens == len(hashes))
+            hashes.append(chain_hash(previous, tokens.tobytes(), keys))
         return hashes[index]

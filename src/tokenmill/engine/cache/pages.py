@@ -4,6 +4,8 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from tokenmill.core.jobs import ExtraKey
+
 PageKey = tuple[int, bytes]  # a cache group, and the hash of the tokens up to the page's end
 
 
@@ -12,9 +14,10 @@ def root_hash(cache_salt: str) -> bytes:
     return hashlib.blake2s(cache_salt.encode(errors="surrogatepass")).digest()
 
 
-def chain_hash(previous_hash: bytes, page_tokens: bytes) -> bytes:
+def chain_hash(previous_hash: bytes, page_tokens: bytes, keys: Iterable[ExtraKey] = ()) -> bytes:
     """Names a page by all the tokens up to its end. A collision would leak another's text."""
-    return hashlib.sha256(previous_hash + page_tokens).digest()
+    extra = b"".join(b"%d %d %b" % (key.position, len(key.digest), key.digest) for key in keys)
+    return hashlib.sha256(previous_hash + page_tokens + extra).digest()
 
 
 class PagePool:
