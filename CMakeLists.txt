@@ -35,6 +35,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/program_rowwise.cpp
   csrc/runtime/sampler.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(tokenmill_runtime PUBLIC tokenmill_options Threads::Threads)

@@ -140,6 +140,10 @@ NB_MODULE(_native, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
   nb::enum_<Input>(module, "Input")
@@ -154,9 +158,9 @@ NB_MODULE(_native, module) {
            "alibi_slopes"_a, "log_scaling_start"_a, "has_adjacent_pairs"_a, "query_norm"_a,
            "key_norm"_a, "norm_epsilon"_a, "cache_place"_a);
   nb::class_<RouterConfig>(module, "RouterConfig")
-      .def(nb::init<Index, bool, bool, float, Index, Index, Floats>(), "num_chosen"_a,
+      .def(nb::init<Index, bool, bool, float, Index, Index, Floats, Floats>(), "num_chosen"_a,
            "is_sigmoid"_a, "is_normalized"_a, "scale"_a, "num_groups"_a, "num_chosen_groups"_a,
-           "selection_bias"_a);
+           "selection_bias"_a, "expert_scales"_a);
   nb::class_<ExpertsLayer>(module, "ExpertsLayer")
       .def(nb::init<RouterConfig, Matrices, Matrices, Activation>());
 
@@ -168,6 +172,9 @@ NB_MODULE(_native, module) {
       .def("embed", &Program::embed, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("rope_angles", &Program::rope_angles)
       .def("scale", &Program::scale, nb::arg(), nb::arg(), nb::arg().none())
+      .def("multiply", &Program::multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("slice", &Program::slice)
+      .def("concat", &Program::concat)
       .def("normalize", &Program::normalize)
       .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("paged_attention", &Program::paged_attention, nb::arg(), nb::arg().none(), nb::arg())

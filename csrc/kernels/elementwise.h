@@ -31,6 +31,13 @@ TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
   switch (activation) {
     case Activation::none:
       break;
+    case Activation::relu2:
+      return max(F32{}, x) * x;
+    case Activation::sigmoid:
+      return 1.0f / (1.0f + exp(-x));
+    case Activation::quick_gelu:
+    case Activation::clamped_swiglu:
+      return x / (1.0f + exp(x * -1.702f));
     case Activation::silu:
       return x / (1.0f + exp(-x));
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
@@ -39,6 +46,14 @@ TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
       return max(F32{}, x);
   }
   return x;
+}
+
+TOKENMILL_INLINE F32 gated(Activation activation, F32 gate, F32 value) {
+  if (activation == Activation::clamped_swiglu) {
+    gate = min(splat(7.0f), gate);
+    value = min(splat(7.0f), max(splat(-7.0f), value)) + 1.0f;
+  }
+  return activate(activation, gate) * value;
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
     .merge_states = merge_states,
     .normalize = normalize,
+    .apply_gates = apply_gates,
     .cap_softly = cap_softly,
     .find_peak = find_peak,
     .exponentiate = exponentiate,

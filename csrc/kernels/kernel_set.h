@@ -25,7 +25,7 @@ inline constexpr Index kStateHeader = 16;
 enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_0, q4_k };
 inline constexpr int kNumFormats = 8;
 
-enum class Activation { none, silu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu_tanh, relu, relu2, sigmoid, quick_gelu, clamped_swiglu };
 
 // One panel's weights, before packing.
 struct PanelSource {
@@ -120,6 +120,9 @@ struct KernelSet {
   void (*merge_states)(float* state, const float* later, Index padded_head_size);
   void (*normalize)(const NormTask& task, const float* input, float* output);
   // The rest take whole blocks.
+  // output = values · activation(gates). `output` may be either of them.
+  void (*apply_gates)(Activation activation, const float* gates, const float* values,
+                      Index num_blocks, float* output);
   void (*cap_softly)(float* values, Index num_blocks, float cap);
   Peak (*find_peak)(const float* values, Index num_blocks);
   // weights = exp((values - shift) * scale), or 0 where values < floor; sums each block.

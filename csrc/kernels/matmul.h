@@ -73,8 +73,8 @@ void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_
     };
     for (int v = 0; v < num_vectors; ++v) {
       const Index at = (first_row + r) * task.output_stride + (panel * num_vectors + v) * kLanes;
-      F32 result = activate(task.activation, biased(v));
-      if (task.is_gated) result *= biased(v + kPanelVectors / 2);
+      const F32 value = task.is_gated ? biased(v + kPanelVectors / 2) : splat(1.0f);
+      F32 result = gated(task.activation, biased(v), value);
       if (task.residual) result += load<F32>(task.residual + at);
       store(task.output + at, result);
     }

@@ -34,6 +34,13 @@ void normalize(const NormTask& task, const float* input, float* output) {
   }
 }
 
+void apply_gates(Activation activation, const float* gates, const float* values, Index num_blocks,
+                 float* output) {
+  for (Index at = 0; at < num_blocks * kBlock; at += kLanes) {
+    store(output + at, gated(activation, load<F32>(gates + at), load<F32>(values + at)));
+  }
+}
+
 void cap_softly(float* values, Index num_blocks, float cap) {
   for (Index at = 0; at < num_blocks * kBlock; at += kLanes) {
     store(values + at, soft_capped(load<F32>(values + at), cap));

@@ -111,6 +111,8 @@ void ExpertsRunner::route(const RouterConfig& routing, Index num_experts, Rows l
     }
     for (Choice& choice : chosen) {
       choice.weight = choice.weight / (routing.is_normalized ? total : 1) * routing.scale;
+      if (routing.expert_scales.empty()) continue;
+      choice.weight *= routing.expert_scales[size_t(choice.expert)];
     }
   });
 }

@@ -16,6 +16,7 @@ struct RouterConfig {
   Index num_groups = 1;
   Index num_chosen_groups = 1;
   std::vector<float> selection_bias{};  // empty, or one per expert
+  std::vector<float> expert_scales{};   // the same
 };
 
 struct ExpertsLayer {

@@ -76,36 +76,6 @@ Value Program::rope_angles(std::vector<float> frequencies, float magnitude) {
   });
 }
 
-Value Program::scale(Value input, float factor, std::optional<Value> residual) {
-  const Index width = info(input).width;
-  const bool is_sampled = info(input).is_sampled;
-  require(!residual || has_shape(*residual, width, is_sampled), "the residual does not fit");
-  return record(width, is_sampled, {input, residual}, [=, this](Rows output) {
-    for_each_row(machine_, output.count, [&](Index row) {
-      std::transform(rows(input)[row], rows(input)[row + 1], output[row],
-                     [factor](float value) { return value * factor; });
-      if (!residual) return;
-      std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
-    });
-  });
-}
-
-Value Program::normalize(Value input, std::vector<float> weight, std::vector<float> bias,
-                         float epsilon, bool subtracts_mean) {
-  const Index width = info(input).width;
-  require(std::ssize(weight) == width && (bias.empty() || std::ssize(bias) == width),
-          "the norm does not fit its input");
-  weight.resize(size_t(round_up(width, kBlock)));
-  if (!bias.empty()) bias.resize(weight.size());
-  return record(width, info(input).is_sampled, {input}, [=, this](Rows output) {
-    const NormTask task{weight.data(), bias.empty() ? nullptr : bias.data(), width, epsilon,
-                        subtracts_mean};
-    for_each_row(machine_, output.count, [&](Index row) {
-      machine_.kernels.normalize(task, rows(input)[row], output[row]);
-    });
-  });
-}
-
 Value Program::matmul(Value input, const Matrix& matrix, Activation activation,
                       std::optional<Value> residual) {
   const bool is_sampled = info(input).is_sampled;
@@ -146,11 +116,13 @@ Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer,
   const Index width = info(input).width, num_experts = std::ssize(layer.inputs);
   const bool is_sampled = info(input).is_sampled;
   const RouterConfig& routing = layer.routing;
-  require(has_shape(logits, num_experts, is_sampled) && routing.num_chosen > 0 &&
-              routing.num_groups > 0 && num_experts % routing.num_groups == 0 &&
-              routing.num_chosen <= num_experts / routing.num_groups * routing.num_chosen_groups &&
-              (routing.selection_bias.empty() || std::ssize(routing.selection_bias) == num_experts),
-          "the routing does not fit the experts");
+  require(
+      has_shape(logits, num_experts, is_sampled) && routing.num_chosen > 0 &&
+          routing.num_groups > 0 && num_experts % routing.num_groups == 0 &&
+          routing.num_chosen <= num_experts / routing.num_groups * routing.num_chosen_groups &&
+          (routing.selection_bias.empty() || std::ssize(routing.selection_bias) == num_experts) &&
+          (routing.expert_scales.empty() || std::ssize(routing.expert_scales) == num_experts),
+      "the routing does not fit the experts");
   const auto fits = [&](const Matrix* first, const Matrix* second) {
     const Index expert_size = layer.inputs[0]->num_outputs();
     return first->num_inputs() == width && first->num_outputs() == expert_size &&

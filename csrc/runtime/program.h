@@ -35,6 +35,9 @@ class Program {
   Value embed(Input ids, const Matrix& table, Index offset, std::optional<Value> residual);
   Value rope_angles(std::vector<float> frequencies, float magnitude);
   Value scale(Value input, float factor, std::optional<Value> residual);
+  Value multiply(Value input, Value factors, Activation activation, std::optional<Value> residual);
+  Value slice(Value input, Index start, Index stop);
+  Value concat(Value left, Value right);
   Value normalize(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
                   bool subtracts_mean);
   Value matmul(Value input, const Matrix& matrix, Activation activation,
@@ -93,6 +96,7 @@ class Program {
   Graph recording_;
 
   std::vector<Scratch<float>> buffers_;
+  Scratch<float> padded_heads_;  // one per row
   MatmulScratch matmul_scratch_;
   Scratch<float> logits_;
   ForwardBatch forward_;

@@ -27,7 +27,7 @@ from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.tensors import RandomTensors, to_float32
 from tokenmill.models.families import describe
 from tokenmill.models.graph import Graph
-from tokenmill.models.ops import Logits
+from tokenmill.models.ops import CacheWrite, Logits
 from tokenmill.models.options import MAX_LAYERS
 
 RANDOM = RandomTensors("float32")
@@ -128,13 +128,13 @@ def test_the_deepest_model_can_be_sent_to_another_process_and_compiled_there():
 
 
 def test_an_op_that_the_backend_lacks_is_refused_before_any_weight_is_read():
-    def without_key_norms(spec):  # the fused op takes both norms or none
-        attention, mlp = spec.blocks[0]
-        attention = replace(attention, branch=replace(attention.branch, key_norm=None))
-        return replace(spec, blocks=((attention, mlp),))
+    def leave_keys_unrotated(op):  # the fused op rotates both queries and keys, or neither
+        return CacheWrite(op.keys.rows, op.values, op.cache) if isinstance(op, CacheWrite) else op
 
-    config = backend_config(random_model("qwen3", without_key_norms), RANDOM, 16)
-    with pytest.raises(LoadError, match=r"lacks: attend, cache_write, rotate, slice\. .* fused"):
+    model = random_model("llama")
+    model = replace(model, graphs={"decode": model.graphs["decode"].rewrite(leave_keys_unrotated)})
+    config = backend_config(model, RANDOM, 16)
+    with pytest.raises(LoadError, match=r"lacks: attend, cache_write, rotate\. .* fused"):
         CpuBackend(replace(config, open_tensors=pytest.fail))
 
 

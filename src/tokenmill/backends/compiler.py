@@ -5,14 +5,21 @@ import functools
 from tokenmill.core.errors import LoadError
 from tokenmill.models.cache import KvCache
 from tokenmill.models.graph import Graph, Model
-from tokenmill.models.ops import Attend, AttentionConfig, Input, Normalize, Op, Rotate, Slice
+from tokenmill.models.ops import (
+    Attend,
+    AttentionConfig,
+    Concat,
+    Input,
+    Matmul,
+    Normalize,
+    Op,
+    Rotate,
+    Slice,
+)
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
 
-_UNFUSED = (
-    "It runs attention only as one fused op, whose queries and keys have the same rope, and either "
-    "no norms or RMS norms of one head each."
-)
+_UNFUSED = "It runs attention only as one fused op, whose queries and keys have the same rope."
 
 
 class RopeAngles(Op):
@@ -72,21 +79,33 @@ def _fuse(graph: Graph) -> Graph:
         rope, norms = None, None
         if isinstance(queries, Rotate) and isinstance(keys, Rotate) and queries.rope == keys.rope:
             rope, queries, keys = queries.rope, queries.rows, keys.rows
-        if isinstance(queries, Normalize) and isinstance(keys, Normalize):
-            norms, queries, keys = (queries.norm, keys.norm), queries.rows, keys.rows
-        if not (
-            isinstance(queries, Slice)
-            and isinstance(keys, Slice)
-            and isinstance(values, Slice)
-            and queries.rows is keys.rows is values.rows
-            and (queries.start, keys.start, values.start) == (0, queries.stop, keys.stop)
-            and _are_head_norms(norms or (), op.config.head_size)
-        ):
+        if isinstance(queries, Rotate) or isinstance(keys, Rotate):
             return op
+        if (
+            isinstance(queries, Normalize)
+            and isinstance(keys, Normalize)
+            and _are_head_norms((queries.norm, keys.norm), op.config.head_size)
+        ):
+            norms, queries, keys = (queries.norm, keys.norm), queries.rows, keys.rows
+        qkv = functools.reduce(_concat, (queries, keys, values))
         angles = angles_of(rope) if rope else None
-        return PagedAttention(queries.rows, angles, op.config, rope, norms, op.cache.cache)
+        return PagedAttention(qkv, angles, op.config, rope, norms, op.cache.cache)
 
     return graph.rewrite(fuse)
+
+
+def _concat(left: Op, right: Op) -> Op:
+    """Neighbouring slices need no copy to join them, and none at all if they make up a product."""
+    if not (
+        isinstance(left, Slice)
+        and isinstance(right, Slice)
+        and (left.rows, left.stop) == (right.rows, right.start)
+    ):
+        return Concat(left, right)
+    whole = left.rows
+    if isinstance(whole, Matmul) and (left.start, right.stop) == (0, sum(whole.matrix.num_rows)):
+        return whole
+    return Slice(whole, left.start, right.stop)
 
 
 def _are_head_norms(norms: tuple[Norm, ...], head_size: int) -> bool:

@@ -11,9 +11,13 @@ from typing import Any, ClassVar, Literal, dataclass_transform
 
 from tokenmill.models.cache import CacheSpec, KvCache
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm, Vector
+from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
-Activation = Literal["none", "silu", "gelu_tanh", "relu"]
+# clamped_swiglu is gpt-oss's, for gates g and values u: with g at most 7 and u within ±7, it gives
+# quick_gelu(g) * (u + 1).
+Activation = Literal[
+    "none", "silu", "gelu_tanh", "relu", "relu2", "sigmoid", "quick_gelu", "clamped_swiglu"
+]
 
 # By their names in config.json.
 ACTIVATIONS: Mapping[str, Activation] = {
@@ -21,7 +25,9 @@ ACTIVATIONS: Mapping[str, Activation] = {
     "swish": "silu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -65,6 +71,7 @@ class Experts:
     inputs: tuple[Matrix, ...]  # each expert's first matrix
     outputs: tuple[Matrix, ...]
     activation: Activation
+    scales: Vector | None = None  # a chosen expert's weight is multiplied by its own, last of all
 
 
 @dataclass_transform(eq_default=False)
@@ -108,7 +115,16 @@ class Scale(Op):
     """rows * factor + residual."""
 
     rows: Op
-    factor: float
+    factor: float | Scalar
+    residual: Op | None = None
+
+
+class Multiply(Op):
+    """rows * activation(factors) + residual. `factors` is as wide as `rows`, or has one column."""
+
+    rows: Op
+    factors: Op
+    activation: Activation = "none"
     residual: Op | None = None
 
 
@@ -134,6 +150,13 @@ class Slice(Op):
     rows: Op
     start: int
     stop: int
+
+
+class Concat(Op):
+    """Each row of `left`, followed by its row of `right`."""
+
+    left: Op
+    right: Op
 
 
 class Rotate(Op):

@@ -16,15 +16,18 @@ class Norm:
     kind: Literal["rms", "layer"]  # a layer norm subtracts the mean and has a bias
     epsilon: float
     weight_offset: float = 0
+    weight_name: str | None = "weight"  # under `module`; an RMS norm may have none
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
-        yield f"{self.module}.weight", (self.width,)
+        if self.weight_name:
+            yield f"{self.module}.{self.weight_name}", (self.width,)
         if self.kind == "layer":
             yield f"{self.module}.bias", (self.width,)
 
     def read(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
         """The weight and the bias, which may be empty, in float32."""
-        weight, *bias = (to_float32(tensors.read(*item)) for item in self.shapes())
+        stored = [to_float32(tensors.read(*item)) for item in self.shapes()]
+        weight, *bias = stored or [np.ones(self.width, np.float32)]
         return weight + np.float32(self.weight_offset), _join(bias)
 
 
@@ -84,6 +87,11 @@ class Vector:
 
     def read(self, tensors: Tensors) -> Tensor:
         return to_float32(tensors.read(self.name, (self.width,)))
+
+
+@dataclass(frozen=True)
+class Scalar(Vector):
+    width: int = 1
 
 
 Weight = Matrix | Norm | Vector

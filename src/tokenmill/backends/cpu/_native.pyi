@@ -24,6 +24,10 @@ class Activation(enum.Enum):
     silu = 1
     gelu_tanh = 2
     relu = 3
+    relu2 = 6
+    sigmoid = 7
+    quick_gelu = 8
+    clamped_swiglu = 9
 
 class Input(enum.Enum):
     token_ids = 0
@@ -66,6 +70,7 @@ class RouterConfig:
         num_groups: int,
         num_chosen_groups: int,
         selection_bias: Sequence[float],
+        expert_scales: Sequence[float],
     ) -> None: ...
 
 class ExpertsLayer:
@@ -93,6 +98,11 @@ class Program:
     def embed(self, ids: Input, table: Matrix, offset: int, residual: Value | None, /) -> Value: ...
     def rope_angles(self, frequencies: Sequence[float], magnitude: float, /) -> Value: ...
     def scale(self, input: Value, factor: float, residual: Value | None, /) -> Value: ...
+    def multiply(
+        self, input: Value, factors: Value, activation: Activation, residual: Value | None, /
+    ) -> Value: ...
+    def slice(self, input: Value, start: int, stop: int, /) -> Value: ...
+    def concat(self, left: Value, right: Value, /) -> Value: ...
     def normalize(
         self,
         input: Value,

@@ -8,7 +8,7 @@ from tokenmill.checkpoints.tensors import DTYPES, Tensor, dtype_name_of, to_floa
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm
+from tokenmill.models.weights import Matrix, Norm, Scalar
 
 Value = _native.Value
 
@@ -29,8 +29,20 @@ class CpuOps:
     def rope_angles(self, rope: Rope) -> Value:
         return self._program.rope_angles(rope.frequencies, rope.magnitude)
 
-    def scale(self, rows: Value, factor: float, residual: Value | None) -> Value:
-        return self._program.scale(rows, factor, residual)
+    def scale(self, rows: Value, factor: float | Scalar, residual: Value | None) -> Value:
+        by = factor.read(self._tensors).item() if isinstance(factor, Scalar) else factor
+        return self._program.scale(rows, by, residual)
+
+    def multiply(
+        self, rows: Value, factors: Value, activation: Activation, residual: Value | None
+    ) -> Value:
+        return self._program.multiply(rows, factors, _native.Activation[activation], residual)
+
+    def slice(self, rows: Value, start: int, stop: int) -> Value:
+        return self._program.slice(rows, start, stop)
+
+    def concat(self, left: Value, right: Value) -> Value:
+        return self._program.concat(left, right)
 
     def normalize(self, rows: Value, norm: Norm) -> Value:
         weight, bias = norm.read(self._tensors)
@@ -74,7 +86,7 @@ class CpuOps:
     def mix_experts(
         self, rows: Value, logits: Value, experts: Experts, residual: Value | None
     ) -> Value:
-        routing, bias = experts.routing, experts.selection_bias
+        routing, bias, scales = experts.routing, experts.selection_bias, experts.scales
         layer = _native.ExpertsLayer(
             _native.RouterConfig(
                 num_chosen=routing.num_chosen,
@@ -84,6 +96,7 @@ class CpuOps:
                 num_groups=routing.num_groups,
                 num_chosen_groups=routing.num_chosen_groups,
                 selection_bias=bias.read(self._tensors).tolist() if bias else [],
+                expert_scales=scales.read(self._tensors).tolist() if scales else [],
             ),
             [self._pack(matrix) for matrix in experts.inputs],
             [self._pack(matrix) for matrix in experts.outputs],

@@ -23,7 +23,7 @@ from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm
+from tokenmill.models.weights import Matrix, Norm, Scalar
 
 Rows: TypeAlias = torch.Tensor
 
@@ -70,8 +70,20 @@ class CudaOps:
         frequencies = self._weights.constant(rope.frequencies)
         return rowwise.rope_angles(self._inputs.positions, frequencies, rope.magnitude)
 
-    def scale(self, rows: Rows, factor: float, residual: Rows | None) -> Rows:
-        return rowwise.add_up(rows[None], factor, residual)
+    def scale(self, rows: Rows, factor: float | Scalar, residual: Rows | None) -> Rows:
+        by = self._weights.scalars[factor] if isinstance(factor, Scalar) else factor
+        return rowwise.add_up(rows[None], by, residual)
+
+    def multiply(
+        self, rows: Rows, factors: Rows, activation: Activation, residual: Rows | None
+    ) -> Rows:
+        return rowwise.multiply(rows, factors, activation, residual)
+
+    def slice(self, rows: Rows, start: int, stop: int) -> Rows:
+        return rows[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def concat(self, left: Rows, right: Rows) -> Rows:
+        return torch.cat([left, right], 1)
 
     def normalize(self, rows: Rows, norm: Norm) -> Rows:
         vectors, (weight, bias) = rows.view(-1, norm.width), self._weights.norms[norm]
@@ -120,7 +132,8 @@ class CudaOps:
     ) -> Rows:
         matrices = self._weights.matrices
         bias = self._weights.vectors[experts.selection_bias] if experts.selection_bias else None
-        ids, weights = expert_kernels.route(logits, experts.routing, bias)
+        scales = self._weights.vectors[experts.scales] if experts.scales else None
+        ids, weights = expert_kernels.route(logits, experts.routing, bias, scales)
         assignment = expert_kernels.assign(ids, experts.routing.num_experts)
         rows = self._narrowed(rows)
         expanded = matmul(rows, matrices[experts.inputs], experts.activation, assignment=assignment)

@@ -12,7 +12,7 @@ from tokenmill.backends.formats import FormatPlan
 from tokenmill.checkpoints.tensors import DTYPES, Tensor, Tensors, dtype_name_of, to_float32
 from tokenmill.models.graph import Model
 from tokenmill.models.ops import MixExperts
-from tokenmill.models.weights import Matrix, Norm, Vector
+from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
 _CHUNK_WEIGHTS = 2**23
 
@@ -25,6 +25,7 @@ class DeviceWeights:
         self.matrices: dict[Stack, PackedMatrices] = {}
         self.norms: dict[Norm, tuple[torch.Tensor, torch.Tensor | None]] = {}  # weight and bias
         self.vectors: dict[Vector, torch.Tensor] = {}
+        self.scalars: dict[Scalar, float] = {}
         self._constants: dict[tuple[float, ...], torch.Tensor] = {}
         self._gpu = gpu
         self._rank = rank
@@ -53,6 +54,8 @@ class DeviceWeights:
             if isinstance(weight, Norm):
                 scale, bias = map(self._upload_floats, weight.read(tensors))
                 self.norms[weight] = scale, bias if len(bias) else None
+            elif isinstance(weight, Scalar):
+                self.scalars[weight] = weight.read(tensors).item()
             elif isinstance(weight, Vector):
                 self.vectors[weight] = self._upload_floats(weight.read(tensors))
 

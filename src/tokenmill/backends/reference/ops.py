@@ -10,7 +10,7 @@ from tokenmill.checkpoints.tensors import Tensor, Tensors, to_float32
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, RouterConfig
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm
+from tokenmill.models.weights import Matrix, Norm, Scalar
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -33,9 +33,18 @@ def _add(x: Tensor, residual: Tensor | None) -> Tensor:
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
     "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
+
+
+def _gate(activation: Activation, gates: Tensor, values: Tensor) -> Tensor:
+    if activation == "clamped_swiglu":
+        return _gate("quick_gelu", np.minimum(gates, 7), np.clip(values, -7, 7) + 1)
+    return np.asarray(_ACTIVATIONS[activation](gates) * values)
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,14 @@ class ReferenceOps:
     def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
         return _add(self._read(table)[0][ids + offset], residual)
 
-    def scale(self, rows: Tensor, factor: float, residual: Tensor | None) -> Tensor:
-        return _add(rows * factor, residual)
+    def scale(self, rows: Tensor, factor: float | Scalar, residual: Tensor | None) -> Tensor:
+        by = factor.read(self.tensors) if isinstance(factor, Scalar) else factor
+        return _add(rows * by, residual)
+
+    def multiply(
+        self, rows: Tensor, factors: Tensor, activation: Activation, residual: Tensor | None
+    ) -> Tensor:
+        return _add(_gate(activation, factors, rows), residual)
 
     def normalize(self, rows: Tensor, norm: Norm) -> Tensor:
         weight, bias = norm.read(self.tensors)
@@ -71,10 +86,13 @@ class ReferenceOps:
         if not matrix.is_gated:
             return _add(_ACTIVATIONS[activation](x), residual)
         gates, values = np.split(x, 2, axis=-1)
-        return _add(_ACTIVATIONS[activation](gates) * values, residual)
+        return _add(_gate(activation, gates, values), residual)
 
     def slice(self, rows: Tensor, start: int, stop: int) -> Tensor:
         return rows[:, start:stop]
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        return np.concatenate([left, right], 1)
 
     def rotate(self, rows: Tensor, rope: Rope, head_size: int) -> Tensor:
         frequencies = np.array(rope.frequencies, np.float32)
@@ -118,6 +136,8 @@ class ReferenceOps:
     ) -> Tensor:
         bias = experts.selection_bias.read(self.tensors) if experts.selection_bias else None
         weights = _route(logits, experts.routing, bias)
+        if experts.scales:
+            weights *= experts.scales.read(self.tensors)
         total = np.zeros_like(rows)
         for expert, (up, down) in enumerate(zip(experts.inputs, experts.outputs, strict=True)):
             own = np.flatnonzero(weights[:, expert])

@@ -53,7 +53,7 @@ def describe(config: Mapping[str, Any], context: int | None = None) -> ModelSpec
     options = Options(config, context)
     describe_family = options.choice("model_type", FAMILIES)
     _refuse_quantized(options)
-    options.refuse_unless(is_causal=True, per_layer_config=None)
+    options.refuse_unless(is_causal=True)
     return describe_family(options)
 
 

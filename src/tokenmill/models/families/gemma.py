@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.wrapped import wrapped
 from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.base import Residual
 from tokenmill.models.layers.decoder import Block, Decoder
@@ -46,15 +47,15 @@ def describe_gemma3_text(options: Options) -> Decoder:
     return _decoder(llama, (replace(sliding, window=w) if w else full for w in windows))
 
 
-def describe_gemma3(options: Options) -> Decoder:
-    text = options.section("text_config")
-    text.refuse_unless(final_logit_softcapping=None)
-    text = text.with_values(tie_word_embeddings=options.flag("tie_word_embeddings", True))
-    return replace(
-        describe_gemma3_text(text),
-        optional_prefix="model.language_model.model.",
-        ignored=("vision_tower.*", "multi_modal_projector.*"),
-    )
+def _describe_wrapped_text(options: Options) -> Decoder:
+    """Gemma 3's wrapper has its own head, which caps nothing."""
+    options.refuse_unless(final_logit_softcapping=None)
+    return describe_gemma3_text(options)
+
+
+describe_gemma3 = wrapped(
+    _describe_wrapped_text, ("vision_tower.*", "multi_modal_projector.*"), is_tied=True
+)
 
 
 def _read(options: Options) -> Llama:

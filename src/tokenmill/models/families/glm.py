@@ -5,8 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.layers.base import Residual
 from tokenmill.models.layers.decoder import Decoder
-from tokenmill.models.layers.moe import Moe, read_routing
-from tokenmill.models.ops import RouterConfig
+from tokenmill.models.layers.moe import Moe, read_grouped_routing
 from tokenmill.models.options import MAX_LAYERS, Options
 
 
@@ -40,7 +39,7 @@ def describe_glm4_moe(options: Options) -> Decoder:
         attention = llama.with_head_norms(attention)
     expert_size = options.count("moe_intermediate_size", 1408)
     moe = Moe(
-        routing=_read_grouped_routing(options),
+        routing=read_grouped_routing(options, 128),
         selection_bias="gate.e_score_correction_bias",
         expert=llama.expert(expert_size),
         shared=replace(
@@ -83,22 +82,3 @@ def _read(options: Options) -> Llama:
     llama = Llama(options, allows_partial_rope=True)
     llama.attention = replace(llama.attention, has_output_bias=False)
     return llama
-
-
-def _read_grouped_routing(options: Options) -> RouterConfig:
-    routing = read_routing(options, "n_routed_experts", 128)
-    num_groups = options.count("n_group", 1)
-    num_chosen_groups = options.count("topk_group", 1, most=num_groups)
-    group_size, remainder = divmod(routing.num_experts, num_groups)
-    options.require(
-        remainder == 0 and routing.num_chosen <= num_chosen_groups * group_size,
-        "n_group must divide n_routed_experts, and topk_group groups hold num_experts_per_tok",
-    )
-    options.require(num_groups == 1 or group_size > 1, "n_group must leave two experts to a group")
-    return replace(
-        routing,
-        scoring="sigmoid",
-        scale=options.number("routed_scaling_factor", 1),
-        num_groups=num_groups,
-        num_chosen_groups=num_chosen_groups,
-    )

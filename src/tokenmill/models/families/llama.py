@@ -34,6 +34,7 @@ class Llama:
     ) -> None:
         # It comes from a trainer, whose exporter may or may not have reordered the weights for it.
         options.refuse_unless(rope_interleaved=False)
+        options.refuse_unless(per_layer_config=None)
         self.options = options = options.with_defaults(
             vocab_size=32_000,
             hidden_size=4096,

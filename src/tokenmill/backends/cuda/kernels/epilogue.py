@@ -25,9 +25,9 @@ def activate_and_store(
     columns, width = first_output + tl.arange(0, OUTPUTS), num_outputs
     if IS_GATED:
         gates, gated = tl.split(tl.reshape(total, (ROWS, OUTPUTS // 2, 2)))
-        total = _activate(gates, ACTIVATION) * gated
+        total = apply_gates(gates, gated, ACTIVATION)
         columns, width = first_output // 2 + tl.arange(0, OUTPUTS // 2), num_outputs // 2
-    elif ACTIVATION != "none":
+    else:
         total = _activate(total, ACTIVATION)
     if soft_cap is not None:
         total = cap_softly(total, soft_cap)
@@ -39,9 +39,26 @@ def activate_and_store(
 
 
 @triton.jit
+def apply_gates(gates, values, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "clamped_swiglu":  # a NaN stays one
+        values = tl.where(values > 7, 7.0, tl.where(values < -7, -7.0, values)) + 1
+        return _activate(tl.where(gates > 7, 7.0, gates), "quick_gelu") * values
+    else:
+        return _activate(gates, ACTIVATION) * values
+
+
+@triton.jit
 def _activate(values, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "relu":
+    if ACTIVATION == "none":
+        return values
+    elif ACTIVATION == "relu":
         return tl.where(values < 0, 0.0, values)
+    elif ACTIVATION == "relu2":
+        return tl.where(values < 0, 0.0, values * values)
+    elif ACTIVATION == "sigmoid":
+        return 1 / (1 + tl.exp(-values))
+    elif ACTIVATION == "quick_gelu":
+        return values / (1 + tl.exp(-1.702 * values))
     elif ACTIVATION == "silu":
         return values / (1 + tl.exp(-values))
     else:

@@ -19,7 +19,10 @@ _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 def route(
-    logits: torch.Tensor, routing: RouterConfig, selection_bias: torch.Tensor | None
+    logits: torch.Tensor,
+    routing: RouterConfig,
+    selection_bias: torch.Tensor | None,
+    expert_scales: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids and the weights of the chosen experts, each [token, choice], best first."""
     num_tokens, padded = len(logits), power_of_two_from(routing.num_experts)
@@ -29,7 +32,7 @@ def route(
     launch(
         _route,
         (divide_up(num_tokens, tokens_per_program),),
-        *(logits, selection_bias, ids, weights, float(routing.scale), num_tokens),
+        *(logits, selection_bias, expert_scales, ids, weights, float(routing.scale), num_tokens),
         NUM_EXPERTS=routing.num_experts,
         NUM_CHOSEN=routing.num_chosen,
         NUM_GROUPS=routing.num_groups,
@@ -47,6 +50,7 @@ def route(
 def _route(
     logits,
     bias,
+    expert_scales,
     ids,
     weights,
     scale,
@@ -97,7 +101,10 @@ def _route(
         chosen_scores /= total
     is_inside = (tokens < num_tokens) & (choices < NUM_CHOSEN)
     tl.store(ids + tokens * NUM_CHOSEN + choices, chosen_ids, is_inside)
-    tl.store(weights + tokens * NUM_CHOSEN + choices, chosen_scores * scale, is_inside)
+    chosen_scores *= scale
+    if expert_scales is not None:
+        chosen_scores *= tl.load(expert_scales + chosen_ids, is_inside, 0.0)
+    tl.store(weights + tokens * NUM_CHOSEN + choices, chosen_scores, is_inside)
 
 
 @triton.jit

@@ -11,7 +11,9 @@ from tokenmill.backends.cuda.kernels.common import (
     power_of_two_from,
     wait_for_inputs,
 )
+from tokenmill.backends.cuda.kernels.epilogue import apply_gates
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+from tokenmill.models.ops import Activation
 
 _BLOCK = 2048  # values per program
 
@@ -150,6 +152,45 @@ def _add_up(
     if residual is not None:
         total += tl.load(residual + places, is_inside, 0.0).to(tl.float32)
     tl.store(output + places, narrow(total, output.dtype.element_ty), is_inside)
+
+
+def multiply(
+    rows: torch.Tensor, factors: torch.Tensor, activation: Activation, residual: torch.Tensor | None
+) -> torch.Tensor:
+    """rows * activation(factors) + residual. `factors` may have a single column."""
+    output, size = torch.empty_like(rows, dtype=torch.float32), rows.numel()
+    launch(
+        _multiply,
+        (divide_up(size, _BLOCK),),
+        *(rows, factors, residual, output, size),
+        REPEATS=size // factors.numel(),
+        ACTIVATION=activation,
+        BLOCK=_BLOCK,
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=["size"])
+def _multiply(
+    inputs,
+    factors,
+    residual,
+    output,
+    size,
+    REPEATS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
+):
+    wait_for_inputs(IS_DEPENDENT)
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    is_inside = places < size
+    gates = tl.load(factors + places // REPEATS, is_inside, 0.0).to(tl.float32)
+    values = tl.load(inputs + places, is_inside, 0.0).to(tl.float32)
+    values = apply_gates(gates, values, ACTIVATION)
+    if residual is not None:
+        values += tl.load(residual + places, is_inside, 0.0).to(tl.float32)
+    tl.store(output + places, values, is_inside)
 
 
 def rope_angles(
