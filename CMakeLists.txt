@@ -36,7 +36,9 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp
   csrc/runtime/program_rowwise.cpp
+  csrc/runtime/program_packed.cpp
   csrc/runtime/sampler.cpp
+  csrc/runtime/self_attention.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(tokenmill_runtime PUBLIC tokenmill_options Threads::Threads)
 

@@ -71,6 +71,20 @@ std::span<const Struct> as_structs(const Array<const Word>& words) {
   return {reinterpret_cast<const Struct*>(words.data()), words.nbytes() / sizeof(Struct)};
 }
 
+nb::ndarray<nb::numpy, float> encode(Program& program, size_t graph, Ints row_starts,
+                                     Ints positions, Ints token_ids, Ints token_types,
+                                     const std::vector<Array<const float>>& rows,
+                                     Ints segment_starts, Ints num_unpooled) {
+  PackedBatch batch{as_span(row_starts),  as_span(positions),      as_span(token_ids),
+                    as_span(token_types), as_span(segment_starts), as_span(num_unpooled)};
+  for (const Array<const float>& each : rows) batch.rows.push_back(as_span(each));
+  const auto [result, width] = [&] {
+    nb::gil_scoped_release release;
+    return program.encode(graph, batch);
+  }();
+  return {result.data, {size_t(result.count), size_t(width)}, {}, {result.stride, 1}};
+}
+
 // The arguments with which both ways of sampling end.
 struct Sampling {
   Sampling(Ints generated, Array<const uint64_t> rows, Ints listed_ids, Array<const uint32_t> masks,
@@ -145,10 +159,26 @@ NB_MODULE(_native, module) {
       .value("quick_gelu", Activation::quick_gelu)
       .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("tanh", Activation::tanh);
   nb::enum_<Input>(module, "Input")
       .value("token_ids", Input::token_ids)
-      .value("positions", Input::positions);
+      .value("positions", Input::positions)
+      .value("token_types", Input::token_types);
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("first", Pooling::first)
+      .value("last", Pooling::last)
+      .value("max", Pooling::max)
+      .value("mean", Pooling::mean)
+      .value("mean_sqrt_len", Pooling::mean_sqrt_len)
+      .value("weighted_mean", Pooling::weighted_mean);
+  nb::class_<SelfAttentionLayer>(module, "SelfAttentionLayer")
+      .def(nb::init<Index, Index, Index, float, Index, bool, bool, bool, Floats, Floats, float,
+                    Floats>(),
+           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "scale"_a, "reach"_a, "is_causal"_a,
+           "is_segmented"_a, "has_adjacent_pairs"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a,
+           "bias"_a);
 
   nb::class_<CachePlace>(module, "CachePlace").def(nb::init<Index, Index>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
@@ -181,6 +211,11 @@ NB_MODULE(_native, module) {
       .def("mix_experts", &Program::mix_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("sampled_rows", &Program::sampled_rows)
       .def("logits", &Program::logits)
+      .def("input_rows", &Program::input_rows)
+      .def("self_attend", &Program::self_attend, nb::arg(), nb::arg().none(), nb::arg())
+      .def("pool", &Program::pool)
+      .def("output_rows", &Program::output_rows)
+      .def("encode", encode, nb::rv_policy::reference_internal)
       .def_prop_ro("page_bytes", &Program::page_bytes)
       .def("allocate_cache", &Program::allocate_cache)
       .def("run", Calls::run_program);

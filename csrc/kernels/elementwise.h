@@ -27,6 +27,19 @@ TOKENMILL_INLINE F32 soft_capped(F32 x, float cap) {
   return cap - 2 * cap / (1.0f + exp(x * (2 / cap)));
 }
 
+// x · Φ(x) within 2e-7, as max(x, 0) - |x| · Φ(-|x|). The polynomial is a minimax fit to the fourth
+// root of that tail, which spares both an exponential and a division.
+TOKENMILL_INLINE F32 gelu(F32 x) {
+  const F32 size = min(splat(5.5f), abs(x));
+  constexpr float kFit[] = {5.67236857e-5f, -2.96586135e-4f, -7.09230881e-5f, 3.86030716e-3f,
+                            4.58614621e-3f, -5.01667038e-2f, -0.167739972f,   0.840896606f};
+  F32 root = splat(-3.29460636e-6f);
+  TOKENMILL_UNROLL
+  for (float coefficient : kFit) root = multiply_add(root, size, splat(coefficient));
+  const F32 square = root * root;
+  return multiply_add(square * square, -size, max(F32{}, x));
+}
+
 TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
   switch (activation) {
     case Activation::none:
@@ -44,6 +57,10 @@ TOKENMILL_INLINE F32 activate(Activation activation, F32 x) {
       return x / (1.0f + exp(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
     case Activation::relu:
       return max(F32{}, x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::tanh:
+      return soft_capped(x, 1);
   }
   return x;
 }

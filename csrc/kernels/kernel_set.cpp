@@ -5,6 +5,7 @@
 #include "kernels/integer_formats.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
+#include "kernels/self_attention.h"
 
 namespace tokenmill {
 
@@ -25,6 +26,7 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
     .add_column_squares = add_column_squares,
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
     .merge_states = merge_states,
+    .self_attend = self_attend,
     .normalize = normalize,
     .apply_gates = apply_gates,
     .cap_softly = cap_softly,

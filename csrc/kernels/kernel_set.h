@@ -25,7 +25,18 @@ inline constexpr Index kStateHeader = 16;
 enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_0, q4_k };
 inline constexpr int kNumFormats = 8;
 
-enum class Activation { none, silu, gelu_tanh, relu, relu2, sigmoid, quick_gelu, clamped_swiglu };
+enum class Activation {
+  none,
+  silu,
+  gelu_tanh,
+  relu,
+  gelu,
+  tanh,
+  relu2,
+  sigmoid,
+  quick_gelu,
+  clamped_swiglu
+};
 
 // One panel's weights, before packing.
 struct PanelSource {
@@ -97,6 +108,21 @@ struct AttentionKernels {
   void (*attend)(const AttentionTask& task);
 };
 
+// Up to `panel_width` consecutive queries of one head, against the keys of their own sequence.
+struct SelfAttentionTask {
+  const float *queries, *keys, *values;  // of the sequence's first row
+  Index stride;
+  Index length;
+  Index head_size;
+  Index first_query, num_queries;
+  Index reach_back, reach_ahead;  // the farthest keys that a query sees; at most `length`
+  float scale;
+  const float* bias;  // or null; by the query's row less the key's, readable a block further
+  float* output;      // of the sequence's first row
+  Index output_stride;
+  float* workspace;  // [2][head_size][kBlock], of this thread's own
+};
+
 struct NormTask {
   const float* weight;
   const float* bias;  // or null
@@ -118,6 +144,7 @@ struct KernelSet {
   void (*add_column_squares)(const PanelSource& source, float* sums);
   AttentionKernels attention[2];  // for an f32 and an f16 cache
   void (*merge_states)(float* state, const float* later, Index padded_head_size);
+  void (*self_attend)(const SelfAttentionTask& task);
   void (*normalize)(const NormTask& task, const float* input, float* output);
   // The rest take whole blocks.
   // output = values · activation(gates). `output` may be either of them.

@@ -43,8 +43,7 @@ bool Program::has_shape(Value value, Index width, bool is_sampled) const {
 
 Rows Program::rows(Value value) const {
   const ValueInfo& v = values_[value.id];
-  return {buffers_[v.buffer].data(),
-          v.is_sampled ? std::ssize(sampling_.rows) : std::ssize(forward_.token_ids),
+  return {buffers_[v.buffer].data(), v.is_sampled ? num_sampled_rows_ : std::ssize(places_),
           round_up(v.width, kBlock)};
 }
 
@@ -56,7 +55,8 @@ Value Program::embed(Input ids, const Matrix& table, Index offset, std::optional
   return record(table.num_inputs(), false, {residual}, [=, this, &table](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
       const auto at = size_t(row);
-      const Index id = ids == Input::positions ? places_[at].position : forward_.token_ids[at];
+      const Ids listed = ids == Input::token_ids ? forward_.token_ids : packed_.token_types;
+      const Index id = ids == Input::positions ? places_[at].position : listed[at];
       table.read_row(id + offset, output[row]);
       if (!residual) return;
       std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
@@ -148,11 +148,15 @@ Value Program::sampled_rows(Value input) {
 size_t Program::logits(Value input, const Matrix& head, float soft_cap) {
   require(input.id >= recording_.first && has_shape(input, head.num_inputs(), true),
           "the head does not fit its input");
-  // Past the graph's last operation, so that none of them takes its buffer.
-  values_[input.id].last_reader = recording_.end = values_.size();
-  recording_.hidden = input;
   recording_.head = &head;
   recording_.soft_cap = soft_cap;
+  return end_graph(input);
+}
+
+size_t Program::end_graph(Value output) {
+  // Past the graph's last operation, so that none of them takes its buffer.
+  values_[output.id].last_reader = recording_.end = values_.size();
+  recording_.hidden = output;
   graphs_.push_back(std::exchange(recording_, {.first = values_.size()}));
   assign_buffers();
   return graphs_.size() - 1;
@@ -173,20 +177,25 @@ void Program::assign_buffers() {
 void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& sampler,
                   const SamplingBatch& sampling, const StepOutput& output) {
   const Graph& graph = graphs_.at(number);
-  require(sampler.vocab_size() == graph.head->num_outputs() &&
+  require(graph.head && sampler.vocab_size() == graph.head->num_outputs() &&
               sampler.num_threads() >= machine_.pool.num_threads(),
           "the sampler does not fit the graph");
   forward_ = forward;
   sampling_ = sampling;
+  num_sampled_rows_ = std::ssize(sampling.rows);
   place_rows(graph);
   cache_.update(forward);
   sampler.begin(sampling, output.max_top);
+  run_operations(graph);
+  sample(graph, sampler, output);
+}
+
+void Program::run_operations(const Graph& graph) {
   for (size_t id = graph.first; id < graph.end; ++id) {
     Rows result = rows({id});
     result.data = buffers_[values_[id].buffer].reserve(result.count * result.stride);
     operations_[id](result);
   }
-  sample(graph, sampler, output);
 }
 
 void Program::place_rows(const Graph& graph) {

@@ -12,6 +12,8 @@
 #include "runtime/batch_sampler.h"
 #include "runtime/experts.h"
 #include "runtime/matrix.h"
+#include "runtime/packed_batch.h"
+#include "runtime/self_attention.h"
 
 namespace tokenmill {
 
@@ -21,7 +23,7 @@ struct Value {
 };
 
 // What a step supplies for each row.
-enum class Input { token_ids, positions };
+enum class Input { token_ids, positions, token_types };
 
 // The graphs share the matrices, the cache and the buffers. Not thread-safe: one thread records,
 // and then one thread at a time runs steps.
@@ -48,6 +50,15 @@ class Program {
   // Ends a graph, and returns its number. A soft cap of 0 is none.
   size_t logits(Value input, const Matrix& head, float soft_cap);
 
+  // Graphs over whole sequences, which use no cache (program_packed.cpp).
+  Value input_rows(size_t index, Index width);
+  Value self_attend(Value qkv, std::optional<Value> angles, SelfAttentionLayer layer);
+  Value pool(Value input, std::vector<Pooling> modes);
+  // Ends such a graph, and returns its number.
+  size_t output_rows(Value input);
+  // The rows, which are valid until the next call, and their width.
+  std::pair<Rows, Index> encode(size_t graph, const PackedBatch& batch);
+
   Index page_bytes() const { return cache_.page_bytes(); }
   void allocate_cache(Index num_pages, Index num_slots, Index max_tokens) {
     cache_.allocate(num_pages, num_slots, max_tokens);
@@ -58,9 +69,11 @@ class Program {
            const SamplingBatch& sampling, const StepOutput& output);
 
  private:
+  static constexpr Index kAnyId = std::numeric_limits<int32_t>::max();
+
   struct ValueInfo {
     Index width;
-    bool is_sampled;  // it has a row for each sample, or else for each token
+    bool is_sampled;  // it has a row for each sample or pooled sequence, or else for each token
     size_t last_reader;
     size_t buffer = 0;
   };
@@ -70,7 +83,7 @@ class Program {
     const Matrix* head = nullptr;
     float soft_cap = 0;
     // That its tables have rows for, by `Input`.
-    Index num_ids[2] = {std::numeric_limits<int32_t>::max(), std::numeric_limits<int32_t>::max()};
+    Index num_ids[3] = {kAnyId, kAnyId, kAnyId};
   };
   using Operation = std::function<void(Rows output)>;
 
@@ -80,7 +93,9 @@ class Program {
   const ValueInfo& info(Value value) const { return values_.at(value.id); }
   bool has_shape(Value value, Index width, bool is_sampled) const;
   Rows rows(Value value) const;
+  size_t end_graph(Value output);
   void assign_buffers();
+  void run_operations(const Graph& graph);
   void place_rows(const Graph& graph);
   void sample(const Graph& graph, BatchSampler& sampler, const StepOutput& output);
 
@@ -101,7 +116,10 @@ class Program {
   Scratch<float> logits_;
   ForwardBatch forward_;
   SamplingBatch sampling_;
+  PackedBatch packed_;
+  Scratch<float> self_attention_scratch_;
   std::vector<RowPlace> places_;
+  Index num_sampled_rows_ = 0;
 };
 
 }  // namespace tokenmill

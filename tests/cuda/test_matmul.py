@@ -32,6 +32,8 @@ FORMATS = [
 ACTIVATIONS = {
     "silu": functional.silu,
     "relu": functional.relu,
+    "gelu": functional.gelu,
+    "tanh": torch.tanh,
     "gelu_tanh": lambda values: functional.gelu(values, approximate="tanh"),
 }
 

@@ -23,7 +23,7 @@ CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "per_layer_config", {"1": {"intermediate_size": 7}}),
         ("mistral", "layer_types", ["chunked_attention"] * 32),
-        ("gemma2", "hidden_activation", "gelu"),
+        ("gemma2", "hidden_activation", "mish"),
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gemma3_text", "attn_logit_softcapping", 50),
         ("opt", "layer_norm_elementwise_affine", False),

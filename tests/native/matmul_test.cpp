@@ -25,6 +25,10 @@ double slow_activation(Activation activation, double x) {
       return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     case Activation::relu:
       return std::max(x, 0.0);
+    case Activation::gelu:
+      return x / 2 * (1 + std::erf(x / std::sqrt(2)));
+    case Activation::tanh:
+      return std::tanh(x);
     case Activation::none:
       break;
   }
@@ -85,6 +89,8 @@ void test_products_match_the_slow_twin(const std::string& kernel_set) {
   }
   check_product(machine, kCases[0], Activation::gelu_tanh, false);
   check_product(machine, kCases[0], Activation::relu, false);
+  check_product(machine, kCases[0], Activation::gelu, false);
+  check_product(machine, kCases[0], Activation::tanh, false);
 }
 
 // A sum is largest when an input is parallel to the weights. Each row here is multiplied with

@@ -84,6 +84,24 @@ class ForwardBatch:
     slot_copies: Ints  # [copy, 2]: the same for state that is kept by slot, and not in pages
 
 
+def _no_ints() -> Ints:
+    return np.empty(0, np.int32)
+
+
+@dataclass(slots=True)
+class PackedBatch:
+    """Whole sequences, one after another. What the graph does not read may be left out."""
+
+    row_starts: Ints  # [sequence + 1]; no sequence is empty
+    positions: Ints  # [row]
+    token_ids: Ints = field(default_factory=_no_ints)  # [row]
+    token_types: Ints = field(default_factory=_no_ints)  # [row]
+    rows: Sequence[Floats] = ()  # by `InputRows.index`, each [row, width]
+    # [segment + 1]: a finer division of the rows, for attention that `is_segmented`.
+    segment_starts: Ints = field(default_factory=_no_ints)
+    num_unpooled: Ints = field(default_factory=_no_ints)  # [sequence]: first rows that `Pool` skips
+
+
 class SlotReset(NamedTuple):
     """A new sequence samples in this slot. Its bias and its counts are replaced."""
 
@@ -156,6 +174,9 @@ class Backend(Protocol):
 
     def read(self) -> StepOutput:
         """Waits for the latest `sample`, and not for a pass that was queued after it."""
+
+    def encode(self, graph: str, batch: PackedBatch) -> Floats:
+        """Runs a graph that gives `rows`, and waits for them. For the thread that runs steps."""
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """`report` is told, on any thread, if the device is lost between calls."""

@@ -21,7 +21,7 @@ class CacheLayout:
 
     @property
     def layers_per_page(self) -> int:
-        return 1 + max(index for _, index in self.places.values())
+        return 1 + max((index for _, index in self.places.values()), default=0)
 
     @classmethod
     def plan(cls, caches: Iterable[KvCache], context: int) -> Self:
@@ -31,6 +31,8 @@ class CacheLayout:
             is_sliding = (cache.spec.window or context) < context
             spec = cache.spec if is_sliding else replace(cache.spec, window=None)
             alike.setdefault(spec, []).append(cache)
+        if not alike:
+            return cls((), {})
         counts = [len(own) for own in alike.values()]
         size = next(
             size

@@ -13,6 +13,7 @@ from tokenmill.models.ops import (
     Matmul,
     Normalize,
     Op,
+    RopeAngles,
     Rotate,
     Slice,
 )
@@ -20,12 +21,6 @@ from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
 
 _UNFUSED = "It runs attention only as one fused op, whose queries and keys have the same rope."
-
-
-class RopeAngles(Op):
-    """The cosines, then the sines, of each row's position times the frequencies."""
-
-    rope: Rope
 
 
 class PagedAttention(Op):
@@ -59,6 +54,8 @@ def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Gr
 
 def _drop_unsampled_rows(graph: Graph) -> Graph:
     """Once the last layer has attended, the other rows have nothing left to contribute."""
+    if "logits" not in graph.outputs:
+        return graph
     attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, Attend)}
     for_all_rows, sampled = set(Graph.trace(**attends).ops), functools.cache(SampledRows)
     rewritten: dict[Op, Op] = {}

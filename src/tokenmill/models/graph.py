@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokenmill.checkpoints.tensors import Tensors
@@ -56,12 +56,19 @@ class Graph:
 class Model:
     """Names and shapes only: a backend reads the weights. It can be sent to another process."""
 
-    graphs: Mapping[str, Graph]  # "decode" takes token_ids and positions, and gives logits
+    # "decode" takes token_ids and positions, and gives logits. A graph that gives `rows` runs on
+    # whole sequences: see packed_ops.py.
+    graphs: Mapping[str, Graph]
     vocab_size: int
 
     @property
     def ops(self) -> list[Op]:
         return [op for graph in self.graphs.values() for op in graph.ops]
+
+    def giving(self, output: str) -> "Model":
+        """With only the graphs that have that output."""
+        graphs = {name: graph for name, graph in self.graphs.items() if output in graph.outputs}
+        return replace(self, graphs=graphs)
 
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -79,7 +86,7 @@ class Model:
     def shares_read_per_token(self) -> dict[Matrix, float]:
         """How much of each matrix decoding one token reads. Of a table, it reads only a row."""
         shares = dict.fromkeys(self.matrices, 0.0)
-        for op in self.graphs["decode"].ops:
+        for op in self.graphs["decode"].ops if "decode" in self.graphs else ():
             share = float(not isinstance(op, Embed))
             if isinstance(op, MixExperts):
                 share = op.experts.routing.num_chosen / op.experts.routing.num_experts

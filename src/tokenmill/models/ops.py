@@ -16,13 +16,15 @@ from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 # clamped_swiglu is gpt-oss's, for gates g and values u: with g at most 7 and u within ±7, it gives
 # quick_gelu(g) * (u + 1).
 Activation = Literal[
-    "none", "silu", "gelu_tanh", "relu", "relu2", "sigmoid", "quick_gelu", "clamped_swiglu"
-]
+    "none", "silu", "gelu_tanh", "relu", "gelu", "tanh", "relu2", "sigmoid", "quick_gelu",
+    "clamped_swiglu",
+]  # fmt: skip
 
 # By their names in config.json.
 ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
@@ -99,7 +101,7 @@ class Op:
 class Input(Op):
     """One whole number for each row, which the step supplies."""
 
-    key: Literal["token_ids", "positions"]
+    key: Literal["token_ids", "positions", "token_types"]
 
 
 class Embed(Op):
@@ -165,6 +167,12 @@ class Rotate(Op):
     rows: Op
     rope: Rope
     head_size: int
+
+
+class RopeAngles(Op):
+    """The cosines, then the sines, of each row's position times the frequencies."""
+
+    rope: Rope
 
 
 class CacheWrite(Op):

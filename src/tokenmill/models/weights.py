@@ -17,17 +17,20 @@ class Norm:
     epsilon: float
     weight_offset: float = 0
     weight_name: str | None = "weight"  # under `module`; an RMS norm may have none
+    is_bias_stored: bool = True  # or else a layer norm's is zero
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         if self.weight_name:
             yield f"{self.module}.{self.weight_name}", (self.width,)
-        if self.kind == "layer":
+        if self.kind == "layer" and self.is_bias_stored:
             yield f"{self.module}.bias", (self.width,)
 
     def read(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
         """The weight and the bias, which may be empty, in float32."""
         stored = [to_float32(tensors.read(*item)) for item in self.shapes()]
         weight, *bias = stored or [np.ones(self.width, np.float32)]
+        if self.kind == "layer" and not bias:
+            bias = [np.zeros_like(weight)]
         return weight + np.float32(self.weight_offset), _join(bias)
 
 

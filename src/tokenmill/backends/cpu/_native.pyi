@@ -24,6 +24,8 @@ class Activation(enum.Enum):
     silu = 1
     gelu_tanh = 2
     relu = 3
+    gelu = 4
+    tanh = 5
     relu2 = 6
     sigmoid = 7
     quick_gelu = 8
@@ -32,6 +34,32 @@ class Activation(enum.Enum):
 class Input(enum.Enum):
     token_ids = 0
     positions = 1
+    token_types = 2
+
+class Pooling(enum.Enum):
+    first = 0
+    last = 1
+    max = 2
+    mean = 3
+    mean_sqrt_len = 4
+    weighted_mean = 5
+
+class SelfAttentionLayer:
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_size: int,
+        scale: float,
+        reach: int,
+        is_causal: bool,
+        is_segmented: bool,
+        has_adjacent_pairs: bool,
+        query_norm: Sequence[float],
+        key_norm: Sequence[float],
+        norm_epsilon: float,
+        bias: Sequence[float],
+    ) -> None: ...
 
 class Value: ...
 
@@ -123,6 +151,15 @@ class Program:
     ) -> Value: ...
     def sampled_rows(self, input: Value, /) -> Value: ...
     def logits(self, input: Value, head: Matrix, soft_cap: float, /) -> int: ...
+    def input_rows(self, index: int, width: int, /) -> Value: ...
+    def self_attend(
+        self, qkv: Value, angles: Value | None, layer: SelfAttentionLayer, /
+    ) -> Value: ...
+    def pool(self, input: Value, modes: Sequence[Pooling], /) -> Value: ...
+    def output_rows(self, input: Value, /) -> int: ...
+    def encode(
+        self, graph: int, /, *arrays: NDArray[Any] | Sequence[NDArray[Any]]
+    ) -> NDArray[Any]: ...
     @property
     def page_bytes(self) -> int: ...
     def allocate_cache(self, num_pages: int, num_slots: int, max_tokens: int, /) -> None: ...

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from tokenmill.backends.base import (
     BackendConfig,
     BackendInfo,
+    Floats,
     ForwardBatch,
     Masks,
+    PackedBatch,
     SamplingBatch,
     StepOutput,
 )
@@ -44,7 +46,7 @@ class CpuBackend:
         self._share = CPU_SCHEDULER.join(self.num_threads)
         self._table_shape = settings.max_sequences, config.context
         ops, inputs = CpuOps(self._program, config), _native.Input.__members__
-        self._graphs = {name: graph.run(ops, **inputs)["logits"] for name, graph in graphs.items()}
+        self._graphs = {name: ops.end(graph.run(ops, **inputs)) for name, graph in graphs.items()}
 
         sizes = {matrix: packed.num_bytes for matrix, packed in ops.packed.items()}
         self.weight_bytes = sum(sizes.values())
@@ -80,6 +82,19 @@ class CpuBackend:
                 *sampling_arrays,
             )
         return output
+
+    def encode(self, graph: str, batch: PackedBatch) -> Floats:
+        with CPU_SCHEDULER.turn(self._share):
+            return self._program.encode(
+                self._graphs[graph],
+                batch.row_starts,
+                batch.positions,
+                batch.token_ids,
+                batch.token_types,
+                batch.rows,
+                batch.segment_starts,
+                batch.num_unpooled,
+            ).copy()
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """It can fail only in a call."""

@@ -1,5 +1,7 @@
 """Records a graph's ops into a native program, packing each matrix as it is first used."""
 
+from typing import Any
+
 import numpy as np
 
 from tokenmill.backends.base import BackendConfig
@@ -7,6 +9,7 @@ from tokenmill.backends.cpu import _native
 from tokenmill.checkpoints.tensors import DTYPES, Tensor, dtype_name_of, to_float32
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts
+from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
 
@@ -110,6 +113,43 @@ class CpuOps:
     def logits(self, rows: Value, head: Matrix, soft_cap: float | None) -> int:
         """Ends the graph, and returns its number in the program."""
         return self._program.logits(rows, self._pack(head), soft_cap or 0)
+
+    def input_rows(self, index: int, width: int) -> Value:
+        return self._program.input_rows(index, width)
+
+    def self_attend(
+        self,
+        qkv: Value,
+        angles: Value | None,
+        config: SelfAttentionConfig,
+        head_norms: tuple[Norm, Norm] | None,
+        bias: RelativeBias | None,
+    ) -> Value:
+        norms = [norm.read(self._tensors)[0].tolist() for norm in head_norms or ()] or [[], []]
+        layer = _native.SelfAttentionLayer(
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_size=config.head_size,
+            scale=config.scale,
+            reach=2**31 - 1 if config.reach is None else config.reach,
+            is_causal=config.is_causal,
+            is_segmented=config.is_segmented,
+            has_adjacent_pairs=config.has_adjacent_pairs,
+            query_norm=norms[0],
+            key_norm=norms[1],
+            norm_epsilon=head_norms[0].epsilon if head_norms else 0,
+            bias=bias.read(self._tensors).tolist() if bias else [],
+        )
+        return self._program.self_attend(qkv, angles, layer)
+
+    def pool(self, rows: Value, modes: tuple[Pooling, ...]) -> Value:
+        return self._program.pool(rows, [_native.Pooling[mode] for mode in modes])
+
+    def end(self, outputs: dict[str, Any]) -> int:
+        """The number of the graph whose outputs these are."""
+        if "logits" in outputs:
+            return int(outputs["logits"])
+        return self._program.output_rows(outputs["rows"])
 
     def _pack(self, matrix: Matrix) -> _native.Matrix:
         if matrix in self.packed:

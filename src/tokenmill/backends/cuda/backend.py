@@ -8,8 +8,10 @@ from typing import Any
 from tokenmill.backends.base import (
     BackendConfig,
     BackendInfo,
+    Floats,
     ForwardBatch,
     Masks,
+    PackedBatch,
     SamplingBatch,
     StepOutput,
 )
@@ -18,11 +20,13 @@ from tokenmill.backends.cuda.failures import explaining_gpu_errors
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED
-from tokenmill.backends.cuda.model_runner import STEP_METHODS, MemoryProfile, ModelRunner
+from tokenmill.backends.cuda.model_runner import STEP_METHODS, open_runner
+from tokenmill.backends.cuda.packed_runner import MemoryProfile, PackedRunner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
 from tokenmill.models.ops import Attend
+from tokenmill.models.packed_ops import SelfAttend
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +69,10 @@ class CudaBackend:
         output: StepOutput = self._runners.ask("read")[0]
         return output
 
+    def encode(self, graph: str, batch: PackedBatch) -> Floats:
+        rows: Floats = self._runners.ask("encode", graph, batch)[0]
+        return rows
+
     def on_failure(self, report: Callable[[str], None]) -> None:
         self._runners.on_failure(report)
 
@@ -97,7 +105,7 @@ class _OwnRunner:
     def __init__(self, config: BackendConfig) -> None:
         with explaining_gpu_errors(is_loading=True):
             self._gpu = open_device(0)
-            self._runner: ModelRunner | None = ModelRunner(self._gpu, Rank(), config)
+            self._runner: PackedRunner | None = open_runner(self._gpu, Rank(), config)
 
     def tell(self, method: str, *arguments: object) -> None:
         self.ask(method, *arguments)
@@ -121,7 +129,8 @@ class _OwnRunner:
 def _check_attention(config: BackendConfig) -> None:
     """A tile holds all the heads that share a KV head."""
     layers = [op.config for op in config.model.ops if isinstance(op, Attend)]
-    check_divisible(layers, config.settings.tensor_parallel_size)
+    cacheless = [op.config for op in config.model.ops if isinstance(op, SelfAttend)]
+    check_divisible([*layers, *cacheless], config.settings.tensor_parallel_size)
     if any(layer.num_heads > TILE_QUERIES * layer.num_kv_heads for layer in layers):
         raise LoadError(
             f"On a GPU, at most {TILE_QUERIES} attention heads can share a KV head. "

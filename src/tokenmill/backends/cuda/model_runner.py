@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -27,46 +26,29 @@ from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.ops import CudaOps, fuse_projection
+from tokenmill.backends.cuda.packed_runner import EncoderRunner, PackedRunner
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.cuda.weights import DeviceWeights
-from tokenmill.backends.formats import plan_formats
-from tokenmill.checkpoints.tensors import Tensors
-from tokenmill.core.config import Quantization
-from tokenmill.core.errors import LoadError
-from tokenmill.core.resources import format_bytes
 from tokenmill.models.ops import Attend, Logits
 
-STEP_METHODS = "forward", "sample", "read"
-_DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
+STEP_METHODS = "forward", "sample", "read", "encode"
 _CHECKED_TOKENS = 300  # attention has two spans to merge
 _NO_IDS, _ZEROS = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
 # It has no rows, writes page 0 where page 0 is, and copies that page onto itself.
 _PADDING = ForwardBatch(_NO_IDS, _ZEROS[0, :1], _NO_IDS, _NO_IDS, _ZEROS, _ZEROS[:, :2], _NO_IDS)
 
 
-@dataclass(frozen=True)
-class MemoryProfile:
-    """Of one GPU."""
-
-    gpu_name: str
-    weight_bytes: int
-    bytes_read_per_token: int
-    page_bytes: int
-    free_bytes: int  # for the cache, once a step has what it needs
-    allowed_bytes: int  # of those, under --gpu-memory-utilization
+def open_runner(gpu: Device, rank: Rank, config: BackendConfig) -> PackedRunner:
+    return (ModelRunner if "decode" in config.model.graphs else EncoderRunner)(gpu, rank, config)
 
 
-class ModelRunner:
+class ModelRunner(PackedRunner):
     def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
-        self._gpu, self._rank, self._config = gpu, rank, config
-        model, settings, tensors = config.model, config.settings, config.open_tensors()
-        self._graph = compile_graphs(model, CudaOps, "cuda")["decode"]
+        model, settings = config.model, config.settings
+        self._graph = compile_graphs(model.giving("logits"), CudaOps, "cuda")["decode"]
         if is_on("fused_rope"):
             self._graph = self._graph.rewrite(fuse_projection)
-        self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
-        self._weights = DeviceWeights(gpu, rank, model)
-        self._check_weights_fit(tensors)
+        super().__init__(gpu, rank, config)
 
         layers = [rank.narrow(op.config) for op in model.ops if isinstance(op, Attend)]
         tile_tokens = TILE_QUERIES // max(own.num_heads // own.num_kv_heads for own in layers)
@@ -74,8 +56,8 @@ class ModelRunner:
         num_slots = settings.max_sequences
         buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))
         self._replays: dict[int, Callable[[], None]] = {}
-        self._weights.load(tensors, config.formats)
         self._cache = PagedCache(gpu, rank, config)
+        self._page_bytes = self._cache.page_bytes
         self._buffers = {
             size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
@@ -85,21 +67,6 @@ class ModelRunner:
         held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
         self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
         self._step_bytes = gpu.peak_bytes(self.warm_up)
-
-    def profile_memory(self) -> MemoryProfile:
-        weight_bytes = self._weights.bytes_needed(self._config.formats)
-        free, total = self._gpu.memory_bytes()
-        # Twice, since the graphs and the sampler each keep a pool of their own.
-        free = max(free - 2 * self._step_bytes - _DRIVER_BYTES, 0)
-        share = int(self._config.settings.gpu_memory_utilization * total)
-        return MemoryProfile(
-            gpu_name=self._gpu.name,
-            weight_bytes=weight_bytes,
-            bytes_read_per_token=self._weights.bytes_read_per_token(),
-            page_bytes=self._cache.page_bytes,
-            free_bytes=free,
-            allowed_bytes=min(free, share - weight_bytes),
-        )
 
     def allocate_cache(self, num_pages: int) -> None:
         self._cache.allocate(num_pages)
@@ -150,9 +117,6 @@ class ModelRunner:
         """The graphs refer back to the runner, which would keep it until the next collection."""
         self._replays.clear()
 
-    def measure_copy_bandwidth(self) -> float:
-        return self._gpu.measure_copy_bandwidth()
-
     def warm_up(self) -> None:
         """Runs padding through every variant of every kernel, so that serving compiles nothing."""
         self._cache.update(_PADDING)
@@ -172,26 +136,3 @@ class ModelRunner:
         inputs = buffers.view(self._inputs)
         ops = CudaOps(self._weights, self._dtype, self._rank, inputs, self._cache, self._sampler)
         self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)
-
-    def _check_weights_fit(self, tensors: Tensors) -> None:
-        model, settings = self._config.model, self._config.settings
-        free, total = self._gpu.memory_bytes()
-        allowed = min(free, int(settings.gpu_memory_utilization * total))
-        if (needed := self._weights.bytes_needed(self._config.formats)) < allowed:
-            return
-        cures = []
-        for other in get_args(Quantization):
-            formats = plan_formats(model, tensors, replace(settings, quantization=other))
-            if (size := self._weights.bytes_needed(formats)) < allowed:
-                cures.append(f"--quantization {other} ({format_bytes(size)})")
-        if needed < free:
-            cures.append("a higher --gpu-memory-utilization")
-        cures.append(
-            f"--tensor-parallel-size {needed * self._rank.count // max(allowed, 1) + 1} or more"
-        )
-        raise LoadError(
-            f"The weights need {format_bytes(needed)} of each GPU in "
-            f"{self._config.formats.weight_format}. {self._gpu.name} has {format_bytes(free)} "
-            f"free, of which they may take {format_bytes(allowed)}. They would fit with "
-            f"{', or with '.join(cures)}."
-        )

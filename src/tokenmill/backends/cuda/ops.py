@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 
-from tokenmill.backends.compiler import PagedAttention, RopeAngles
+from tokenmill.backends.compiler import PagedAttention
 from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
@@ -21,7 +21,7 @@ from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights
 from tokenmill.models.cache import KvCache
-from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op
+from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op, RopeAngles
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
 
@@ -51,16 +51,23 @@ def fuse_projection(op: Op) -> Op:
 
 
 @dataclass(frozen=True)
-class CudaOps:
+class RowOps:
+    """The ops that work row by row, which any graph can use."""
+
     _weights: DeviceWeights
     _dtype: torch.dtype
     _rank: Rank
-    _inputs: Inputs
-    _cache: PagedCache
-    _sampler: Sampler
+
+    @property
+    def positions(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    @property
+    def _sampled_ids(self) -> torch.Tensor | None:
+        return None
 
     def embed(self, ids: torch.Tensor, table: Matrix, offset: int, residual: Rows | None) -> Rows:
-        packed, sampled_ids = self._weights.matrices[table,], self._sampler.sampled_ids
+        packed, sampled_ids = self._weights.matrices[table,], self._sampled_ids
         offset -= self._weights.shards[table].rows[0].start
         if table.split and self._rank.count > 1:
             return self._sum_over_gpus(rowwise.look_up(packed, ids, offset, sampled_ids), residual)
@@ -68,7 +75,7 @@ class CudaOps:
 
     def rope_angles(self, rope: Rope) -> Rows:
         frequencies = self._weights.constant(rope.frequencies)
-        return rowwise.rope_angles(self._inputs.positions, frequencies, rope.magnitude)
+        return rowwise.rope_angles(self.positions, frequencies, rope.magnitude)
 
     def scale(self, rows: Rows, factor: float | Scalar, residual: Rows | None) -> Rows:
         by = self._weights.scalars[factor] if isinstance(factor, Scalar) else factor
@@ -96,6 +103,42 @@ class CudaOps:
         if self._weights.shards[matrix].is_partial:
             return self._sum_over_gpus(matmul(rows, packed), residual)
         return matmul(rows, packed, activation, residual)
+
+    def mix_experts(
+        self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None
+    ) -> Rows:
+        matrices = self._weights.matrices
+        bias = self._weights.vectors[experts.selection_bias] if experts.selection_bias else None
+        scales = self._weights.vectors[experts.scales] if experts.scales else None
+        ids, weights = expert_kernels.route(logits, experts.routing, bias, scales)
+        assignment = expert_kernels.assign(ids, experts.routing.num_experts)
+        rows = self._narrowed(rows)
+        expanded = matmul(rows, matrices[experts.inputs], experts.activation, assignment=assignment)
+        results = matmul(expanded, matrices[experts.outputs], assignment=assignment)
+        if self._weights.shards[experts.outputs[0]].is_partial:
+            return self._sum_over_gpus(expert_kernels.combine(results, weights, None), residual)
+        return expert_kernels.combine(results, weights, residual)
+
+    def _narrowed(self, rows: Rows) -> Rows:
+        return rows if rows.dtype == self._dtype else rowwise.add_up(rows[None], dtype=self._dtype)
+
+    def _sum_over_gpus(self, term: Rows, residual: Rows | None) -> Rows:
+        return rowwise.add_up(self._rank.gather(term), residual=residual)
+
+
+@dataclass(frozen=True)
+class CudaOps(RowOps):
+    _inputs: Inputs
+    _cache: PagedCache
+    _sampler: Sampler
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self._inputs.positions
+
+    @property
+    def _sampled_ids(self) -> torch.Tensor:
+        return self._sampler.sampled_ids
 
     def paged_attention(
         self,
@@ -127,21 +170,6 @@ class CudaOps:
             return self._attend(matmul(rows, packed, layer=step), step)
         return self._attend(rotate_and_store(matmul(rows, packed), step), step)
 
-    def mix_experts(
-        self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None
-    ) -> Rows:
-        matrices = self._weights.matrices
-        bias = self._weights.vectors[experts.selection_bias] if experts.selection_bias else None
-        scales = self._weights.vectors[experts.scales] if experts.scales else None
-        ids, weights = expert_kernels.route(logits, experts.routing, bias, scales)
-        assignment = expert_kernels.assign(ids, experts.routing.num_experts)
-        rows = self._narrowed(rows)
-        expanded = matmul(rows, matrices[experts.inputs], experts.activation, assignment=assignment)
-        results = matmul(expanded, matrices[experts.outputs], assignment=assignment)
-        if self._weights.shards[experts.outputs[0]].is_partial:
-            return self._sum_over_gpus(expert_kernels.combine(results, weights, None), residual)
-        return expert_kernels.combine(results, weights, residual)
-
     def sampled_rows(self, rows: Rows) -> Rows:
         """They are not known until the pass is under way, so every row goes on."""
         return rows
@@ -163,9 +191,3 @@ class CudaOps:
         slopes = step.config.alibi_slopes
         on_gpu = self._weights.constant(slopes) if slopes else None
         return attend(queries, step, self._inputs.tiles, on_gpu)
-
-    def _narrowed(self, rows: Rows) -> Rows:
-        return rows if rows.dtype == self._dtype else rowwise.add_up(rows[None], dtype=self._dtype)
-
-    def _sum_over_gpus(self, term: Rows, residual: Rows | None) -> Rows:
-        return rowwise.add_up(self._rank.gather(term), residual=residual)

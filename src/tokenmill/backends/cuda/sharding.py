@@ -3,13 +3,17 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
 from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.core.errors import LoadError
 from tokenmill.models.ops import AttentionConfig
+from tokenmill.models.packed_ops import SelfAttentionConfig
 from tokenmill.models.weights import Matrix, Split
+
+Heads = TypeVar("Heads", AttentionConfig, SelfAttentionConfig)
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,10 @@ class Rank:
         start = num_heads * self.index // self.count
         return range(start, divide_up(num_heads * (self.index + 1), self.count))
 
-    def narrow(self, config: AttentionConfig) -> AttentionConfig:
+    def narrow(self, config: Heads) -> Heads:
         queries, keys = self.heads_of(config.num_heads), self.heads_of(config.num_kv_heads)
+        if isinstance(config, SelfAttentionConfig):
+            return replace(config, num_heads=len(queries), num_kv_heads=len(keys))
         slopes = config.alibi_slopes[queries.start : queries.stop]
         return replace(config, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes)
 
@@ -75,7 +81,7 @@ class Rank:
         return shares
 
 
-def check_divisible(layers: Sequence[AttentionConfig], num_gpus: int) -> None:
+def check_divisible(layers: Sequence[AttentionConfig | SelfAttentionConfig], num_gpus: int) -> None:
     def divides(count: int) -> bool:
         return all(
             layer.num_heads % count == 0

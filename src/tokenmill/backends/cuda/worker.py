@@ -33,7 +33,7 @@ def _serve(connection: Connection, lifeline_descriptor: int) -> None:
 
     from tokenmill.backends.cuda.device import open_device
     from tokenmill.backends.cuda.failures import explaining_gpu_errors
-    from tokenmill.backends.cuda.model_runner import STEP_METHODS, ModelRunner
+    from tokenmill.backends.cuda.model_runner import STEP_METHODS, open_runner
     from tokenmill.core.errors import EngineStoppedError, LoadError
 
     rank, store_path, config = connection.recv()
@@ -48,7 +48,7 @@ def _serve(connection: Connection, lifeline_descriptor: int) -> None:
     )
     try:
         with explaining_gpu_errors(is_loading=True):
-            runner = ModelRunner(gpu, rank, config)
+            runner = open_runner(gpu, rank, config)
         while True:
             method, arguments, wants_answer = connection.recv()
             with explaining_gpu_errors(is_loading=method not in STEP_METHODS):

@@ -13,10 +13,12 @@ from tokenmill.backends.base import (
     ForwardBatch,
     Ints,
     Masks,
+    PackedBatch,
     SamplingBatch,
     StepOutput,
 )
 from tokenmill.backends.reference.ops import ReferenceOps
+from tokenmill.backends.reference.packed import encode
 from tokenmill.checkpoints.tensors import Tensor
 from tokenmill.core.resources import available_memory_bytes
 from tokenmill.models.cache import KvCache
@@ -66,6 +68,9 @@ class ReferenceBackend:
 
     def read(self) -> StepOutput:
         return self._output
+
+    def encode(self, graph: str, batch: PackedBatch) -> Floats:
+        return encode(self._config.model.graphs[graph], self._tensors, batch)
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """It can fail only in a call."""

@@ -22,6 +22,7 @@ from tokenmill.backends.base import (
     ForwardBatch,
     Ints,
     Masks,
+    PackedBatch,
     SamplingBatch,
     StepOutput,
 )
@@ -93,6 +94,9 @@ class TransformersBackend:
             whole.top_ids[own, :num_top] = part.top_ids
             whole.top_logprobs[own, :num_top] = part.top_logprobs
         return whole
+
+    def encode(self, graph: str, batch: PackedBatch) -> Floats:
+        raise KeyError(graph)  # it has no graphs
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """It can fail only in a call."""

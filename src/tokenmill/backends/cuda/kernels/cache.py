@@ -15,6 +15,7 @@ from tokenmill.backends.cuda.kernels.common import (
     wait_for_inputs,
 )
 from tokenmill.models.ops import AttentionConfig
+from tokenmill.models.packed_ops import SelfAttentionConfig
 
 PAGE_TOKENS = 16
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -75,6 +76,37 @@ def rotate_and_store(
     return queries
 
 
+def rotate_heads(
+    qkv: torch.Tensor,
+    config: SelfAttentionConfig,
+    angles: torch.Tensor | None,
+    dtype: torch.dtype,
+    epsilon: float = 0,
+    query_norm: torch.Tensor | None = None,
+    key_norm: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The same without a cache: it returns the keys and values beside the queries."""
+    output = torch.empty_like(qkv, dtype=dtype)
+    num_vectors, padded = qkv.numel() // config.head_size, power_of_two_from(config.head_size)
+    vectors_per_program = max(1, _BLOCK // padded)
+    launch(
+        _rotate_and_store,
+        (divide_up(num_vectors, vectors_per_program),),
+        *(qkv, query_norm, key_norm, output, angles, None, None, None, None),
+        *(float(epsilon), None, num_vectors),
+        HEADS=config.num_heads,
+        KV_HEADS=config.num_kv_heads,
+        SIZE=config.head_size,
+        PAGE_SIZE=0,
+        PAIRS=0 if angles is None else angles.shape[1] // 2,
+        ARE_ADJACENT=config.has_adjacent_pairs,
+        VECTORS=vectors_per_program,
+        PADDED=padded,
+        num_warps=8,
+    )
+    return output
+
+
 @triton.jit(do_not_specialize=["num_vectors"])
 def _rotate_and_store(
     qkv,
@@ -131,14 +163,17 @@ def _rotate_and_store(
         lengths = (tl.load(positions + rows, is_vector, 0) + 1).to(tl.float32)
         values *= tl.where(is_query, tl.maximum(tl.log(lengths) * log_scaling, 1.0), 1.0)
 
-    narrowed = narrow(values, pages.dtype.element_ty)
-    queries += (rows.to(tl.int64) * HEADS + heads) * SIZE
-    tl.store(queries + dimensions, narrowed, is_inside & is_query)
-    offsets, is_stored = locate_rows(
-        positions, table_starts, tables, rows, is_vector, SIZE, PAGE_SIZE
-    )
-    pages += offsets + (heads - HEADS) * (PAGE * SIZE)
-    tl.store(pages + dimensions, narrowed, is_inside & (heads >= HEADS) & is_stored)
+    narrowed = narrow(values, queries.dtype.element_ty)
+    if pages is None:
+        tl.store(queries + vectors.to(tl.int64) * SIZE + dimensions, narrowed, is_inside)
+    else:
+        queries += (rows.to(tl.int64) * HEADS + heads) * SIZE
+        tl.store(queries + dimensions, narrowed, is_inside & is_query)
+        offsets, is_stored = locate_rows(
+            positions, table_starts, tables, rows, is_vector, SIZE, PAGE_SIZE
+        )
+        pages += offsets + (heads - HEADS) * (PAGE * SIZE)
+        tl.store(pages + dimensions, narrowed, is_inside & (heads >= HEADS) & is_stored)
 
 
 @triton.jit

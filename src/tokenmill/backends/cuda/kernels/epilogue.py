@@ -61,6 +61,10 @@ def _activate(values, ACTIVATION: tl.constexpr):
         return values / (1 + tl.exp(-1.702 * values))
     elif ACTIVATION == "silu":
         return values / (1 + tl.exp(-values))
+    elif ACTIVATION == "gelu":
+        return 0.5 * values * (1 + tl.erf(values * 0.7071067811865476))
+    elif ACTIVATION == "tanh":
+        return cap_softly(values, 1.0)
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         inner = 0.7978845608028654 * (values + 0.044715 * values * values * values)
