@@ -4,16 +4,36 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 MAX_TOOLS = 1024
 MAX_TOOL_NAME_CHARACTERS = 256
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME_CHARACTER = r"[-\w.:/]"
 CUSTOM_TOOL_PARAMETER = "input"
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture as it was sent. Nothing is fetched or decoded until a model is to read it."""
+
+    source: "str | bytes | PIL.Image.Image" = field(repr=False)  # a URL, or a file's content
+    place: str = "messages"  # in the request, such as messages[0].content[1]
+    is_optional: bool = False  # a model that reads only text gets a notice, and does not refuse
+
+    @property
+    def field(self) -> str:
+        """The parameter that holds it."""
+        return re.split(r"[.\[]", self.place)[0]
+
+
+Part = str | Image
 
 
 @dataclass(frozen=True)
@@ -99,7 +119,7 @@ class ToolCall:
 @dataclass(frozen=True)
 class Message:
     role: str
-    content: str | Sequence[str]  # one text, or the texts of a list of parts
+    content: str | Sequence[Part]
     # Other keys that a template may read, such as `name`.
     extras: Mapping[str, Any] = field(default_factory=dict)
     # Of the role "assistant".
@@ -110,7 +130,14 @@ class Message:
 
     @property
     def texts(self) -> list[str]:
-        return [self.content] if isinstance(self.content, str) else list(self.content) or [""]
+        if isinstance(self.content, str):
+            return [self.content]
+        return [part for part in self.content if isinstance(part, str)] or [""]
+
+    @property
+    def images(self) -> list[Image]:
+        parts = () if isinstance(self.content, str) else self.content
+        return [part for part in parts if isinstance(part, Image)]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Pipeline:
     ) -> None:
         self.source = source
         self.prompts = prompts
+        self.reads_images = prompts.reads_images
         self.name = name
         self.origin = origin  # the hub id or folder
         self.commit = commit

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -75,7 +75,7 @@ class ControlTokenGuard:
         ]
         return Message(
             message.role,
-            self._hide_content(message.content),
+            self._hide_content(message),
             self._hide(message.extras),
             self._hide(message.reasoning),
             calls,
@@ -104,14 +104,16 @@ class ControlTokenGuard:
         hidden = self._hide(key)
         return self._hide(f"{hidden}>") if self._spelling.search(f"{hidden}>") else hidden
 
-    def _hide_content(self, content: str | Sequence[str]) -> Any:
+    def _hide_content(self, message: Message) -> Any:
         """Templates join parts, some after trimming, so those that spell a token together merge."""
-        hidden = self._hide(content)
-        if isinstance(content, str):
+        hidden = self._hide(message.content)
+        if isinstance(message.content, str):
             return hidden
         joinings = ("".join(hidden), "".join(part.strip() for part in hidden))
         return (
-            [self._hide("".join(content))] if any(map(self._spelling.search, joinings)) else hidden
+            [self._hide("".join(message.texts))]
+            if any(map(self._spelling.search, joinings))
+            else hidden
         )
 
     def _reveal(self, text: str) -> str:

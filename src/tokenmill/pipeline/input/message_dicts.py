@@ -9,8 +9,10 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log_once import warn_once
 from tokenmill.core.request import (
     CUSTOM_TOOL_PARAMETER,
+    Image,
     Message,
     NamedTool,
+    Part,
     Tool,
     ToolCall,
     ToolChoice,
@@ -31,6 +33,13 @@ _TOOL_KEYS = frozenset(
 _TEXT_KEYS = dict.fromkeys(
     ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
 ) | {"refusal": "refusal"}
+# By the type of an image part: the keys that may hold it. `image` is transformers' and Anthropic's.
+_IMAGE_KEYS = {
+    "image_url": ("image_url",),
+    "input_image": ("image_url",),
+    "image_pil": ("image_pil",),
+    "image": ("image", "url", "source"),
+}
 _MEDIA = ("image", "audio", "video", "document", "file")
 _REQUIRED: Any = object()
 
@@ -45,6 +54,10 @@ class Node:
 
     def __getitem__(self, key: str) -> "Node":
         return Node(self.mapping().get(key), self._field, f"{self._path}.{key}")
+
+    @property
+    def place(self) -> str:
+        return self._field + self._path
 
     def items(self) -> list["Node"]:
         values = self._expect(list | tuple, "a list", ())
@@ -78,7 +91,7 @@ class Node:
 
     def refuse(self, cause: str) -> NoReturn:
         raise InvalidRequestError(
-            f"{self._field}{self._path}: {cause}, not {reprlib.repr(self.value):.80}.", self._field
+            f"{self.place}: {cause}, not {reprlib.repr(self.value):.80}.", self._field
         )
 
     def _expect(self, kind: Any, description: str, default: Any) -> Any:
@@ -120,40 +133,57 @@ def to_messages(messages: Any) -> list[Message]:
 def opening_index(roles: Sequence[object]) -> int | None:
     """Of the user's last message, if the model has not spoken yet.
 
-    Only there is an image refused. Clients keep their history, so a later refusal would recur on
-    every turn and end the conversation.
+    Only there is a part refused that the model cannot read. Clients keep their history, so a later
+    refusal would recur on every turn and end the conversation.
     """
     if "assistant" in roles:
         return None
     return max((index for index, role in enumerate(roles) if role == "user"), default=None)
 
 
-def to_content(content: Node, role: str, is_opening: bool = False) -> str | list[str]:
+def to_content(content: Node, role: str, is_opening: bool = False) -> str | list[Part]:
     if role == "tool" and _is_data(content.value):
         return content.to_json()
     if not isinstance(content.value, list | tuple):
         return str(content.text(""))
-    texts = []
+    parts: list[Part] = []
     for part in content.items():
         if isinstance(part.value, str):
-            texts.append(part.value)
+            parts.append(part.value)
         elif key := _TEXT_KEYS.get(kind := part["type"].text("text")):
-            texts.append(part[key].text())
+            parts.append(part[key].text())
         elif not (kind == "thinking" and role == "assistant"):
-            texts += replace_unreadable(part, role, is_opening)
-    return texts
+            parts += to_media(part, role, is_opening)
+    return parts
+
+
+def to_texts(content: Node) -> list[str]:
+    """Of what an assistant said or thought."""
+    return Message("assistant", to_content(content, "assistant")).texts
+
+
+def to_media(part: Node, role: str, is_opening: bool) -> Sequence[Part]:
+    """What stands for a part that is not text. A faulty image is refused only once it is read."""
+    keys = _IMAGE_KEYS.get(part["type"].text())
+    if keys is None or role == "assistant":
+        return replace_unreadable(part, role, is_opening)
+    source = next((part[key].value for key in keys if part[key].value is not None), "")
+    if isinstance(source, Mapping):
+        data = source.get("data")
+        source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url", "")
+    return [Image(source, part.place, is_optional=not is_opening)]
 
 
 def replace_unreadable(part: Node, role: str, is_opening: bool) -> list[str]:
-    """The texts that stand for a part that is not text."""
+    """The texts that stand for a part that no model reads."""
     kind = part["type"].text()
     if is_opening:
-        part["type"].refuse("this model reads only text, so this must be 'text'")
-    warn_once(f"content of the type {kind!r:.60} is left out, since the model reads only text.")
+        part["type"].refuse("models read only text and images, so this must be one of those")
+    warn_once(f"content of the type {kind!r:.60} is left out, since the model cannot read it.")
     if role == "assistant":  # the model would imitate a notice in its own turns
         return []
     noun = next((noun for noun in _MEDIA if noun in kind), "content")
-    return [f"[The {noun} here was left out, because this model reads only text.]"]
+    return [f"[The {noun} here was left out, because this model cannot read it.]"]
 
 
 def to_call(function: Node, call_id: str, name: str) -> ToolCall:
@@ -239,7 +269,7 @@ def _reasoning_of(message: Node) -> str:
     content = message["content"]
     parts = content.items() if isinstance(content.value, list | tuple) else []
     thoughts = (
-        "".join(to_content(part["thinking"], "assistant"))
+        "".join(to_texts(part["thinking"]))
         for part in parts
         if isinstance(part.value, Mapping) and part["type"].value == "thinking"
     )

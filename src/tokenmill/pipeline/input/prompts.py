@@ -14,6 +14,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Infill, Prompt, Request, Text, TokenIds
 from tokenmill.pipeline.input.chat_template import ChatTemplate
 from tokenmill.pipeline.input.control_tokens import ControlTokenGuard
+from tokenmill.pipeline.input.images.parts import leave_out, replace_images
 from tokenmill.pipeline.input.infill import InfillEncoder
 from tokenmill.pipeline.tokenizer import Tokenizer
 
@@ -54,6 +55,10 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._truncate = truncate
+
+    @property
+    def reads_images(self) -> bool:
+        return False
 
     @property
     def has_chat_template(self) -> bool:
@@ -170,6 +175,7 @@ class PromptEncoder:
         render = self.template_for(prompt).render
         if not prompt.messages:
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
+        prompt = replace_images(prompt, leave_out)
         try:
             with scratch(_rendering_bytes(prompt), "the chat template", "messages"):
                 return self._guard.render(prompt, render) if self._guard else render(prompt)

@@ -3,10 +3,11 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal, get_args
 
-from tokenmill.core.request import Message, ToolCall
-from tokenmill.pipeline.input.message_dicts import Node, opening_index, replace_unreadable
+from tokenmill.core.request import Message, Part, ToolCall
+from tokenmill.pipeline.input.message_dicts import Node, opening_index, to_media
 from tokenmill.pipeline.input.tool_set import ToolSet
 from tokenmill.server.api.anthropic.signatures import thinking_in
 from tokenmill.server.api.anthropic.tools import change_tools
@@ -33,8 +34,8 @@ class Conversation:
         self.messages: list[Message] = []
         self.effort: Effort | None = None  # as the latest system turn set it
         self._tools = tools
-        texts = self._texts(_blocks(Node(system or [], "system")), "system")
-        self._add_system([t for text in texts if (t := _BILLING_HEADER.sub("", text)) or not text])
+        parts = self._parts(_blocks(Node(system or [], "system")), "system")
+        self._add_system([kept for part in parts if (kept := _without_billing(part)) or not part])
         self._read(Node(turns, "messages").items())
 
     def _read(self, turns: Sequence[Node]) -> None:
@@ -51,18 +52,18 @@ class Conversation:
                 self._read_turn(role, blocks)
 
     def _read_system(self, turns: Sequence[Node], is_past: bool) -> None:
-        texts = []
+        parts = []
         for turn in turns:
             if turn["output_config"].value is not None:
                 self.effort = turn["output_config"]["effort"].one_of(get_args(Effort), self.effort)
-            own = self._texts(_blocks(turn["content"]), "system")
+            own = self._parts(_blocks(turn["content"]), "system")
             if not (is_past and turn["clear_at"].value == "next_user_message"):
-                texts += own
-        self._add_system(texts)
+                parts += own
+        self._add_system(parts)
 
-    def _add_system(self, texts: list[str]) -> None:
-        if texts:
-            self.messages.append(Message("system", texts))
+    def _add_system(self, parts: list[Part]) -> None:
+        if parts:
+            self.messages.append(Message("system", parts))
 
     def _read_turn(self, role: str, blocks: Sequence[tuple[Node, bool]]) -> None:
         """Each block comes with whether it is of the opening turn.
@@ -85,24 +86,27 @@ class Conversation:
             else:
                 others.append((block, is_opening))
         if others or not blocks or role == "assistant":
-            texts = [text for block, opens in others for text in self._texts_of(block, role, opens)]
+            parts = [part for block, opens in others for part in self._parts_of(block, role, opens)]
             self.messages.append(
-                Message(role, texts, reasoning="".join(thoughts), tool_calls=calls)
+                Message(role, parts, reasoning="".join(thoughts), tool_calls=calls)
             )
 
     def _result(self, block: Node) -> Message:
-        text = "\n".join(self._texts(_blocks(block["content"]), "tool"))
+        parts = self._parts(_blocks(block["content"]), "tool")
+        result = Message("tool", parts, tool_call_id=block["tool_use_id"].text())
         # Templates have no place for the flag, so the model is told in words.
-        content = f"Error: {text}" if block["is_error"].flag() else text
-        return Message("tool", content, tool_call_id=block["tool_use_id"].text())
+        opening = "Error: " if block["is_error"].flag() else ""
+        if result.images:
+            return replace(result, content=[opening, *parts] if opening else parts)
+        return replace(result, content=opening + "\n".join(result.texts))
 
-    def _texts(self, blocks: Iterable[Node], role: str, is_opening: bool = False) -> list[str]:
-        return [text for block in blocks for text in self._texts_of(block, role, is_opening)]
+    def _parts(self, blocks: Iterable[Node], role: str, is_opening: bool = False) -> list[Part]:
+        return [part for block in blocks for part in self._parts_of(block, role, is_opening)]
 
-    def _texts_of(self, block: Node, role: str, is_opening: bool) -> list[str]:
-        def labelled(keys: Sequence[str], content: Node) -> list[str]:
+    def _parts_of(self, block: Node, role: str, is_opening: bool) -> Sequence[Part]:
+        def labelled(keys: Sequence[str], content: Node) -> list[Part]:
             labels = [f"{key.title()}: {text}" for key in keys if (text := block[key].text(""))]
-            return labels + self._texts(_blocks(content), role, is_opening)
+            return [*labels, *self._parts(_blocks(content), role, is_opening)]
 
         match block["type"].text():
             case "text":
@@ -119,7 +123,11 @@ class Conversation:
             case "tool_addition" | "tool_removal":
                 return change_tools(block, self._tools)
             case _:
-                return replace_unreadable(block, role, is_opening)
+                return to_media(block, role, is_opening)
+
+
+def _without_billing(part: Part) -> Part:
+    return _BILLING_HEADER.sub("", part) if isinstance(part, str) else part
 
 
 def _blocks(content: Node) -> list[Node]:

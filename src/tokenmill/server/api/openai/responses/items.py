@@ -1,10 +1,11 @@
 """Turns a list of items into a chat's messages, and follows the settings that items change."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
 from tokenmill.core.log_once import warn_once
-from tokenmill.core.request import Message, ToolCall
+from tokenmill.core.request import Message, Part, ToolCall
 from tokenmill.pipeline.input.message_dicts import (
     Node,
     opening_index,
@@ -12,6 +13,7 @@ from tokenmill.pipeline.input.message_dicts import (
     to_call,
     to_content,
     to_custom_call,
+    to_texts,
 )
 from tokenmill.server.api.openai.messages import ReasoningEffort
 from tokenmill.server.api.openai.responses.tools import SEARCH_TOOL, ResponseTools, flat_name
@@ -110,7 +112,7 @@ class Conversation:
         self._end_turn()
         self.messages.append(message)
 
-    def _append_result(self, item: Node, content: str | list[str]) -> None:
+    def _append_result(self, item: Node, content: str | Sequence[Part]) -> None:
         self._append(Message("tool", content, tool_call_id=item["call_id"].text("")))
 
     def _tell(self, texts: list[str]) -> None:
@@ -119,5 +121,4 @@ class Conversation:
 
 
 def _texts(parts: Node) -> list[str]:
-    content = to_content(parts, "assistant")
-    return list(filter(None, [content] if isinstance(content, str) else content))
+    return list(filter(None, to_texts(parts)))
