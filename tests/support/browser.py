@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support.servers import DEADLINE_S
@@ -37,13 +38,17 @@ def open_browser():
 
 
 class Playground:
+    """The page as a new user finds it: nothing is stored yet."""
+
     def __init__(self, browser, url, size=(1200, 760)):
         self.browser = browser
         width, height = size
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        browser.get("about:blank")
+        browser.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": url, "storageTypes": "all"})
         browser.get(url)
-        self.wait(lambda: self.all("#model option") or self["#error"].text)
+        self.settle()
 
     def __getitem__(self, selector):
         return self.all(selector)[-1]
@@ -51,14 +56,43 @@ class Playground:
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
 
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((n) => n.textContent)"
+        return self.browser.execute_script(script, selector)
+
     def wait(self, condition):
         return WebDriverWait(self.browser, DEADLINE_S, 0.02).until(lambda _: condition())
 
+    def settle(self):
+        """Until the page has started, and every reply has ended and is rendered."""
+        self.wait(lambda: not self.all("[aria-busy=true], #send:disabled"))
+
+    def reload(self):
+        self.browser.refresh()
+        self.settle()
+
     def set(self, **settings):
+        script = "arguments[0].value = arguments[1]; arguments[0].dispatchEvent(new Event('input'))"
         for name, value in settings.items():
-            field = self[f"[name={name}]"]
-            self.browser.execute_script("arguments[0].value = arguments[1]", field, value)
+            self.browser.execute_script(script, self[f"[name={name}]"], value)
+
+    def press(self, *keys):
+        ActionChains(self.browser).send_keys(*keys).perform()
 
     def say(self, text):
         self["#message"].send_keys(text + "\n")
-        self.wait(self["#send"].is_displayed)
+        self.settle()
+
+    @property
+    def draft(self):
+        return self["#message"].get_attribute("value")
+
+    @property
+    def focused(self):
+        return self.browser.switch_to.active_element
+
+    def is_in_sight(self, selector):
+        """Nothing covers its middle."""
+        script = """const {x, y, width, height} = arguments[0].getBoundingClientRect();
+            return document.elementFromPoint(x + width / 2, y + height / 2) === arguments[0]"""
+        return self.browser.execute_script(script, self[selector])

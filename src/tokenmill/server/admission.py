@@ -27,6 +27,8 @@ _OPEN_PATHS = (
     "/playground/{name}",
 )
 _OPEN_ROUTES = [Route(path, Response(), methods=["GET"]) for path in _OPEN_PATHS]
+# Scrapers and the playground call these again and again, so they are logged only if they fail.
+_POLLED_ROUTES = ("/metrics", "/v1/models", "/playground/markdown")
 _NUM_STARTS_AT_ONCE = 2
 
 
@@ -53,7 +55,7 @@ class AdmissionMiddleware:
             route,
             http.client and http.client.host,
             http.headers.get("x-request-id"),
-            is_routine=is_open or route == "/metrics",
+            is_routine=is_open or route in _POLLED_ROUTES,
         ) as tracker:
             exchange = Exchange(http, receive, send, tracker)
             try:

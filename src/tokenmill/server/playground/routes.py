@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.openai.routes import DIALECT as OPENAI
+from tokenmill.server.playground.markdown import MarkdownBody, render_markdown
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -18,7 +19,9 @@ _MEDIA_TYPES = {
 }
 _HEADERS = {
     # Even if a model's output did become markup, it could run nothing and reach nobody.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' blob:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -48,6 +51,7 @@ PLAYGROUND = Dialect(
     "Playground",
     [
         Endpoint("GET", "/", show_playground, when=_is_browser),
+        Endpoint("POST", "/playground/markdown", render_markdown, MarkdownBody),
         Endpoint("GET", "/playground/{name}", send_playground_file),
     ],
     OPENAI.error_response,

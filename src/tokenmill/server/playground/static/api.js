@@ -1,20 +1,25 @@
 // The server's routes. Addresses are relative, so the page also works where the app is mounted.
 
-export class ApiError extends Error {
-  constructor(message, status) {
+class ApiError extends Error {
+  /** `field` is the part of the body that the server blames, if any. */
+  constructor(message, status, field) {
     super(message);
     this.status = status;
+    this.field = field;
   }
 }
 
 const CHAT = "v1/chat/completions";
 
-export class Api {
+class Api {
   key = "";
 
   async listModels() {
-    const { data } = await (await this.#fetch("v1/models")).json();
-    return data.map((model) => model.id);
+    return (await (await this.#fetch("v1/models")).json()).data;
+  }
+
+  async post(path, body) {
+    return (await this.#fetch(path, { method: "POST", body: JSON.stringify(body) })).json();
   }
 
   /** The share of the model's KV cache that is in use, or null if the server does not say. */
@@ -62,10 +67,14 @@ export class Api {
   async #fetch(path, options) {
     const headers = { "Content-Type": "application/json" };
     if (this.key) headers.Authorization = `Bearer ${this.key}`;
-    const response = await fetch(path, { ...options, headers });
+    const response = await fetch(path, { ...options, headers }).catch((error) => {
+      throw error.name === "AbortError" ? error : new ApiError("The server cannot be reached.");
+    });
     if (response.ok) return response;
     const answer = await response.json().catch(() => null);
     const message = answer?.error?.message ?? `The server answered ${response.status}.`;
-    throw new ApiError(message, response.status);
+    throw new ApiError(message, response.status, answer?.error?.param);
   }
 }
+
+export const api = new Api();

@@ -1,141 +1,166 @@
-// The conversation, and what the page's controls do.
+// Which conversation is open, and what the page's controls do to it.
 
-import { Api } from "./api.js";
-import { byId, element } from "./dom.js";
-import { Figures } from "./figures.js";
-import { Reply } from "./reply.js";
+import { api } from "./api.js";
+import { clearDraft, openDraft, readDraft } from "./composer.js";
+import { Conversation, unansweredCall } from "./conversation.js";
+import { attempt, button, byId, element, onEnter, showError } from "./dom.js";
+import { showFigures } from "./figures.js";
+import { showTurns } from "./log.js";
+import { can, chosenModel, watchModels } from "./models.js";
+import { closePanels } from "./panels.js";
 import { buildRequest } from "./request.js";
-import { showAlternatives } from "./tokens.js";
+import { showRetrieval } from "./retrieval.js";
+import { restoreSettings } from "./settings.js";
+import * as store from "./store.js";
+import { closeAlternatives } from "./tokens.js";
 
-const api = new Api();
-const [log, input, settings] = ["log", "message", "settings"].map(byId);
-let history = [];
-let running = null; // the AbortController of the reply under way
-let isFramePending = false;
+const NEW = "new"; // in the address, and as its draft's id, while a conversation has no turns
+const input = byId("message");
+const running = new Map(); // by id: a reply goes on while another conversation is open
+let current = new Conversation();
+let isPreparing = false;
 
-/** The first call of the last reply that has no result yet. */
-function unansweredCall(messages) {
-  const last = messages.findLastIndex((message) => message.role === "assistant");
-  return messages[last]?.tool_calls?.[messages.length - 1 - last];
+function render() {
+  const { turns, isRunning } = current;
+  showTurns(current, { resend, retry });
+  showFigures(turns.at(-1)?.figures);
+  const call = unansweredCall(turns);
+  input.placeholder = call ? `Type the result of ${call.name}` : "Message";
+  if (!isRunning && document.activeElement === byId("stop")) input.focus();
+  byId("send").disabled = isRunning;
+  byId("stop").hidden = !isRunning;
+}
+
+let listed = "";
+
+async function renderList() {
+  const entries = await store.listConversations();
+  if (listed === (listed = JSON.stringify([current.id, entries]))) return;
+  const item = ({ id, title }) => {
+    const link = element("a", "", title);
+    link.href = `#${id}`;
+    link.ariaCurrent = id === current.id ? "page" : null;
+    link.addEventListener("click", () => {
+      closePanels();
+      input.focus();
+    });
+    const remove = button("×", "remove", () => confirm(`Delete "${title}"?`) && forget(id));
+    remove.ariaLabel = `Delete ${title}`;
+    return element("li", "", link, remove);
+  };
+  byId("chat-list").replaceChildren(...entries.map(item));
+}
+
+const onSaved = () => renderList().catch(showError);
+
+async function show(conversation) {
+  current.removeEventListener("change", render);
+  current = conversation;
+  current.addEventListener("change", render);
+  render();
+  await Promise.all([openDraft(current.turns.length ? current.id : NEW), renderList()]);
+}
+
+/** The address names the conversation, so a reload, Back and a second tab all work. */
+async function openAddress() {
+  const { hash } = location;
+  const id = hash.slice(1) || (await store.listConversations())[0]?.id || NEW;
+  const conversation = running.get(id) ?? new Conversation(await store.loadConversation(id));
+  if (hash !== location.hash) return;
+  history.replaceState(null, "", `#${conversation.turns.length ? id : NEW}`);
+  await show(conversation);
+}
+
+async function forget(id) {
+  running.get(id)?.discard();
+  running.delete(id);
+  await store.deleteConversation(id);
+  await openAddress();
+  input.focus();
+}
+
+/** Continues `target` from these turns. Nothing changes if the settings have a mistake. */
+async function ask(target, turns, onAccepted) {
+  if (isPreparing) return;
+  if (current.isRunning) throw new Error("Wait for the reply to end, or stop it.");
+  isPreparing = true;
+  const body = await buildRequest(chosenModel()?.id, turns).finally(() => (isPreparing = false));
+  onAccepted?.();
+  closePanels();
+  input.focus();
+  running.set(target.id, target);
+  target.addEventListener("saved", onSaved);
+  const replying = target.continueFrom(turns, body).finally(() => {
+    if (!target.isRunning) running.delete(target.id);
+  });
+  if (location.hash !== `#${target.id}`) history.pushState(null, "", `#${target.id}`);
+  await Promise.all([show(target), replying]);
 }
 
 function typedMessage() {
-  const call = unansweredCall(history);
-  const sender = call ? { role: "tool", tool_call_id: call.id } : { role: "user" };
-  return { ...sender, content: input.value };
+  const call = unansweredCall(current.turns);
+  return { role: call ? "tool" : "user", callId: call?.id, ...readDraft() };
 }
 
-function refreshControls() {
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  const call = unansweredCall(history);
-  input.placeholder = call ? `Type the result of ${call.function.name}` : "Message";
-}
-
-/** Runs an action and shows its error, if it has one. */
-async function attempt(action) {
-  byId("error").hidden = true;
-  try {
-    await action();
-  } catch (error) {
-    byId("error").textContent = error.message;
-    byId("error").hidden = false;
-    if (error.status === 401) byId("key-field").hidden = false;
-  }
-  refreshControls();
-}
+const isBlank = ({ text, images }) => !text.trim() && !images.length;
 
 async function send() {
-  if (running || !input.value.trim()) return;
-  const [own, message] = [history, typedMessage()];
-  const body = buildRequest(settings, [...own, message]);
-  const bubble = element("div", `message ${message.role}`, message.content);
-  log.append(bubble);
-  log.scrollTop = log.scrollHeight;
-  input.value = "";
-  own.push(message);
-  if (unansweredCall(own)) return;
-
-  const reply = new Reply();
-  try {
-    await stream(body, reply);
-  } catch (error) {
-    if (!reply.node.isConnected && own === history) {
-      // Nothing came, so the message goes back to where it can be sent again.
-      own.pop();
-      bubble.remove();
-      input.value ||= message.content;
-    }
-    if (error.name !== "AbortError") throw error;
-    reply.note("Stopped.");
-  } finally {
-    running = null;
-    if (reply.node.isConnected) own.push(reply.toMessage());
-  }
+  const message = typedMessage();
+  if (current.isRunning || isBlank(message)) return;
+  await ask(current, [...current.turns, message], clearDraft);
 }
 
-/** Call it before the log grows. It measures once a frame, since measuring lays out the page. */
-function followEnd() {
-  if (isFramePending) return;
-  isFramePending = true;
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  requestAnimationFrame(() => {
-    isFramePending = false;
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
-  });
+/** Going back past the last exchange starts a new conversation, so that no turn is lost. */
+function redo(turn, replacements) {
+  const index = current.turns.indexOf(turn);
+  const isLast = current.turns.slice(index + 1).every(({ role }) => role === "assistant");
+  const turns = [...current.turns.slice(0, index), ...replacements];
+  return ask(isLast ? current : new Conversation(), turns);
 }
 
-async function stream(body, reply) {
-  running = new AbortController();
-  refreshControls();
-  const figures = new Figures(() => api.cacheUse(body.model));
-  for await (const chunk of api.streamChat(body, running.signal)) {
-    followEnd();
-    if (!reply.node.isConnected) log.append(reply.node);
-    for (const choice of chunk.choices) reply.add(choice);
-    figures.update(chunk.usage);
-  }
+function retry(reply) {
+  return redo(reply, []);
+}
+
+function resend(message, text) {
+  const edited = { ...message, text };
+  if (isBlank(edited)) throw new Error("Type a message first.");
+  return redo(message, [edited]);
 }
 
 /** The request that Send would make; or, with nothing typed, the last one. */
 async function copyAsCurl() {
-  const asked = history.slice(0, history.findLastIndex(({ role }) => role !== "assistant") + 1);
-  const messages = input.value.trim() ? [...history, typedMessage()] : asked;
-  if (!messages.length) throw new Error("Type a message first.");
-  const command = api.asCurl(buildRequest(settings, messages));
+  const [{ turns }, message] = [current, typedMessage()];
+  const asked = turns.slice(0, turns.findLastIndex(({ role }) => role !== "assistant") + 1);
+  const sent = isBlank(message) ? asked : [...turns, message];
+  if (!sent.length) throw new Error("Type a message first.");
+  const command = api.asCurl(await buildRequest(chosenModel()?.id, sent));
   // It is shown too, since only secure origins may use the clipboard.
   byId("curl").textContent = command;
   byId("curl").hidden = false;
   await navigator.clipboard?.writeText(command);
 }
 
-async function loadModels() {
-  byId("model").replaceChildren(...(await api.listModels()).map((name) => new Option(name)));
-}
-
 for (const form of document.forms) form.addEventListener("submit", (e) => e.preventDefault());
 byId("composer").addEventListener("submit", () => attempt(send));
-input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  attempt(send);
+onEnter(input, send);
+byId("stop").addEventListener("click", () => current.stop());
+byId("new-chat").addEventListener("click", () => {
+  location.hash = NEW;
+  closePanels();
+  input.focus();
 });
-byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () =>
-  attempt(() => {
-    running?.abort();
-    history = [];
-    log.replaceChildren();
-    input.focus();
+byId("copy-curl").addEventListener("click", () => attempt(copyAsCurl));
+document.addEventListener("keydown", ({ key }) => key === "Escape" && closeAlternatives());
+addEventListener("hashchange", () => attempt(openAddress));
+store.onChangeInOtherTab((id) => (id === current.id ? openAddress() : renderList()).catch(showError));
+
+restoreSettings();
+await Promise.all([
+  openAddress().catch(showError),
+  watchModels(() => {
+    byId("attach").hidden = !can("vision");
+    showRetrieval();
   }),
-);
-byId("copy").addEventListener("click", () => attempt(copyAsCurl));
-byId("key").addEventListener("change", ({ target }) => {
-  api.key = target.value.trim();
-  attempt(loadModels);
-});
-byId("show-settings").addEventListener("click", ({ target }) => {
-  target.ariaExpanded = target.ariaExpanded !== "true";
-});
-document.addEventListener("pointerover", ({ target }) => showAlternatives(target));
-attempt(loadModels);
+]);
+document.body.ariaBusy = false;

@@ -1,31 +1,45 @@
-// Turns the settings and the conversation into a request's body.
+// Turns the settings and a conversation's turns into a request's body.
 
-export function buildRequest(form, history) {
-  const invalid = [...form.elements].find((field) => !field.checkValidity());
-  if (invalid) throw new Error(`${invalid.name}: ${invalid.validationMessage}`);
-  const settings = Object.fromEntries(new FormData(form));
-  const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-  const body = { model: settings.model, messages: [...system, ...history] };
-  for (const name of ["temperature", "top_p", "max_tokens", "seed"]) {
-    if (settings[name]) body[name] = Number(settings[name]);
-  }
-  if (settings.logprobs) Object.assign(body, { logprobs: true, top_logprobs: 5 });
-  if (settings.schema.trim()) {
-    const schema = parse("The JSON schema", settings.schema);
+import { sentTurns } from "./conversation.js";
+import { readSettings } from "./settings.js";
+
+export async function buildRequest(model, turns) {
+  const { system, logprobs, schema, tools, require_call, ...sampling } = readSettings();
+  const messages = await Promise.all(sentTurns(turns).map(toMessage));
+  if (system) messages.unshift({ role: "system", content: system });
+  const body = { model, messages, ...sampling, tools };
+  if (logprobs) Object.assign(body, { logprobs: true, top_logprobs: 5 });
+  if (schema !== undefined) {
     body.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   }
-  if (settings.tools.trim()) {
-    body.tools = parse("The list of tools", settings.tools);
-    // After a result the model must be free to answer.
-    if (settings.require_call && history.at(-1)?.role !== "tool") body.tool_choice = "required";
-  }
+  // After a result the model must be free to answer.
+  if (tools && require_call && messages.at(-1).role !== "tool") body.tool_choice = "required";
   return body;
 }
 
-function parse(what, text) {
-  try {
-    return JSON.parse(text);
-  } catch (error) {
-    throw new Error(`${what} is not valid JSON. ${error.message}`);
-  }
+async function toMessage(turn) {
+  const { role, text, images, callId } = turn;
+  if (role === "assistant") return toAssistantMessage(turn);
+  if (!images.length) return { role, tool_call_id: callId, content: text };
+  const urls = await Promise.all(images.map(toDataUrl));
+  const content = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  if (text) content.push({ type: "text", text });
+  return { role, tool_call_id: callId, content };
+}
+
+/** Calls that were cut off are left out. */
+function toAssistantMessage({ role, text, reasoning, calls, ending }) {
+  const message = { role, content: text, reasoning: reasoning || undefined };
+  if (ending !== "tool_calls") return message;
+  const toCall = ({ id, name, text }) => ({ id, type: "function", function: { name, arguments: text } });
+  return { ...message, tool_calls: calls.map(toCall) };
+}
+
+function toDataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
 }

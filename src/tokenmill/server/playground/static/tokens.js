@@ -1,65 +1,111 @@
-// Tokens coloured by their probability, and the alternatives to the one under the pointer.
+// A reply's tokens, coloured by their probability, and the alternatives to each.
 
 import { byId, element } from "./dom.js";
 
-const scores = new WeakMap(); // a token's element to its entry in `logprobs`
+const popup = byId("alternatives");
+const entriesOf = new WeakMap(); // an element to its entries in `logprobs`
 
-/** Text can lag behind its tokens and leaves out markers, so each piece is looked up in them. */
-export class TokenPainter {
-  #decoder = new TextDecoder();
-  #unused = []; // { text, entry }
+function decode(bytes, options) {
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(Uint8Array.from(bytes), options);
+}
 
-  add(entries) {
-    for (const entry of entries) {
-      const text = this.#decoder.decode(Uint8Array.from(entry.bytes), { stream: true });
-      this.#unused.push({ text, entry });
-    }
-  }
+/** Tokens that share a character share an element. One element at a time is a tab stop. */
+export class TokenView {
+  node = element("div", "tokens");
+  #numShown = 0;
 
-  paint(text) {
-    const start = this.#unused.map((token) => token.text).join("").indexOf(text);
-    if (start < 0) return [text];
-    this.#take(start);
-    return this.#take(text.length).map(({ text, entry }) => {
-      const node = element("span", "token", text);
-      node.style.setProperty("--doubt", (1 - Math.exp(entry.logprob)) ** 2);
-      scores.set(node, entry);
-      return node;
+  constructor() {
+    this.node.role = "group";
+    this.node.ariaLabel = "Tokens. The arrow keys move between them.";
+    this.node.addEventListener("keydown", (event) => this.#onKey(event));
+    this.node.addEventListener("focusin", ({ target }) => {
+      this.node.querySelector("[tabindex='0']").tabIndex = -1;
+      target.tabIndex = 0;
+      showAlternatives(target);
     });
+    this.node.addEventListener("focusout", () => showAlternatives(null));
   }
 
-  #take(length) {
-    const taken = [];
-    while (length > 0) {
-      const first = this.#unused[0];
-      const text = first.text.slice(0, length);
-      taken.push({ text, entry: first.entry });
-      length -= text.length;
-      first.text = first.text.slice(text.length);
-      if (!first.text) this.#unused.shift();
+  show(entries, isWhole) {
+    for (let end = this.#numShown + 1; end <= entries.length; end++) {
+      const group = entries.slice(this.#numShown, end);
+      const bytes = group.flatMap((entry) => entry.bytes);
+      const endsInCharacter = decode(bytes, { stream: true }) !== decode(bytes);
+      if (endsInCharacter && !(isWhole && end === entries.length)) continue;
+      const node = element("span", "token", decode(bytes));
+      const logprob = group.reduce((sum, entry) => sum + entry.logprob, 0);
+      node.style.setProperty("--doubt", (1 - Math.exp(logprob)) ** 2);
+      node.tabIndex = this.#numShown ? -1 : 0;
+      node.setAttribute("aria-describedby", popup.id);
+      entriesOf.set(node, group);
+      this.node.append(node);
+      this.#numShown = end;
     }
-    return taken;
+  }
+
+  focus() {
+    this.node.querySelector("[tabindex='0']")?.focus();
+  }
+
+  #onKey(event) {
+    const { target, key } = event;
+    const next = {
+      ArrowLeft: target.previousSibling,
+      ArrowRight: target.nextSibling,
+      Home: this.node.firstChild,
+      End: this.node.lastChild,
+      Enter: target,
+      " ": target,
+    }[key];
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+    showAlternatives(next);
   }
 }
 
-/** Shows the alternatives if `target` is a token, and otherwise hides them. */
-export function showAlternatives(target) {
-  const popup = byId("alternatives");
-  const entry = scores.get(target);
-  popup.hidden = !entry;
-  if (!entry) return;
-  const isChosen = (other) => other.token === entry.token && other.logprob === entry.logprob;
-  const listed = entry.top_logprobs.some(isChosen) ? [] : [entry];
-  const rows = [...entry.top_logprobs, ...listed].map((other) => {
+/** A part of a character has no text of its own, so it is spelt in bytes. */
+function spell({ token, bytes }) {
+  if (!token.includes("\ufffd")) return JSON.stringify(token);
+  return bytes.map((byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`).join("");
+}
+
+function alternativesTo(entry) {
+  const isChosen = (other) => spell(other) === spell(entry) && other.logprob === entry.logprob;
+  const unlisted = entry.top_logprobs.some(isChosen) ? [] : [entry];
+  return [...entry.top_logprobs, ...unlisted].map((other) => {
     const share = `${(100 * Math.exp(other.logprob)).toFixed(1)}%`;
-    const cells = [JSON.stringify(other.token), share].map((text) => element("span", "", text));
+    const cells = [spell(other), share].map((text) => element("span", "", text));
     const row = element("div", isChosen(other) ? "code chosen" : "code", ...cells);
     row.style.setProperty("--share", share);
     return row;
   });
-  popup.replaceChildren(...rows);
+}
+
+/** Shows the alternatives if `target` is a token, and otherwise hides them. */
+function showAlternatives(target) {
+  const entries = entriesOf.get(target);
+  popup.hidden = !entries;
+  if (!entries) return;
+  const sections = entries.map((entry, index) => {
+    const title = element("p", "note", `Token ${index + 1} of ${entries.length}`);
+    return element("section", "", ...(entries.length > 1 ? [title] : []), ...alternativesTo(entry));
+  });
+  popup.replaceChildren(...sections);
   const { left, top, bottom } = target.getBoundingClientRect();
   const fitsBelow = bottom + popup.offsetHeight + 12 < innerHeight;
   popup.style.left = `${Math.max(8, Math.min(left, innerWidth - popup.offsetWidth - 8))}px`;
-  popup.style.top = `${fitsBelow ? bottom + 6 : top - popup.offsetHeight - 6}px`;
+  popup.style.top = `${fitsBelow ? bottom + 6 : Math.max(8, top - popup.offsetHeight - 6)}px`;
+}
+
+/** Returns whether they were open. */
+export function closeAlternatives() {
+  const wasOpen = !popup.hidden;
+  showAlternatives(null);
+  return wasOpen;
+}
+
+// Not "pointerover", which also fires when the page moves under a pointer at rest.
+for (const type of ["pointermove", "pointerdown"]) {
+  document.addEventListener(type, ({ target }) => showAlternatives(target));
 }

@@ -1,0 +1,67 @@
+// The model picker, which follows what the server offers.
+
+import { api } from "./api.js";
+import { byId, showError } from "./dom.js";
+import { remember, stored } from "./settings.js";
+
+const POLL_MS = 3000;
+const KEY_NAME = "tokenmill.key";
+
+const select = byId("model");
+let models = [];
+let problem = null; // why the last listing failed
+
+export function chosenModel() {
+  return models.find(({ id }) => id === stored.model) ?? models[0];
+}
+
+/** A server that does not say what a model can do is left to refuse for itself. */
+export function can(ability) {
+  return chosenModel()?.capabilities?.includes(ability) ?? ["chat", "vision"].includes(ability);
+}
+
+const titleOf = ({ id, loaded }) => (loaded ? id : `${id} (not loaded)`);
+
+function show() {
+  const titles = models.map(titleOf);
+  if (titles.join("\n") !== [...select.options].map(({ text }) => text).join("\n")) {
+    select.replaceChildren(...models.map((model) => new Option(titleOf(model), model.id)));
+  }
+  const model = chosenModel();
+  if (model && select.value !== model.id) select.value = model.id;
+  byId("model-name").textContent = model ? titleOf(model) : "No model";
+}
+
+async function list() {
+  try {
+    models = await api.listModels();
+    if (byId("error").textContent === problem?.message) byId("error").hidden = true;
+    problem = null;
+  } catch (error) {
+    showError((problem = error));
+  }
+}
+
+/** `onChange` is called after each listing, and when another model is chosen. */
+export async function watchModels(onChange) {
+  const update = () => {
+    show();
+    onChange();
+  };
+  const refresh = () => list().then(update);
+  const poll = () => document.hidden || problem?.status === 401 || refresh();
+  select.addEventListener("change", () => {
+    remember("model", select.value);
+    update();
+  });
+  // The key lasts as long as the tab.
+  api.key = byId("key").value = sessionStorage.getItem(KEY_NAME) ?? "";
+  byId("key-field").hidden = !api.key;
+  byId("key").addEventListener("change", ({ target }) => {
+    sessionStorage.setItem(KEY_NAME, (api.key = target.value.trim()));
+    refresh();
+  });
+  document.addEventListener("visibilitychange", poll);
+  setInterval(poll, POLL_MS);
+  await refresh();
+}
