@@ -110,7 +110,9 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(browser, reciter):
     assert (page["#log"].text, page["#cached"].text) == before and page.draft == "Go"
     assert page[".content strong"].text == "One"
     page.say(" on.")
-    assert all(part in reciter.source.prompt for part in ("Be brief.", "Count.", "**One**", "Go on."))
+    assert all(
+        part in reciter.source.prompt for part in ("Be brief.", "Count.", "**One**", "Go on.")
+    )
     assert reciter.source.job.max_tokens == 3
 
 
@@ -198,7 +200,10 @@ def test_markdown_is_rendered_and_its_code_is_copied_as_written(browser, scripte
     [
         ("<script>x</script>", "<p>&lt;script&gt;x&lt;/script&gt;</p>"),
         ("[a](javascript:x)", "<p>[a](javascript:x)</p>"),
-        ("[a](data:image/png;base64,AA)", '<p><a target="_blank" rel="noopener noreferrer">a</a></p>'),
+        (
+            "[a](data:image/png;base64,AA)",
+            '<p><a target="_blank" rel="noopener noreferrer">a</a></p>',
+        ),
         (
             "![a](https://example.com/a.png)",
             '<p>!<a href="https://example.com/a.png" target="_blank" rel="noopener noreferrer">a</a></p>',
@@ -223,7 +228,7 @@ def test_the_keyboard_reaches_each_token_of_a_character(browser, reciter):
     page = Playground(browser, reciter.url)
     reciter.source.say("A🦩")
     page.say("Bird?")
-    for _ in range(2):  # back over Retry
+    for _ in range(2 + page["#attach"].is_displayed()):  # back over Retry
         ActionChains(browser).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(Keys.SHIFT).perform()
     page.press(Keys.ENTER, Keys.ARROW_RIGHT)
     assert page.focused.text == "🦩"

@@ -46,7 +46,9 @@ class Playground:
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
         browser.get("about:blank")
-        browser.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": url, "storageTypes": "all"})
+        browser.execute_cdp_cmd(
+            "Storage.clearDataForOrigin", {"origin": url, "storageTypes": "all"}
+        )
         browser.get(url)
         self.settle()
 
