@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.select import Select
 
 from tests.support import scripted_events
 from tests.support.browser import Playground, open_browser
@@ -205,8 +204,8 @@ def test_markdown_is_rendered_and_its_code_is_copied_as_written(browser, scripte
             '<p><a target="_blank" rel="noopener noreferrer">a</a></p>',
         ),
         (
-            "![a](https://example.com/a.png)",
-            '<p>!<a href="https://example.com/a.png" target="_blank" rel="noopener noreferrer">a</a></p>',
+            "![a](https://a.test/a)",
+            '<p>!<a href="https://a.test/a" target="_blank" rel="noopener noreferrer">a</a></p>',
         ),
     ],
 )
