@@ -6,7 +6,7 @@ import { Conversation, unansweredCall } from "./conversation.js";
 import { attempt, button, byId, element, onEnter, showError } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { showTurns } from "./log.js";
-import { can, chosenModel, watchModels } from "./models.js";
+import { chosenModel, readsImages, watchModels } from "./models.js";
 import { closePanels } from "./panels.js";
 import { buildRequest } from "./request.js";
 import { showRetrieval } from "./retrieval.js";
@@ -159,7 +159,7 @@ restoreSettings();
 await Promise.all([
   openAddress().catch(showError),
   watchModels(() => {
-    byId("attach").hidden = !can("vision");
+    byId("attach").hidden = !readsImages();
     showRetrieval();
   }),
 ]);

@@ -15,10 +15,9 @@ export function chosenModel() {
   return models.find(({ id }) => id === stored.model) ?? models[0];
 }
 
-/** A server that does not say what a model can do is left to refuse for itself. */
-export function can(ability) {
-  return chosenModel()?.capabilities?.includes(ability) ?? ["chat", "vision"].includes(ability);
-}
+// Of a model that has never been loaded, the server may know neither.
+export const can = (task) => (chosenModel()?.tasks ?? ["chat"]).includes(task);
+export const readsImages = () => chosenModel()?.input_modalities?.includes("image") ?? true;
 
 const titleOf = ({ id, loaded }) => (loaded ? id : `${id} (not loaded)`);
 
