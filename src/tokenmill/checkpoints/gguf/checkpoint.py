@@ -9,6 +9,7 @@ import tokenizers
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.folder import damaged
+from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf.config import ROPE_TENSORS, build_config
 from tokenmill.checkpoints.gguf.header import Header, read_header
 from tokenmill.checkpoints.gguf.metadata import Metadata
@@ -56,7 +57,8 @@ class GgufCheckpoint(Checkpoint):
         return self._vocabulary.build_tokenizer(self._architecture)
 
     def open_tensors(self, optional_prefix: str) -> StoredTensors:
-        entries = list_tensors(self._header.tensors, self.read_config())
+        config = self.read_config()  # which refuses an unknown architecture
+        entries = list_tensors(ARCHITECTURES[self._architecture], self._header.tensors, config)
         return StoredTensors(self._parts[0], entries, optional_prefix)
 
     def can_list_tensors(self) -> bool:

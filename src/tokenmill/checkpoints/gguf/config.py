@@ -1,14 +1,13 @@
 """Rebuilds config.json from a GGUF file's metadata and its list of tensors."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
 
+from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
+from tokenmill.checkpoints.gguf.architectures.base import Config, width_per_head
 from tokenmill.checkpoints.gguf.header import StoredTensor
 from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.core.errors import LoadError
-
-Config = dict[str, Any]
 
 # One divisor for each rotated pair: Llama 3's, and LongRoPE's two sets.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -39,20 +38,19 @@ def build_config(
     tensors: Mapping[str, StoredTensor],
     rope_divisors: Mapping[str, list[float]],
 ) -> Config:
-    if architecture not in _ARCHITECTURES:
+    if architecture not in ARCHITECTURES:
         raise LoadError(
             f"{metadata.path} has the architecture {architecture!r}, and GGUF files are read for: "
-            f"{', '.join(_ARCHITECTURES)}. Use the checkpoint that it was converted from."
+            f"{', '.join(ARCHITECTURES)}. Use the checkpoint that it was converted from."
         )
     if not metadata.get("attention.causal", bool, True):
         raise LoadError(f"{metadata.path} is not causal, so it cannot generate. Choose another.")
     given = metadata.values
     config = {"rope_theta": 10_000.0} | {new: given[k] for k, new in _RENAMED.items() if k in given}
-    head_size = metadata.get("attention.key_length", int, _width_per_head(metadata))
+    head_size = metadata.get("attention.key_length", int, width_per_head(metadata))
     num_rotated = metadata.get("rope.dimension_count", int, head_size)
     embeddings = tensors.get("token_embd.weight")
-    return {
-        **config,
+    config |= {
         "vocab_size": embeddings.shape[0] if embeddings else None,
         "head_dim": head_size,
         # The half keeps the product from being rounded down to one too few.
@@ -61,13 +59,8 @@ def build_config(
         else 1,
         "rope_scaling": _rope_scaling(metadata, rope_divisors),
         "tie_word_embeddings": "output.weight" not in tensors,
-        **_ARCHITECTURES[architecture](metadata, tensors),
     }
-
-
-def _width_per_head(metadata: Metadata) -> int:
-    num_heads = metadata.get("attention.head_count", int)
-    return metadata.get("embedding_length", int) // max(num_heads, 1)
+    return config | ARCHITECTURES[architecture].read_config(metadata, tensors, config)
 
 
 def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Config | None:
@@ -102,85 +95,3 @@ def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Co
         options["factor"] = metadata.values["rope.scale_linear"]
     kind = scaling.get("type", str, "linear")
     return {"rope_type": kind, **options} if kind != "none" and options.get("factor") else None
-
-
-def _llama(metadata: Metadata, names: Collection[str]) -> Config:
-    """Mistral and Mixtral are written as Llama."""
-    window = metadata.get("attention.sliding_window", int, 0) or None
-    if num_experts := metadata.get("expert_count", int, 0):
-        return {"model_type": "mixtral", "num_local_experts": num_experts, "sliding_window": window}
-    if window:
-        return {"model_type": "mistral", "sliding_window": window}
-    return {
-        "model_type": "llama",
-        "attention_bias": "blk.0.attn_q.bias" in names,
-        "mlp_bias": "blk.0.ffn_up.bias" in names,
-    }
-
-
-def _qwen3_moe(metadata: Metadata, names: Collection[str]) -> Config:
-    return {
-        "model_type": "qwen3_moe",
-        "num_experts": metadata.get("expert_count", int),
-        "moe_intermediate_size": metadata.get("expert_feed_forward_length", int),
-        "norm_topk_prob": True,
-    }
-
-
-def _gemma(
-    metadata: Metadata, names: Collection[str], period: int, num_layers_of_27b: int
-) -> Config:
-    """The files leave out the scale of the scores, which differs for the largest model."""
-    num_layers = metadata.get("block_count", int)
-    head_size = metadata.get("attention.key_length", int)
-    period = max(metadata.get("attention.sliding_window_pattern", int, period), 1)
-    return {
-        "hidden_activation": "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": (
-            _width_per_head(metadata) if num_layers == num_layers_of_27b else head_size
-        ),
-        "sliding_window": metadata.get("attention.sliding_window", int, 4096),
-        "layer_types": [
-            "sliding_attention" if (layer + 1) % period else "full_attention"
-            for layer in range(min(num_layers, len(names)))  # a damaged count can be vast
-        ],
-    }
-
-
-def _gemma2(metadata: Metadata, names: Collection[str]) -> Config:
-    return _gemma(metadata, names, period=2, num_layers_of_27b=46) | {
-        "model_type": "gemma2",
-        "attn_logit_softcapping": metadata.get("attn_logit_softcapping", float, 50.0),
-        "final_logit_softcapping": metadata.get("final_logit_softcapping", float, 30.0),
-    }
-
-
-def _gemma3(metadata: Metadata, names: Collection[str]) -> Config:
-    period = 6 if "attention.sliding_window" in metadata.values else 1
-    return _gemma(metadata, names, period, num_layers_of_27b=62) | {
-        "model_type": "gemma3_text",
-        "rope_local_base_freq": metadata.get("rope.freq_base_swa", float, 10_000.0),
-        "final_logit_softcapping": metadata.get("final_logit_softcapping", float, 0.0) or None,
-    }
-
-
-def _phi3(metadata: Metadata, names: Collection[str]) -> Config:
-    return {
-        "model_type": "phi3",
-        "sliding_window": metadata.get("attention.sliding_window", int, 0) or None,
-        "original_max_position_embeddings": metadata.get(
-            "rope.scaling.original_context_length", int, metadata.get("context_length", int)
-        ),
-    }
-
-
-# By `general.architecture`.
-_ARCHITECTURES: dict[str, Callable[[Metadata, Collection[str]], Config]] = {
-    "llama": _llama,
-    "qwen2": lambda metadata, names: {"model_type": "qwen2"},
-    "qwen3": lambda metadata, names: {"model_type": "qwen3"},
-    "qwen3moe": _qwen3_moe,
-    "gemma2": _gemma2,
-    "gemma3": _gemma3,
-    "phi3": _phi3,
-}

@@ -4,14 +4,14 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import gguf
 import numpy as np
 
+from tokenmill.checkpoints.gguf.architectures.base import Architecture, Config
 from tokenmill.checkpoints.gguf.config import ROPE_TENSORS
 from tokenmill.checkpoints.gguf.header import StoredTensor
-from tokenmill.checkpoints.tensors import Entry, Tensor, to_float32
+from tokenmill.checkpoints.tensors import Entry
 
 _OUTER_MODULES = {
     "token_embd": "model.embed_tokens",
@@ -32,62 +32,40 @@ _LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-_GEMMA_MODULES = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-# By `model_type`. `{}` stands for the number of an expert, whose matrices are stored stacked.
-_OWN_LAYER_MODULES = {
-    "gemma2": _GEMMA_MODULES,
-    "gemma3_text": _GEMMA_MODULES,
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "mixtral": {
-        "ffn_gate_inp": "block_sparse_moe.gate",
-        "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
-        "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
-        "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
-    },
-    "qwen3_moe": {
-        "ffn_gate_inp": "mlp.gate",
-        "ffn_gate_exps": "mlp.experts.{}.gate_proj",
-        "ffn_down_exps": "mlp.experts.{}.down_proj",
-        "ffn_up_exps": "mlp.experts.{}.up_proj",
-    },
-}
-_WITH_PERMUTED_ROWS = ("llama", "mistral", "mixtral")
 
 
-def list_tensors(stored: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> dict[str, Entry]:
-    model_type, entries = config["model_type"], {}
-    for name, tensor in _rename(stored, model_type):
-        read, dtype_name = tensor.map, tensor.dtype_name
-        if not _can_read(tensor.kind):
-            entries[name] = Entry(tensor.shape, tensor.kind.name, None)
-            continue
-        if model_type in _WITH_PERMUTED_ROWS and re.search(r"\.[qk]_proj\.", name):
-            read = functools.partial(_read_unpermuted, tensor, config["head_dim"])
-        elif model_type.startswith("gemma") and name.endswith("norm.weight"):
-            read, dtype_name = functools.partial(_read_less_one, tensor), "float32"
-        entries[name] = Entry(tensor.shape, dtype_name, read)
+def list_tensors(
+    architecture: Architecture, stored: Mapping[str, StoredTensor], config: Config
+) -> dict[str, Entry]:
+    entries = {}
+    for name, tensor in _rename(architecture, stored):
+        entry = Entry(tensor.shape, tensor.kind.name, None)
+        if _can_read(tensor.kind):
+            entry = Entry(tensor.shape, tensor.dtype_name, tensor.map)
+        entries[name] = architecture.restore(name, entry, config)
     return entries
 
 
 def _rename(
-    stored: Mapping[str, StoredTensor], model_type: str
+    architecture: Architecture, stored: Mapping[str, StoredTensor]
 ) -> Iterator[tuple[str, StoredTensor]]:
     """A name that is not known stays, to be refused as surplus."""
-    in_layers = _LAYER_MODULES | _OWN_LAYER_MODULES.get(model_type, {})
+    outer = {**_OUTER_MODULES, **architecture.outer_names}
+    in_layers = {**_LAYER_MODULES, **architecture.layer_names}
     for name, tensor in stored.items():
-        match name.split("."):
-            case [module, part] if module in _OUTER_MODULES:
-                yield f"{_OUTER_MODULES[module]}.{part}", tensor
-            case ["blk", layer, module, part] if module in in_layers:
-                is_stacked = "{}" in in_layers[module] and len(tensor.shape) == 3
-                for expert, own in enumerate(_unstack(tensor) if is_stacked else [tensor]):
-                    yield f"model.layers.{layer}.{in_layers[module].format(expert)}.{part}", own
-            case _ if name not in ROPE_TENSORS:
-                yield name, tensor
+        layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        if layer and (own := _look_up(layer[2], in_layers)):
+            is_stacked = "{}" in own and len(tensor.shape) > 1
+            for index, part in enumerate(_unstack(tensor) if is_stacked else [tensor]):
+                yield f"model.layers.{layer[1]}.{own.format(index)}", part
+        elif name not in ROPE_TENSORS:
+            yield _look_up(name, outer) or name, tensor
+
+
+def _look_up(name: str, names: Mapping[str, str]) -> str | None:
+    module, _, part = name.rpartition(".")
+    is_known = module in names and part in ("weight", "bias")
+    return names.get(name, f"{names[module]}.{part}" if is_known else None)
 
 
 def _unstack(tensor: StoredTensor) -> Iterator[StoredTensor]:
@@ -103,15 +81,3 @@ def _can_read(kind: gguf.GGMLQuantizationType) -> bool:
     except NotImplementedError:
         return False
     return True
-
-
-def _read_unpermuted(tensor: StoredTensor, head_size: int) -> Tensor:
-    """The converter interleaves each head's two halves, since llama.cpp rotates adjacent rows."""
-    rows = tensor.map()
-    pairs = rows.reshape(-1, head_size // 2, 2, *rows.shape[1:])
-    return pairs.swapaxes(1, 2).reshape(rows.shape)
-
-
-def _read_less_one(tensor: StoredTensor) -> Tensor:
-    """Gemma multiplies by one plus a norm's weight, and the converter has added the one."""
-    return to_float32(tensor.map()) - 1
