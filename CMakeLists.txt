@@ -31,6 +31,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/attention.cpp
   csrc/runtime/bandwidth.cpp
   csrc/runtime/batch_sampler.cpp
+  csrc/runtime/block_type.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp

@@ -28,40 +28,46 @@ std::span<T> as_span(const Array<T>& array) {
   return {array.data(), array.size()};
 }
 
-// A quantized tensor arrives as its bytes.
-SourceTensor as_source(const Tensor& tensor, Format format) {
-  const auto* data = static_cast<const std::byte*>(tensor.data());
-  const auto num_rows = Index(tensor.shape(0)), width = Index(tensor.shape(1));
-  const auto item_bytes = Index(tensor.itemsize());
-  if (format <= Format::bf16) {
-    require(item_bytes == (format == Format::f32 ? 4 : 2),
+// A tensor that a matrix is packed from. It keeps its arrays alive.
+struct Part {
+  Part(Tensor floats, Format format) : tensor(floats) {
+    const auto item_bytes = Index(tensor.itemsize());
+    require(format <= Format::bf16 && item_bytes == (format == Format::f32 ? 4 : 2),
             "a tensor does not have the stated type");
-    return {format,
-            data,
-            num_rows,
-            width,
-            tensor.stride(0) * item_bytes,
-            tensor.stride(1) * item_bytes};
+    source = {format,
+              static_cast<const std::byte*>(tensor.data()),
+              Index(tensor.shape(0)),
+              Index(tensor.shape(1)),
+              tensor.stride(0) * item_bytes,
+              tensor.stride(1) * item_bytes};
   }
-  const Index block_bytes = format == Format::q8_0 ? 34 : format == Format::q4_0 ? 18 : 144;
-  const Index block_columns = format == Format::q4_k ? 256 : 32;
-  require(format >= Format::q8_0 && item_bytes == 1 && tensor.stride(1) == 1 &&
-              width % block_bytes == 0,
-          "a tensor does not hold whole blocks of the stated type");
-  return {format, data, num_rows, width / block_bytes * block_columns, tensor.stride(0), 1};
-}
 
-const Matrix& pack(Program& program, const std::vector<Tensor>& tensors,
-                   const std::vector<Format>& source_formats, Array<const float> bias,
-                   Array<const float> input_sizes, Format format, bool is_gated) {
-  require(tensors.size() == source_formats.size(), "each tensor needs its type");
-  require(format <= Format::int4, "floats cannot be packed in GGUF's formats");
-  std::vector<SourceTensor> parts;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    parts.push_back(as_source(tensors[i], source_formats[i]));
+  Part(Tensor bytes, const BlockType& type, Index num_columns, Ints order)
+      : tensor(bytes), column_order(order) {
+    require(tensor.itemsize() == 1 && tensor.stride(1) == 1 && type.num_columns > 0 &&
+                Index(tensor.shape(1)) == divide_up(num_columns, type.num_columns) * type.num_bytes,
+            "a tensor does not hold whole blocks of the stated type");
+    source = {Format::f32,
+              static_cast<const std::byte*>(tensor.data()),
+              Index(tensor.shape(0)),
+              num_columns,
+              tensor.stride(0),
+              1,
+              &type,
+              as_span(column_order)};
   }
+
+  Tensor tensor;
+  Ints column_order;
+  SourceTensor source{};
+};
+
+const Matrix& pack(Program& program, const std::vector<Part>& parts, Array<const float> bias,
+                   Array<const float> input_sizes, Format format, bool is_gated) {
+  std::vector<SourceTensor> sources;
+  for (const Part& part : parts) sources.push_back(part.source);
   nb::gil_scoped_release release;
-  return program.pack({parts, as_span(bias), as_span(input_sizes), is_gated}, format);
+  return program.pack({sources, as_span(bias), as_span(input_sizes), is_gated}, format);
 }
 
 // A struct arrives as its fields, in an array of a plain type.
@@ -147,10 +153,15 @@ NB_MODULE(_native, module) {
       .value("float16", Format::f16)
       .value("bfloat16", Format::bf16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("q8_0", Format::q8_0)
-      .value("q4_0", Format::q4_0)
-      .value("q4_k", Format::q4_k);
+      .value("int4", Format::int4);
+  nb::enum_<Number>(module, "Number")
+      .value("none", Number::none)
+      .value("integer", Number::integer)
+      .value("float32", Number::f32)
+      .value("float16", Number::f16)
+      .value("bfloat16", Number::bf16)
+      .value("e4m3", Number::e4m3)
+      .value("e8m0", Number::e8m0);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -193,6 +204,15 @@ NB_MODULE(_native, module) {
            "selection_bias"_a, "expert_scales"_a);
   nb::class_<ExpertsLayer>(module, "ExpertsLayer")
       .def(nb::init<RouterConfig, Matrices, Matrices, Activation>());
+
+  nb::class_<BlockField>(module, "BlockField")
+      .def(nb::init<Number, std::vector<std::vector<int>>, uint32_t, float>());
+  nb::class_<BlockType>(module, "BlockType")
+      .def(nb::init<Index, Index, BlockField, Floats, BlockField, BlockField, BlockField,
+                    BlockField>());
+  nb::class_<Part>(module, "Part")
+      .def(nb::init<Tensor, Format>())
+      .def(nb::init<Tensor, const BlockType&, Index, Ints>(), nb::keep_alive<1, 3>());
 
   nb::class_<Value>(module, "Value");
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);

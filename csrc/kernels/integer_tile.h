@@ -38,15 +38,107 @@ TOKENMILL_INLINE I32 weight_of(U32 bytes, int index) {
   return bits_as<I32>(((bytes >> 8 * index) - kBias) << 24) >> 24;
 }
 
-// What most codes share. A block is a header, then the codes as [quad][row][4]. With four bits, a
-// byte holds a column of an even quad in its low nibble, and of the next quad in its high one.
+// The arithmetic on one group, whatever holds its codes and scales.
+template <class Codes>
+struct GroupProducts {
+  static constexpr int kGroup = Codes::kGroup, kGroupQuads = kGroup / 4;
+  static constexpr Guard kGuard = kHalfWidthSums ? Codes::kGuard : Guard::none;
+  static constexpr bool kSumsInHalves = kHalfWidthSums && kGuard != Guard::pairs;
+  static_assert(!kSumsInHalves || kGroup <= 32);
+
+  struct InputGroup {
+    int8_t codes[kGroup];
+    float scale;
+    int32_t start;  // cancels the weights' bias, in the form that the tile accumulates
+  };
+
+  // Returns the sum of the rounded inputs.
+  TOKENMILL_INLINE static float quantize_input(const F32* values, std::byte* output) {
+    // Leaves each half's fold in that half's lanes.
+    const auto fold_halves = [](auto v) { return fold_lanes<4>(v + swap_lanes<1>(v), add); };
+    F32 peak{}, squares{};
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kGroup / kLanes; ++v) {
+      peak = max(abs(values[v]), peak);
+      if (kGuard != Guard::none) peak = max(abs(values[v] + swap_lanes<1>(values[v])), peak);
+      squares = multiply_add(values[v], values[v], squares);
+    }
+    const F32 halves = fold_halves(squares);
+    F32 least = peak * (1 / kMaxCode);
+    if (kGuard == Guard::lengths) least = max(sqrt(halves) * (1 / kMaxHalfLength), least);
+    const F32 scale = fold_lanes(least, max), factor = reciprocal_or_zero(scale);
+    I32 sums{};
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kGroup / kLanes; ++v) {
+      const I32 codes = round_to_int(values[v] * factor);
+      store_low_bytes(output + v * kLanes, codes);
+      sums += bits_as<I32>(bits_as<U32>(codes) << 24) >> 24;
+    }
+    sums = fold_halves(sums);
+    // The maximum skips a NaN, so the squares carry one into the scale.
+    store(output + offsetof(InputGroup, scale), scale[0] + 0 * (halves[0] + halves[2]));
+    const U32 starts = bits_as<U32>(sums * -Codes::kBias);
+    store(output + offsetof(InputGroup, start),
+          kSumsInHalves ? (starts[0] & 0xffffu) | starts[2] << 16 : starts[0] + starts[2]);
+    return scale[0] * float(sums[0] + sums[2]);
+  }
+
+  TOKENMILL_INLINE static I32 accumulate(I32 sums, U32 weights, I32 inputs) {
+    if (kGuard == Guard::pairs) return sums + finish_dot(dot_bytes(I32{}, weights, inputs));
+    return dot_bytes(sums, weights, inputs);
+  }
+
+  // codes_of(quad, v) and scale_of(v) read the weights, which take kGroupBytes. The inputs of
+  // successive rows lie kRowBytes apart.
+  template <int kRows, Index kRowBytes, Index kGroupBytes, class CodesOf, class ScaleOf>
+  TOKENMILL_INLINE static void add_group(CodesOf codes_of, ScaleOf scale_of, const std::byte* input,
+                                         Prefetcher& prefetcher, TileSums& totals) {
+    constexpr int kQuadsPerPrefetch = Codes::kBits == 8 ? 4 : kGroupQuads;
+    const auto field = [&](int row, size_t offset) { return input + row * kRowBytes + offset; };
+    I32 sums[kRows][kPanelVectors];
+    TOKENMILL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const I32 start = splat(load<int32_t>(field(r, offsetof(InputGroup, start))));
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Codes::kBias ? start : I32{};
+    }
+    TOKENMILL_UNROLL
+    for (int quad = 0; quad < kGroupQuads; ++quad) {
+      if (quad % kQuadsPerPrefetch == 0) {
+        prefetcher.advance<kGroupBytes * kQuadsPerPrefetch / kGroupQuads>();
+      }
+      U32 weights[kPanelVectors];
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) weights[v] = codes_of(quad, v);
+      TOKENMILL_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const I32 inputs = splat(load<int32_t>(field(r, size_t(4 * quad))));
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v)
+          sums[r][v] = pinned(accumulate(sums[r][v], weights[v], inputs));
+      }
+    }
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const F32 weight_scale = scale_of(v);
+      TOKENMILL_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const F32 scale = weight_scale * load<float>(field(r, offsetof(InputGroup, scale)));
+        const F32 sum = to_float(kSumsInHalves ? finish_dot(sums[r][v]) : sums[r][v]);
+        totals[r][v] = multiply_add(sum, scale, totals[r][v]);
+      }
+    }
+  }
+};
+
+// What our own codes share. A block is a header, then the codes as [quad][row][4]. With four bits,
+// a byte holds a column of an even quad in its low nibble, and of the next quad in its high one.
 template <int kCodeBits, int kGroupColumns>
 struct ScaledCodes {
   static constexpr int kBits = kCodeBits;
   static constexpr int kGroup = kGroupColumns;
   static constexpr int kBias = kWeightBias;  // what decode() gives, less the weight
   static constexpr bool kIsRotated = false;
-  static constexpr bool kHasOffsets = false;
   // The header is f16 scales, [group][row].
   static constexpr Index kHeaderBytes = kBlock / kGroup * kPanelVectors * Index{sizeof(U16)};
 
@@ -62,22 +154,11 @@ struct ScaledCodes {
 // All of a weight format but its packing.
 template <class Codes>
 struct IntegerTile {
+  using Products = GroupProducts<Codes>;
+  using InputGroup = typename Products::InputGroup;
   static constexpr int kGroup = Codes::kGroup, kGroupQuads = kGroup / 4;
   static constexpr int kBlockGroups = kBlock / kGroup;
   static constexpr int kQuadsPerWord = 8 / Codes::kBits;
-  static constexpr Guard kGuard = kHalfWidthSums ? Codes::kGuard : Guard::none;
-  static constexpr bool kSumsInHalves = kHalfWidthSums && kGuard != Guard::pairs;
-  static_assert(!kSumsInHalves || kGroup == 32);
-
-  struct InputGroup {
-    int8_t codes[kGroup];
-    float scale;
-    union {
-      int32_t start;  // cancels the weights' bias, in the form that the tile accumulates
-      float total;    // of the inputs, for weights with offsets
-    };
-  };
-
   static constexpr Index kWeightBlockBytes =
       Codes::kHeaderBytes + kBlockQuads / kQuadsPerWord * kPanelVectors * kVectorBytes;
   static constexpr Index kInputBlockBytes = kBlockGroups * sizeof(InputGroup);
@@ -104,8 +185,8 @@ struct IntegerTile {
     for (int c = 0; c < kBlock; ++c) {
       const int group = c / kGroup;
       const U32 bytes = read_codes(block, group, c % kGroup / 4, v);
-      F32 weights = to_float(weight_of<Codes::kBias>(bytes, c % 4)) * Codes::scale(block, group, v);
-      if constexpr (Codes::kHasOffsets) weights += Codes::offset(block, group, v);
+      const F32 weights =
+          to_float(weight_of<Codes::kBias>(bytes, c % 4)) * Codes::scale(block, group, v);
       output[c] = weights[lane];
     }
     if constexpr (Codes::kIsRotated) {
@@ -120,93 +201,8 @@ struct IntegerTile {
     if constexpr (Codes::kIsRotated) rotate_row(values);
     TOKENMILL_UNROLL
     for (int group = 0; group < kBlockGroups; ++group) {
-      quantize_input(values + group * (kGroup / kLanes),
-                     output + group * Index{sizeof(InputGroup)});
-    }
-  }
-
-  TOKENMILL_INLINE static void quantize_input(const F32* values, std::byte* output) {
-    // Leaves each half's fold in that half's lanes.
-    const auto fold_halves = [](auto v) { return fold_lanes<4>(v + swap_lanes<1>(v), add); };
-    F32 peak{}, squares{};
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kGroup / kLanes; ++v) {
-      peak = max(abs(values[v]), peak);
-      if (kGuard != Guard::none) peak = max(abs(values[v] + swap_lanes<1>(values[v])), peak);
-      squares = multiply_add(values[v], values[v], squares);
-    }
-    const F32 halves = fold_halves(squares);
-    F32 least = peak * (1 / kMaxCode);
-    if (kGuard == Guard::lengths) least = max(sqrt(halves) * (1 / kMaxHalfLength), least);
-    const F32 scale = fold_lanes(least, max), factor = reciprocal_or_zero(scale);
-    I32 sums{};
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kGroup / kLanes; ++v) {
-      const I32 codes = round_to_int(values[v] * factor);
-      store_low_bytes(output + v * kLanes, codes);
-      sums += bits_as<I32>(bits_as<U32>(codes) << 24) >> 24;
-    }
-    sums = fold_halves(sums);
-    // The maximum skips a NaN, so the squares carry one into the scale.
-    store(output + offsetof(InputGroup, scale), scale[0] + 0 * (halves[0] + halves[2]));
-    if constexpr (Codes::kHasOffsets) {
-      static_assert(Codes::kBias == 0);
-      store(output + offsetof(InputGroup, total), scale[0] * float(sums[0] + sums[2]));
-    } else {
-      const U32 starts = bits_as<U32>(sums * -Codes::kBias);
-      store(output + offsetof(InputGroup, start),
-            kSumsInHalves ? (starts[0] & 0xffffu) | starts[2] << 16 : starts[0] + starts[2]);
-    }
-  }
-
-  TOKENMILL_INLINE static I32 accumulate(I32 sums, U32 weights, I32 inputs) {
-    if (kGuard == Guard::pairs) return sums + finish_dot(dot_bytes(I32{}, weights, inputs));
-    return dot_bytes(sums, weights, inputs);
-  }
-
-  template <int kRows>
-  TOKENMILL_INLINE static void add_group(const std::byte* block, int group, const std::byte* input,
-                                         Prefetcher& prefetcher, TileSums& totals) {
-    constexpr int kQuadsPerPrefetch = 4 * kQuadsPerWord;
-    const auto field = [&](int row, size_t offset) {
-      return input + row * kInputBlockBytes + offset;
-    };
-    I32 sums[kRows][kPanelVectors];
-    TOKENMILL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const I32 start = splat(load<int32_t>(field(r, offsetof(InputGroup, start))));
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Codes::kBias ? start : I32{};
-    }
-    TOKENMILL_UNROLL
-    for (int quad = 0; quad < kGroupQuads; ++quad) {
-      if (quad % kQuadsPerPrefetch == 0) {
-        prefetcher.advance<kWeightBlockBytes * kQuadsPerPrefetch / kBlockQuads>();
-      }
-      U32 weights[kPanelVectors];
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) weights[v] = read_codes(block, group, quad, v);
-      TOKENMILL_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const I32 inputs = splat(load<int32_t>(field(r, size_t(4 * quad))));
-        TOKENMILL_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = pinned(accumulate(sums[r][v], weights[v], inputs));
-      }
-    }
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const F32 weight_scale = Codes::scale(block, group, v);
-      TOKENMILL_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const F32 scale = weight_scale * load<float>(field(r, offsetof(InputGroup, scale)));
-        const F32 sum = to_float(kSumsInHalves ? finish_dot(sums[r][v]) : sums[r][v]);
-        totals[r][v] = multiply_add(sum, scale, totals[r][v]);
-        if constexpr (Codes::kHasOffsets) {
-          const F32 total = splat(load<float>(field(r, offsetof(InputGroup, total))));
-          totals[r][v] = multiply_add(Codes::offset(block, group, v), total, totals[r][v]);
-        }
-      }
+      Products::quantize_input(values + group * (kGroup / kLanes),
+                               output + group * Index{sizeof(InputGroup)});
     }
   }
 
@@ -219,7 +215,12 @@ struct IntegerTile {
         tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
           const std::byte* inputs = input + group * Index{sizeof(InputGroup)};
           asm volatile("" : "+r"(inputs));  // or their broadcasts are hoisted, and then spilled
-          add_group<kRows>(stream.panel + block, group, inputs, stream.prefetcher, stream.sums);
+          const std::byte* own = stream.panel + block;
+          Products::template add_group<kRows, kInputBlockBytes, kWeightBlockBytes / kBlockGroups>(
+              [&](int quad, int v)
+                  __attribute__((always_inline)) { return read_codes(own, group, quad, v); },
+              [&](int v) __attribute__((always_inline)) { return Codes::scale(own, group, v); },
+              inputs, stream.prefetcher, stream.sums);
         });
       }
       input += kRows * kInputBlockBytes;

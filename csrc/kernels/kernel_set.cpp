@@ -1,11 +1,11 @@
 // Compiled once per instruction set, with TOKENMILL_KERNEL_SET naming the one symbol it exports.
 #include "kernels/attention.h"
 #include "kernels/float_formats.h"
-#include "kernels/gguf_formats.h"
 #include "kernels/integer_formats.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/self_attention.h"
+#include "kernels/stored_formats.h"
 
 namespace tokenmill {
 
@@ -19,9 +19,18 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
             matmul_kernels<Bf16Format>(),
             matmul_kernels<IntegerFormat<Int8Codes>>(),
             matmul_kernels<IntegerFormat<Int4Codes>>(),
-            matmul_kernels<GgufFormat<Q8_0Codes>>(),
-            matmul_kernels<GgufFormat<Q4_0Codes>>(),
-            matmul_kernels<GgufFormat<Q4_KCodes>>(),
+        },
+    .stored =
+        {
+            stored_kernels<StoredIntegers<EvenCodes<4, 32>>>(),
+            stored_kernels<StoredIntegers<EvenCodes<5, 32>>>(),
+            stored_kernels<StoredIntegers<EvenCodes<6, 16>>>(),
+            stored_kernels<StoredIntegers<EvenCodes<8, 32>>>(),
+            stored_kernels<StoredIntegers<LevelCodes<32, Guard::none>>>(),
+            stored_kernels<StoredIntegers<LevelCodes<16, Guard::none>>>(),
+            stored_kernels<
+                StoredIntegers<LevelCodes<32, kHalfWidthSums ? Guard::pairs : Guard::none>>>(),
+            stored_kernels<StoredE4m3>(),
         },
     .add_column_squares = add_column_squares,
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/stored_layout.h"
+
 namespace tokenmill {
 
 using Index = std::ptrdiff_t;
@@ -21,9 +23,9 @@ inline constexpr Index kTileRows = 6;
 // A softmax state is its running maximum and sum, padded to this many floats, then the values.
 inline constexpr Index kStateHeader = 16;
 
-// How numbers are stored. int8 and int4 exist only as packed weights; the last three are GGUF's.
-enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_0, q4_k };
-inline constexpr int kNumFormats = 8;
+// How numbers are stored. int8 and int4 exist only as packed weights.
+enum class Format { f32, f16, bf16, int8, int4 };
+inline constexpr int kNumFormats = 5;
 
 enum class Activation {
   none,
@@ -50,10 +52,12 @@ inline constexpr Index kMatmulWorkspaceBytes = 256 << 10;  // half of a small se
 
 // output = activation(input · weightsᵀ + bias) + residual, on a range of panels and of row tiles.
 struct MatmulTask {
-  const std::byte* weights;  // [panel][block][weight_block_bytes]
+  const std::byte* weights;  // [panel][panel_bytes]
   const std::byte* input;    // [tile][block][row in tile][input_block_bytes]
   Index num_blocks;
-  const Index* tile_starts;  // [num_tiles + 1]: each tile's first row
+  Index panel_bytes;
+  const StoredLayout* layout;  // if the weights are a checkpoint's own codes
+  const Index* tile_starts;    // [num_tiles + 1]: each tile's first row
   Index num_tiles;
   Index first_panel;
   Index end_panel;
@@ -71,12 +75,20 @@ struct MatmulTask {
 struct MatmulKernels {
   Index weight_block_bytes;  // kBlock columns of one panel
   Index input_block_bytes;   // kBlock columns of one input row
-  // `factors` multiply the columns, or are null.
+  // `factors` multiply the columns, or are null. Stored codes are packed by the runtime instead.
   void (*pack_panel)(const PanelSource& source, const float* factors, std::byte* panel);
   void (*prepare_row)(const float* row, const float* factors, Index num_blocks, std::byte* output,
                       Index stride_bytes);
-  void (*unpack_row)(const std::byte* panel, Index row, Index num_blocks, float* output);
+  void (*unpack_row)(const StoredLayout* layout, const std::byte* panel, Index row,
+                     Index num_blocks, float* output);
   void (*multiply)(const MatmulTask& task);
+};
+
+struct StoredKernels {
+  MatmulKernels matmul;  // its weight_block_bytes leaves out the headers
+  int code_bits;
+  int group_columns;  // no fewer may share a scale
+  int bias;           // what the dot product takes, less the level
 };
 
 // One KV head of one layer, for one sequence. Each page's slot holds keys as
@@ -141,6 +153,7 @@ struct KernelSet {
   Index panel_width;
   Index num_streams;  // divides the panels in a block of outputs
   MatmulKernels matmul[kNumFormats];
+  StoredKernels stored[kNumStoredCodes];
   void (*add_column_squares)(const PanelSource& source, float* sums);
   AttentionKernels attention[2];  // for an f32 and an f16 cache
   void (*merge_states)(float* state, const float* later, Index padded_head_size);

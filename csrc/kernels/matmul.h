@@ -29,21 +29,18 @@ template <class Format>
 void pack_panel(const PanelSource& source, const float* factors, std::byte* panel) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {
     std::byte* output = panel + column / kBlock * Format::kWeightBlockBytes;
-    if constexpr (requires { Format::copy_block(source, column, output); }) {
-      Format::copy_block(source, column, output);
-    } else {
-      PanelBlock block;
-      read_block(source, column, block);
-      for (Index c = 0; factors && c < kBlock; ++c) {
-        for (F32& weights : block[c]) weights *= factors[column + c];
-      }
-      Format::pack_block(block, output);
+    PanelBlock block;
+    read_block(source, column, block);
+    for (Index c = 0; factors && c < kBlock; ++c) {
+      for (F32& weights : block[c]) weights *= factors[column + c];
     }
+    Format::pack_block(block, output);
   }
 }
 
 template <class Format>
-void unpack_row(const std::byte* panel, Index row, Index num_blocks, float* output) {
+void unpack_row(const StoredLayout*, const std::byte* panel, Index row, Index num_blocks,
+                float* output) {
   for (Index block = 0; block < num_blocks; ++block) {
     Format::unpack_block(panel + block * Format::kWeightBlockBytes, row, output + block * kBlock);
   }
@@ -96,8 +93,7 @@ Prefetcher plan_prefetch(const MatmulTask& task, const std::byte* panel, Index p
 // `panels` are the task's own, from its first on, or a copy of them that is `widening` times wider.
 template <class Format>
 void multiply_panels(const MatmulTask& task, const std::byte* panels, Index widening) {
-  const Index panel_bytes = task.num_blocks * Format::kWeightBlockBytes;
-  const Index source_bytes = panel_bytes / widening;
+  const Index source_bytes = task.panel_bytes, panel_bytes = source_bytes * widening;
   for (Index t = 0; t < task.num_tiles; ++t) {
     const Index first_row = task.tile_starts[t];
     const Index num_rows = task.tile_starts[t + 1] - first_row;
@@ -106,6 +102,7 @@ void multiply_panels(const MatmulTask& task, const std::byte* panels, Index wide
       Tile tile;
       tile.input = input;
       tile.num_blocks = task.num_blocks;
+      tile.layout = task.layout;
       tile.is_interleaved = task.stream_panels != 0;
       with_row_count(num_rows, [&]<int kRows> {
         for (int s = 0; s < tile.num_streams(); ++s) {
@@ -139,7 +136,7 @@ void widen_panels(const std::byte* panels, Index num_bytes, std::byte* output) {
 
 template <class Format>
 void multiply(const MatmulTask& task) {
-  const Index panel_bytes = task.num_blocks * Format::kWeightBlockBytes;
+  const Index panel_bytes = task.panel_bytes;
   const std::byte* panels = task.weights + task.first_panel * panel_bytes;
   if constexpr (kWidensAhead && requires { Format::widen(panels, 0, 0); }) {
     const Index num_bytes = (task.end_panel - task.first_panel) * panel_bytes;

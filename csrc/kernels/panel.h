@@ -4,7 +4,7 @@
 // A format is a struct with:
 //
 //   kWeightBlockBytes, kInputBlockBytes
-//   pack_block       writes one block of a panel; or copy_block, if it takes a file's own codes
+//   pack_block       writes one block of a panel
 //   unpack_block     reads one row of one block back as floats
 //   prepare_block    converts one block of an input row
 //   widen            reads one vector of a pair of columns as floats; only with 16-bit floats
@@ -59,6 +59,7 @@ struct Stream {
 struct Tile {
   const std::byte* input;  // [block][row][kInputBlockBytes]
   Index num_blocks;
+  const StoredLayout* layout;
   bool is_interleaved;  // it takes turns among several panels
   Stream streams[kNumStreams];
 

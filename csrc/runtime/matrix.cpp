@@ -19,7 +19,10 @@ constexpr Index kMaxSampledRows = 1024;
 constexpr Index kNumSquareSums = 8;
 constexpr float kMaxFactor = 4;
 
-bool is_float(Format format) { return format <= Format::bf16; }
+bool can_share_panels(const SourceTensor& a, const SourceTensor& b) {
+  return a.format == b.format && a.block_type == b.block_type &&
+         std::ranges::equal(a.column_order, b.column_order);
+}
 
 const float* data_or_null(const std::vector<float>& values) {
   return values.empty() ? nullptr : values.data();
@@ -52,16 +55,16 @@ Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Forma
       num_streams_(machine.kernels.num_streams),
       is_gated_(source.is_gated) {
   require(!source.parts.empty(), "a matrix needs a tensor");
-  const Format stored = source.parts.front().format;
-  require(is_float(stored) ? format <= Format::int4 : stored > Format::int4,
-          "floats pack into our own formats, and only those of files are kept");
+  const SourceTensor& first = source.parts.front();
   size_t num_parts = 0, num_rows = 0;
-  for (; num_parts < source.parts.size() && source.parts[num_parts].format == stored; ++num_parts) {
+  for (; num_parts < source.parts.size() && can_share_panels(first, source.parts[num_parts]);
+       ++num_parts) {
     num_rows += size_t(source.parts[num_parts].num_rows);
   }
   MatrixSource own = source;
   if (num_parts < source.parts.size()) {
-    require(!is_gated_ && num_rows % kBlock == 0, "a stack changes its type inside a block");
+    std::swap(is_gated_, has_gates_apart_);
+    require(has_gates_apart_ || num_rows % kBlock == 0, "a stack changes its type inside a block");
     const size_t num_biases = std::min(num_rows, source.bias.size());
     own = {source.parts.first(num_parts), source.bias.first(num_biases), source.input_sizes, false};
     const MatrixSource rest{source.parts.subspan(num_parts), source.bias.subspan(num_biases),
@@ -69,14 +72,18 @@ Matrix::Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Forma
     require(rest.parts.front().num_columns == own.parts.front().num_columns,
             "stacked tensors must have one width");
     rest_ = std::make_unique<Matrix>(machine, arena, rest, format);
+    require(!has_gates_apart_ || (!rest_->rest_ && rest_->num_outputs_ == Index(num_rows)),
+            "gates and values need a type each, and as many rows");
   }
-  pack(machine, arena, own, is_float(stored) ? format : stored);
+  pack(machine, arena, own, format);
 }
 
 void Matrix::pack(Machine& machine, Arena& arena, const MatrixSource& source, Format format) {
-  kernels_ = &machine.kernels.matmul[int(format)];
   const auto& [parts, bias, input_sizes, is_gated] = source;
   const SourceTensor& first = parts.front();
+  std::optional<BlockPacker> packer;
+  if (first.block_type) layout_ = packer.emplace(machine.kernels, *first.block_type).layout();
+  kernels_ = packer ? &packer->kernels() : &machine.kernels.matmul[int(format)];
   Index num_rows = 0;
   for (const SourceTensor& part : parts) {
     require(part.num_columns == first.num_columns &&
@@ -94,12 +101,26 @@ void Matrix::pack(Machine& machine, Arena& arena, const MatrixSource& source, Fo
   num_outputs_ = num_rows / rows_per_output;
   num_blocks_ = divide_up(num_inputs_, kBlock);
   num_panels_ = round_up(num_outputs_, kBlock) * rows_per_output / panel_width_;
-  panel_bytes_ = num_blocks_ * kernels_->weight_block_bytes;
+  panel_bytes_ =
+      packer ? packer->panel_bytes(num_blocks_) : num_blocks_ * kernels_->weight_block_bytes;
   panels_ = arena.allocate(num_panels_ * panel_bytes_);
 
   for (Index i = 0; !bias.empty() && i < num_panels_ * panel_width_; ++i) {
     const Index row = stacked_row(i / panel_width_, i % panel_width_);
     bias_.push_back(row < 0 ? 0 : bias[size_t(row)]);
+  }
+  if (packer) {
+    column_order_.assign(first.column_order.begin(), first.column_order.end());
+    const auto is_input = [&](Index column) { return column >= 0 && column < num_inputs_; };
+    require(column_order_.empty() || (std::ssize(column_order_) == num_inputs_ &&
+                                      std::ranges::all_of(column_order_, is_input) &&
+                                      num_inputs_ <= kMatmulWorkspaceBytes / Index{sizeof(float)}),
+            "an order of columns needs an input for each, and at most 65,536");
+    return machine.pool.run(num_panels_, [&](Index panel, int) {
+      with_panel_source(source, panel, [&](const PanelSource& weights) {
+        packer->pack_panel(weights, panels_ + panel * panel_bytes_);
+      });
+    });
   }
   // Before quantizing, columns are multiplied by factors, and inputs are later divided by them.
   // A group's largest value sets its rounding error, so the factors even out whichever side
@@ -158,10 +179,12 @@ Index Matrix::stacked_row(Index panel, Index lane) const {
 
 void Matrix::read_row(Index row, float* output) const {
   if (row >= num_outputs_) return rest_->read_row(row - num_outputs_, output);
-  kernels_->unpack_row(panels_ + row / panel_width_ * panel_bytes_, row % panel_width_, num_blocks_,
-                       output);
+  kernels_->unpack_row(layout_ ? &*layout_ : nullptr, panels_ + row / panel_width_ * panel_bytes_,
+                       row % panel_width_, num_blocks_, output);
   std::ranges::transform(input_factors_, std::span(output, input_factors_.size()), output,
                          std::multiplies{});
+  const std::vector<float> stored(output, output + column_order_.size());
+  for (size_t c = 0; c < stored.size(); ++c) output[column_order_[c]] = stored[c];
   std::fill(output + num_inputs_, output + num_blocks_ * kBlock, 0.0f);
 }
 
@@ -173,16 +196,8 @@ void Matrix::multiply(Machine& machine, MatmulScratch& scratch, Rows input, Acti
 
 void Matrix::multiply_all(Machine& machine, MatmulScratch& scratch,
                           std::span<const Product> products, Activation activation) {
+  list_plans(scratch, products, activation);
   std::vector<ProductPlan>& plans = scratch.plans;
-  plans.clear();
-  for (Product product : products) {
-    for (; product.matrix && product.input.count; product.matrix = product.matrix->rest_.get()) {
-      plans.push_back({product});
-      product.output.data += product.matrix->num_outputs_;
-      if (product.residual) product.residual += product.matrix->num_outputs_;
-    }
-  }
-
   scratch.tile_starts.clear();
   Index num_tiles = 0, num_tasks = 0, input_bytes = 0;
   for (ProductPlan& plan : plans) {
@@ -206,16 +221,59 @@ void Matrix::multiply_all(Machine& machine, MatmulScratch& scratch,
   scratch.input.reserve(input_bytes);
   scratch.workspaces.reserve(machine.pool.num_threads() * kMatmulWorkspaceBytes);
 
-  machine.pool.run(num_tiles, [&](Index tile, int) {
+  machine.pool.run(num_tiles, [&](Index tile, int thread) {
     const ProductPlan& plan =
         std::ranges::upper_bound(plans, tile, {}, &ProductPlan::first_tile)[-1];
-    plan.product.matrix->prepare_tile(plan, scratch, tile - plan.first_tile);
+    plan.product.matrix->prepare_tile(plan, scratch, tile - plan.first_tile, thread);
   });
   machine.pool.run(num_tasks, [&](Index task, int thread) {
     const ProductPlan& plan =
         std::ranges::upper_bound(plans, task, {}, &ProductPlan::first_task)[-1];
-    plan.product.matrix->run_task(plan, scratch, task - plan.first_task, thread, activation);
+    plan.product.matrix->run_task(plan, scratch, task - plan.first_task, thread);
   });
+  apply_gates_apart(machine, scratch, products, activation);
+}
+
+void Matrix::list_plans(MatmulScratch& scratch, std::span<const Product> products,
+                        Activation activation) {
+  Index num_ungated = 0;
+  for (const Product& product : products) {
+    num_ungated +=
+        product.matrix->has_gates_apart_ * product.input.count * 2 * product.output.stride;
+  }
+  float* ungated = scratch.ungated.reserve(num_ungated);
+  scratch.plans.clear();
+  for (Product product : products) {
+    const bool has_gates_apart = product.matrix->has_gates_apart_;
+    if (has_gates_apart) {
+      require(!product.residual, "gates of another type take no residual");
+      product.output = {ungated, product.input.count, 2 * product.output.stride};
+      ungated = product.output[product.input.count];
+    }
+    for (; product.matrix && product.input.count; product.matrix = product.matrix->rest_.get()) {
+      scratch.plans.push_back({product, has_gates_apart ? Activation::none : activation});
+      const Index width =
+          has_gates_apart ? product.output.stride / 2 : product.matrix->num_outputs_;
+      product.output.data += width;
+      if (product.residual) product.residual += width;
+    }
+  }
+}
+
+void Matrix::apply_gates_apart(Machine& machine, MatmulScratch& scratch,
+                               std::span<const Product> products, Activation activation) {
+  const float* ungated = scratch.ungated.data();
+  for (const Product& product : products) {
+    if (!product.matrix->has_gates_apart_) continue;
+    const Index stride = product.output.stride;
+    for_each_row(machine, product.input.count, [&](Index row) {
+      const float* gates = ungated + 2 * row * stride;
+      machine.kernels.apply_gates(activation, gates, gates + stride,
+                                  divide_up(product.matrix->num_outputs_, kBlock),
+                                  product.output[row]);
+    });
+    ungated += 2 * product.input.count * stride;
+  }
 }
 
 void Matrix::divide_tasks(ProductPlan& plan, Index min_tasks) const {
@@ -233,19 +291,28 @@ void Matrix::divide_tasks(ProductPlan& plan, Index min_tasks) const {
       std::min(divide_up(num_tiles, kMaxStreamingTiles), min_tasks / plan.num_panel_groups));
 }
 
-void Matrix::prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index tile) const {
+void Matrix::prepare_tile(const ProductPlan& plan, MatmulScratch& scratch, Index tile,
+                          int thread) const {
   const Index* start = scratch.tile_starts.data() + plan.first_tile_start + tile;
   const Index num_rows = start[1] - start[0], block_bytes = kernels_->input_block_bytes;
   std::byte* prepared =
       scratch.input.data() + plan.input_offset_bytes + *start * num_blocks_ * block_bytes;
   for (Index r = 0; r < num_rows; ++r) {
-    kernels_->prepare_row(plan.product.input[*start + r], data_or_null(input_factors_), num_blocks_,
+    const float* row = plan.product.input[*start + r];
+    if (!column_order_.empty()) {
+      auto* sorted =
+          reinterpret_cast<float*>(scratch.workspaces.data() + thread * kMatmulWorkspaceBytes);
+      std::ranges::transform(column_order_, sorted, [row](int32_t input) { return row[input]; });
+      std::fill(sorted + num_inputs_, sorted + num_blocks_ * kBlock, 0.0f);
+      row = sorted;
+    }
+    kernels_->prepare_row(row, data_or_null(input_factors_), num_blocks_,
                           prepared + r * block_bytes, num_rows * block_bytes);
   }
 }
 
-void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task, int thread,
-                      Activation activation) const {
+void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index task,
+                      int thread) const {
   const Index first_panel = task % plan.num_panel_groups * plan.panels_per_task;
   const Index tile_group = task / plan.num_panel_groups;
   const Index first_tile = tile_group * plan.num_tiles / plan.num_tile_groups;
@@ -253,13 +320,15 @@ void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index tas
       .weights = panels_,
       .input = scratch.input.data() + plan.input_offset_bytes,
       .num_blocks = num_blocks_,
+      .panel_bytes = panel_bytes_,
+      .layout = layout_ ? &*layout_ : nullptr,
       .tile_starts = scratch.tile_starts.data() + plan.first_tile_start + first_tile,
       .num_tiles = (tile_group + 1) * plan.num_tiles / plan.num_tile_groups - first_tile,
       .first_panel = first_panel,
       .end_panel = std::min(first_panel + plan.panels_per_task, num_panels_),
       .stream_panels = plan.stream_panels,
       .bias = data_or_null(bias_),
-      .activation = activation,
+      .activation = plan.activation,
       .is_gated = is_gated_,
       .residual = plan.product.residual,
       .output = plan.product.output.data,

@@ -58,7 +58,7 @@ def test_gguf_types_are_kept_on_a_cpu_and_their_widening_on_a_gpu_is_reported():
     assert (on_cpu.weight_format, on_cpu.widening, on_cpu.describe_conversions()) == (
         "q4_0",
         None,
-        [],
+        ["936.0 KiB of q4_0 keeps its values, in 936.0 KiB"],
     )
     assert on_gpu.weight_bytes == on_cpu.weight_bytes * 16 / 4.5
     assert on_gpu.describe_conversions() == ["936.0 KiB of q4_0 becomes 3.2 MiB of float16"]
@@ -69,11 +69,12 @@ def test_gguf_types_are_kept_on_a_cpu_and_their_widening_on_a_gpu_is_reported():
 
 def test_every_conversion_is_reported():
     def stored(name):
-        return "q6_k" if "down_proj" in name else "float32" if "lm_head" in name else "q4_k"
+        return "iq3_s" if "down_proj" in name else "float32" if "lm_head" in name else "q4_k"
 
     assert plan("llama", stored).describe_conversions() == [
         "1.0 MiB of float32 becomes 512.0 KiB of float16",
-        "210.0 KiB of q6_k becomes 272.0 KiB of int8",
+        "648.0 KiB of q4_k keeps its values, in 648.0 KiB",
+        "110.0 KiB of iq3_s becomes 272.0 KiB of int8",
     ]
 
 

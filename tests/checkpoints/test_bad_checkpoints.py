@@ -18,7 +18,8 @@ def folder(tiny, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "novel"}, "model_type = 'novel'.*Nor does transformers"),
-        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        ({"quantization_config": {"bits": 4}}, "is quantized with quant_method = None"),
+        ({"quantization_bit": 4}, "is quantized with quantization_bit = 4"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),
         ({"num_key_value_heads": 2}, "must divide"),

@@ -61,7 +61,7 @@ def test_every_type_that_the_package_reads_in_one_file(blocks_by_type, tmp_path,
     errors = score_errors(expected, quantized, TOKEN_IDS, threads=1)
     as_int8 = score_errors(expected, plain, TOKEN_IDS, quantization="int8", threads=1)
     assert errors.mean() < 1.5 * as_int8.mean()
-    assert re.search("Q6_K.* widened to int8. They take .* in place of", caplog.text)
+    assert re.search("IQ2_XS.* widened to int8. They take .* in place of", caplog.text)
 
 
 @pytest.mark.parametrize(

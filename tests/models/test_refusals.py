@@ -55,11 +55,6 @@ def test_a_rope_that_the_family_lacks(model_type, rope, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        *(
-            (TINY["qwen3"] | {"quantization_config": {"quant_method": method}}, f"{method}.*int4")
-            for method in ("awq", "gptq", "fp8")
-        ),
-        (CHATGLM | {"quantization_bit": 4}, "already quantized.*quantization_bit"),
         (TINY["mixtral"] | {"num_experts_per_tok": 6}, "num_experts_per_tok is 6.* 1 to 5"),
         (TINY["glm4_moe"] | {"n_group": 5}, "n_group must divide"),
         (TINY["qwen2"] | {"layer_types": ["full_attention"]}, "layer_types .* list of 2"),

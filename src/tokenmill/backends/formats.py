@@ -1,10 +1,13 @@
 """Which format each matrix takes on a device, and so how much memory. Needs no backend."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenmill.checkpoints.blocks import find_block_type
+from tokenmill.checkpoints.blocks.block_type import BlockType
 from tokenmill.checkpoints.tensors import DTYPES, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import format_bytes
@@ -16,15 +19,25 @@ _BLOCK_ROWS = 64  # stacked modules can change their format after each so many
 
 
 class _DeviceFormats(NamedTuple):
-    bits_per_weight: Mapping[str, float]  # of the formats that it has kernels for, scales included
+    own_bits: Mapping[str, float]  # for each weight in our own formats, scales included
+    count_kept_bits: Callable[[BlockType], float]  # and in a type that stays as stored
     widens_to: str | None  # what the other quantized types become; by default, the model's dtype
 
+    def bits_per_weight(self, name: str) -> float:
+        block_type = find_block_type(name)
+        return self.count_kept_bits(block_type) if block_type else self.own_bits[name]
 
-# On a CPU, some kernel sets need a quarter of a bit less for int8. The last three are GGUF's.
-_CPU = _DeviceFormats(
-    {**_FLOAT_BITS, "int8": 8.5, "int4": 4.5, "q8_0": 8.5, "q4_0": 4.5, "q4_k": 5.0}, "int8"
-)
-_CUDA = _DeviceFormats({**_FLOAT_BITS, "int8": 8.0, "int4": 4.5}, None)
+
+def _count_cpu_bits(block_type: BlockType) -> float:
+    """The scales and minimums of 256 columns fill whole words."""
+    fields = {*block_type.scale, *(block_type.minimum or ())}
+    header_bits = sum(len(f.positions) * f.num_bits for f in fields if f) / block_type.num_columns
+    return max(block_type.codes.num_bits, 4) + math.ceil(header_bits * 8) / 8
+
+
+# On a CPU, some kernel sets need a quarter of a bit less for int8.
+_CPU = _DeviceFormats({**_FLOAT_BITS, "int8": 8.5, "int4": 4.5}, _count_cpu_bits, "int8")
+_CUDA = _DeviceFormats({**_FLOAT_BITS, "int8": 8.0, "int4": 4.5}, _count_cpu_bits, None)
 
 
 class ModuleFormat(NamedTuple):
@@ -47,20 +60,22 @@ class FormatPlan:
         return int(sum(own.num_bytes for modules in self.modules.values() for own in modules))
 
     def format_of(self, matrix: Matrix) -> str:
-        """The format of its modules, but for those that keep one of GGUF's types on a CPU."""
+        """The format of its modules, but for those that keep their quantized type."""
         loaded = (own.loaded for own in self.modules[matrix])
         return next((name for name in loaded if name in (*DTYPES, "int8", "int4")), self.dtype_name)
 
     def describe_conversions(self) -> list[str]:
-        """One line for each stored type and each other format that some of it becomes."""
+        """One line for each stored type and what some of it becomes, unless floats stay."""
         stored_bytes, loaded_bytes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
         for own in (own for modules in self.modules.values() for own in modules):
-            if own.stored != own.loaded:
+            if own.stored != own.loaded or own.stored not in DTYPES:
                 stored_bytes[own.stored, own.loaded] += round(_stored_bytes(own))
                 loaded_bytes[own.stored, own.loaded] += round(own.num_bytes)
         return [
-            f"{format_bytes(size)} of {stored} becomes "
-            f"{format_bytes(loaded_bytes[stored, loaded])} of {loaded}"
+            f"{format_bytes(size)} of {stored} "
+            + (
+                "keeps its values, in {}" if stored == loaded else f"becomes {{}} of {loaded}"
+            ).format(format_bytes(loaded_bytes[stored, loaded]))
             for (stored, loaded), size in stored_bytes.most_common()
         ]
 
@@ -86,12 +101,12 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
     def plan_matrix(matrix: Matrix) -> tuple[ModuleFormat, ...]:
         stored = [tensors.dtype_name_of(f"{module}.weight") for module in matrix.modules]
         may_keep = not converts_all and _can_keep_types(matrix, stored)
-        kept = set(device.bits_per_weight) - set(DTYPES) if may_keep else set()
+        kept = set(filter(find_block_type, stored)) if may_keep and device is _CPU else set()
         converted = converted_format(matrix, [name for name in stored if name not in kept])
         loaded = [name if name in kept else converted for name in stored]
         sizes = [num_rows * matrix.num_columns for num_rows in matrix.num_rows]
         return tuple(
-            ModuleFormat(old, new, size, size * device.bits_per_weight[new] / 8)
+            ModuleFormat(old, new, size, size * device.bits_per_weight(new) / 8)
             for old, new, size in zip(stored, loaded, sizes, strict=True)
         )
 
@@ -111,8 +126,12 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
 def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:
     if matrix.has_unit_rows or matrix.role == "router":
         return False
-    splits_well = not matrix.is_gated and not any(n % _BLOCK_ROWS for n in matrix.num_rows[:-1])
-    return len(set(stored)) == 1 or splits_well
+    return len(set(stored)) == 1 or can_stack_apart(matrix)
+
+
+def can_stack_apart(matrix: Matrix) -> bool:
+    """Whether its modules may differ in type."""
+    return matrix.is_gated or not any(n % _BLOCK_ROWS for n in matrix.num_rows[:-1])
 
 
 def _describe_widening(
@@ -124,7 +143,7 @@ def _describe_widening(
     if not widened:
         return None
     share = sum(own.num_weights for own in widened) / sum(own.num_weights for own in everything)
-    cure = "Q8_0, Q4_0 and Q4_K keep about their size."
+    cure = "Files of the K types, IQ4 or Q8_0 keep about their size."
     if device is _CUDA:
         cure = "A GPU has no kernels for GGUF's types. --quantization int8 or int4 takes less."
     return (
@@ -139,6 +158,8 @@ def _describe_widening(
 def _stored_bytes(module: ModuleFormat) -> float:
     if module.stored in DTYPES:
         return module.num_weights * DTYPES[module.stored].itemsize
+    if block_type := find_block_type(module.stored):
+        return module.num_weights / block_type.num_columns * block_type.num_bytes
     import gguf  # only its files have other types
 
     kind = gguf.GGMLQuantizationType[module.stored.upper()]

@@ -11,6 +11,8 @@ import tokenizers
 from tokenmill.checkpoints import safetensors_file, torch_file
 from tokenmill.checkpoints.folder import Folder, damaged
 from tokenmill.checkpoints.overrides import override_config
+from tokenmill.checkpoints.quantized.entries import join_modules
+from tokenmill.checkpoints.quantized.schemes import Scheme, read_scheme
 from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
 from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.core.errors import LoadError
@@ -42,6 +44,9 @@ class Checkpoint(Folder):
             raise no_config(self.folder)
         return override_config(config, self.config_overrides)
 
+    def read_quantization(self) -> Scheme | None:
+        return read_scheme(self.read_config(), self.read_json)
+
     def build_tokenizer(self) -> tokenizers.Tokenizer | None:
         return build_tokenizer(self)
 
@@ -50,6 +55,8 @@ class Checkpoint(Folder):
         for name in self.list_shards():
             reader = safetensors_file if name.endswith(".safetensors") else torch_file
             entries |= reader.list_tensors(self.folder / name)
+        if scheme := self.read_quantization():
+            entries = join_modules(entries, scheme)
         return StoredTensors(self.folder, _unstack_experts(entries), optional_prefix)
 
     def can_list_tensors(self) -> bool:

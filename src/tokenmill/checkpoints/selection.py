@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
 from tokenmill.checkpoints.gguf_names import choose_file, list_parts
+from tokenmill.checkpoints.quantized.schemes import GPTQ_FILE, MODELOPT_FILE
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
 from tokenmill.core.errors import LoadError
 
@@ -80,8 +81,10 @@ def select(files: Files, needs: Needs) -> Checkpoint:
             files.fetch(name)
 
     checkpoint = Checkpoint(files.folder, files.commit, choose_weights(files.names))
-    fetch_if_listed("config.json")
+    fetch_if_listed("config.json", MODELOPT_FILE, GPTQ_FILE)
     needs.vet(checkpoint)
+    if needs.model:
+        checkpoint.read_quantization()  # which may refuse it
     fetch_if_listed("generation_config.json")
     if needs.tokenizer:
         fetch_if_listed(*_TOKENIZER_SETTINGS, *vocabulary)

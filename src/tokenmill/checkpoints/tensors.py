@@ -1,18 +1,20 @@
 """Named tensors: stored ones, or random ones for benchmarks."""
 
 import fnmatch
+import functools
 import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.checkpoints.blocks import find_block_type
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import usable_cores
 
@@ -29,9 +31,32 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _ROWS_PER_TASK = 256
 
 
-def block_dtype(name: str, num_bytes: int) -> np.dtype[Any]:
-    """One block of a GGUF type, such as "q4_k", with its bytes as the file has them."""
-    return np.dtype([(name, np.uint8, (num_bytes,))])
+@dataclass(frozen=True)
+class Columns:
+    """Which columns a row of blocks holds, where that is not simply all that fit, in order."""
+
+    count: int  # the rest is padding
+    order_bytes: bytes = field(default=b"", repr=False)  # an array would not be hashable
+
+    @property
+    def order(self) -> Tensor:
+        """The model's column for each stored one, or nothing if they are the same."""
+        return np.frombuffer(self.order_bytes, np.int32)
+
+
+def block_dtype(name: str, num_bytes: int, columns: Columns | None = None) -> np.dtype[Any]:
+    """One block of a quantized type, such as "q4_k". As a title, `columns` stays with the rows."""
+    return np.dtype([((columns, name) if columns else name, np.uint8, (num_bytes,))])
+
+
+def columns_of(blocks: Tensor, block_columns: int) -> Columns:
+    _, _, *title = (blocks.dtype.fields or {})[dtype_name_of(blocks)]
+    return cast(Columns, title[0]) if title else Columns(blocks.shape[-1] * block_columns)
+
+
+def bytes_of(blocks: Tensor) -> Tensor:
+    """[..., block, byte]"""
+    return blocks[dtype_name_of(blocks)]
 
 
 def dtype_name_of(tensor: Tensor) -> str:
@@ -45,15 +70,23 @@ def to_float32(tensor: Tensor) -> Tensor:
 
 
 def _dequantize(blocks: Tensor) -> Tensor:
-    import gguf  # only a GGUF file has blocks
+    name = dtype_name_of(blocks)
+    if block_type := find_block_type(name):
+        block_columns, decode = block_type.num_columns, block_type.dequantize
+    else:
+        import gguf  # only its files have other types
 
-    kind = gguf.GGMLQuantizationType[dtype_name_of(blocks).upper()]
-    rows = blocks.reshape(-1, blocks.shape[-1])
-    values = np.empty((len(rows), rows.shape[1] * gguf.GGML_QUANT_SIZES[kind][0]), np.float32)
+        kind = gguf.GGMLQuantizationType[name.upper()]
+        block_columns = gguf.GGML_QUANT_SIZES[kind][0]
+        decode = functools.partial(gguf.dequantize, qtype=kind)
+    rows, columns = blocks.reshape(-1, blocks.shape[-1]), columns_of(blocks, block_columns)
+    values = np.empty((len(rows), columns.count), np.float32)
+    places = columns.order if columns.order_bytes else slice(None)
 
     def fill(first: int) -> None:
         span = slice(first, first + _ROWS_PER_TASK)
-        values[span] = gguf.dequantize(np.ascontiguousarray(rows[span]).view(np.uint8), kind)
+        decoded = decode(np.ascontiguousarray(bytes_of(rows[span])))
+        values[span, places] = decoded.reshape(len(decoded), -1)[:, : columns.count]
 
     with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(fill, range(0, len(rows), _ROWS_PER_TASK)))
@@ -71,7 +104,7 @@ class Tensors(Protocol):
 
     @property
     def dtype_name(self) -> str:
-        """The floating type that most weights have; float16 if most are quantized."""
+        """The floating type that most weights have. If most are quantized, a 16-bit one."""
 
     def dtype_name_of(self, name: str) -> str:
         """The type of the array that `read` gives."""
@@ -86,7 +119,9 @@ class Tensors(Protocol):
 class Entry:
     shape: Shape  # in weights, not blocks
     dtype_name: str
-    read: Callable[[], Tensor] | None  # None for a type that cannot be read
+    read: Callable[[], Tensor] | None  # None for a type that is no weight by itself
+    read_bits: Callable[[], Tensor] | None = None  # for such a type, as integers
+    may_be_unused: bool = False
 
 
 class StoredTensors:
@@ -106,7 +141,9 @@ class StoredTensors:
             if entry.read and len(entry.shape) == 2:
                 counts[entry.dtype_name] += math.prod(entry.shape)
         ((commonest, _),) = counts.most_common(1)
-        return commonest if commonest in DTYPES else "float16"
+        if commonest in DTYPES:
+            return commonest
+        return "bfloat16" if "bfloat16" in counts else "float16"
 
     def dtype_name_of(self, name: str) -> str:
         return self._entries[name].dtype_name
@@ -123,8 +160,10 @@ class StoredTensors:
                 )
             if entry.shape != shape:
                 raise self._mismatch(f"give {name} the shape {entry.shape} instead of {shape}")
-        for name in self._entries:
-            if name not in shapes and not any(fnmatch.fnmatchcase(name, glob) for glob in ignored):
+        for name, entry in self._entries.items():
+            if name in shapes or entry.may_be_unused:
+                continue
+            if not any(fnmatch.fnmatchcase(name, glob) for glob in ignored):
                 raise self._mismatch(f"hold a tensor {name} that the model has no use for")
 
     def read(self, name: str, shape: Shape) -> Tensor:

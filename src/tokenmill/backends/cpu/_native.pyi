@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from numpy.typing import NDArray
 
@@ -15,9 +15,42 @@ class Format(enum.Enum):
     bfloat16 = 2
     int8 = 3
     int4 = 4
-    q8_0 = 5
-    q4_0 = 6
-    q4_k = 7
+
+class Number(enum.Enum):
+    none = 0
+    integer = 1
+    float32 = 2
+    float16 = 3
+    bfloat16 = 4
+    e4m3 = 5
+    e8m0 = 6
+
+class BlockField:
+    def __init__(
+        self, number: Number, positions: Sequence[Sequence[int]], flip: int, bias: float, /
+    ) -> None: ...
+
+class BlockType:
+    def __init__(
+        self,
+        num_columns: int,
+        num_bytes: int,
+        codes: BlockField,
+        levels: Sequence[float],
+        scale_unit: BlockField,
+        scale_multiple: BlockField,
+        minimum_unit: BlockField,
+        minimum_multiple: BlockField,
+        /,
+    ) -> None: ...
+
+class Part:
+    @overload
+    def __init__(self, floats: NDArray[Any], format: Format, /) -> None: ...
+    @overload
+    def __init__(
+        self, blocks: NDArray[Any], type: BlockType, num_columns: int, order: NDArray[Any], /
+    ) -> None: ...
 
 class Activation(enum.Enum):
     none = 0
@@ -115,8 +148,7 @@ class Program:
     def __init__(self, kernel_set: str, num_threads: int, cache_format: Format, /) -> None: ...
     def pack(
         self,
-        parts: Sequence[NDArray[Any]],
-        source_formats: Sequence[Format],
+        parts: Sequence[Part],
         bias: NDArray[Any],
         input_sizes: NDArray[Any],
         format: Format,

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.base import BackendConfig
 from tokenmill.backends.cpu import _native
-from tokenmill.checkpoints.tensors import DTYPES, Tensor, dtype_name_of, to_float32
+from tokenmill.backends.cpu.parts import as_parts
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts
 from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
@@ -155,19 +155,9 @@ class CpuOps:
         if matrix in self.packed:
             return self.packed[matrix]
         stored, bias = matrix.read(self._tensors)
-        is_uniform = len({part.dtype for part in stored}) == 1
-
-        def as_source(part: Tensor, loaded: str) -> Tensor:
-            """The runtime takes blocks that it keeps, and floats that are all of one type."""
-            name = dtype_name_of(part)
-            return part if (is_uniform if name in DTYPES else name == loaded) else to_float32(part)
-
-        modules = self._formats.modules[matrix]
-        parts = [as_source(part, own.loaded) for part, own in zip(stored, modules, strict=True)]
         norm = matrix.input_norm
         self.packed[matrix] = self._program.pack(
-            [p.view(f"u{p.itemsize if dtype_name_of(p) in DTYPES else 1}") for p in parts],
-            [_native.Format[dtype_name_of(part)] for part in parts],
+            as_parts(matrix, stored, self._formats.modules[matrix]),
             bias,
             np.abs(norm.read(self._tensors)[0]) if norm else np.empty(0, np.float32),
             _native.Format[self._formats.format_of(matrix)],

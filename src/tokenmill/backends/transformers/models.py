@@ -28,7 +28,7 @@ def vet(config: ModelConfig, checkpoint: Checkpoint, reason: str) -> None:
     options = checkpoint.read_config()
     if checkpoint.find("config.json") is None:
         raise LoadError(f"{reason} Or use the checkpoint that this file was converted from.")
-    if "quantization_config" in options:
+    if checkpoint.read_quantization():
         raise LoadError(f"{reason} It is also quantized already; use the original checkpoint.")
     try:
         import torch  # transformers starts without it

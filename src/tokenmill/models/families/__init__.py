@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenmill.core.errors import LoadError
 from tokenmill.models.families import (
     baichuan,
     chatglm,
@@ -52,20 +51,5 @@ def describe(config: Mapping[str, Any], context: int | None = None) -> ModelSpec
     """`context` is the one to be served, if the user chose it. Some kinds of rope depend on it."""
     options = Options(config, context)
     describe_family = options.choice("model_type", FAMILIES)
-    _refuse_quantized(options)
     options.refuse_unless(is_causal=True)
     return describe_family(options)
-
-
-def _refuse_quantized(options: Options) -> None:
-    if "quantization_config" in options:
-        method = options.section("quantization_config").values.get("quant_method")
-        sign = f"quantization_config, for {method!s:.40}" if method else "quantization_config"
-    elif options.count("quantization_bit", 0, least=0):
-        sign = "quantization_bit"
-    else:
-        return
-    raise LoadError(
-        f"This checkpoint is already quantized (config.json has {sign}). "
-        "Use the original one with --quantization int8 or int4, or a GGUF file."
-    )
