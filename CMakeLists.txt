@@ -28,6 +28,7 @@ endif()
 
 add_library(tokenmill_runtime STATIC
   csrc/kernels/dispatch.cpp
+  csrc/runtime/adapters.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/bandwidth.cpp
   csrc/runtime/batch_sampler.cpp

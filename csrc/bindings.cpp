@@ -22,6 +22,7 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Ints = Array<const int32_t>;
 // Any strides. 16-bit floats arrive as their bits, since DLPack's bf16 is unknown to numpy.
 using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Thin = nb::ndarray<nb::ro, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 
 template <class T>
 std::span<T> as_span(const Array<T>& array) {
@@ -68,6 +69,20 @@ const Matrix& pack(Program& program, const std::vector<Part>& parts, Array<const
   for (const Part& part : parts) sources.push_back(part.source);
   nb::gil_scoped_release release;
   return program.pack({sources, as_span(bias), as_span(input_sizes), is_gated}, format);
+}
+
+// The shapes are those of `LowRank`.
+void add_low_rank(Adapter& adapter, const Matrix& matrix, bool is_table, Thin down, Thin up,
+                  Index first_output, float scale) {
+  const size_t item_bytes = adapter.format() == Format::f32 ? 4 : 2;
+  const auto rank = Index(up.shape(1));
+  require(down.itemsize() == item_bytes && up.itemsize() == item_bytes &&
+              Index(down.shape(0)) == divide_up(rank, kRankGroup) && down.shape(2) == kRankGroup &&
+              up.shape(2) == kBlock,
+          "the adapter's weights have another layout");
+  adapter.add(matrix, is_table,
+              {down.data(), up.data(), rank, Index(down.shape(1)), first_output,
+               Index(up.shape(0)) * kBlock, scale});
 }
 
 // A struct arrives as its fields, in an array of a plain type.
@@ -144,6 +159,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
 
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("BLOCK") = kBlock;
+  module.attr("RANK_GROUP") = kRankGroup;
   module.def("usable_kernel_sets", usable_kernel_sets);
   module.def("measure_read_bandwidth", measure_read_bandwidth,
              nb::call_guard<nb::gil_scoped_release>());
@@ -216,6 +233,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Value>(module, "Value");
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
+  nb::class_<Adapter>(module, "Adapter").def(nb::init<Format>()).def("add", add_low_rank);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::string&, int, Format>())
       .def("pack", pack, nb::rv_policy::reference_internal)
@@ -238,6 +256,7 @@ NB_MODULE(_native, module) {
       .def("encode", encode, nb::rv_policy::reference_internal)
       .def_prop_ro("page_bytes", &Program::page_bytes)
       .def("allocate_cache", &Program::allocate_cache)
+      .def("use_adapters", &Program::use_adapters)
       .def("run", Calls::run_program);
   nb::class_<BatchSampler>(module, "BatchSampler")
       .def(nb::init<const std::string&, int, Index, Index>())

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/float_formats.h"
 #include "kernels/integer_formats.h"
+#include "kernels/low_rank.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/self_attention.h"
@@ -33,6 +34,7 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
             stored_kernels<StoredE4m3>(),
         },
     .add_column_squares = add_column_squares,
+    .add_low_rank = {add_low_rank<F32Storage>, add_low_rank<F16Storage>},
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
     .merge_states = merge_states,
     .self_attend = self_attend,

@@ -70,6 +70,8 @@ struct MatmulTask {
   float* output;
   Index output_stride;
   std::byte* workspace;  // kMatmulWorkspaceBytes, of this thread's own
+  // Added as the bias is, or null: [row][output_stride], or if gated, [row][2][output_stride].
+  const float* addend = nullptr;
 };
 
 struct MatmulKernels {
@@ -89,6 +91,25 @@ struct StoredKernels {
   int code_bits;
   int group_columns;  // no fewer may share a scale
   int bias;           // what the dot product takes, less the level
+};
+
+inline constexpr Index kRankGroup = 16, kMaxRank = 512;
+
+// An adapter's change to some outputs of a matrix. Inputs and outputs are whole blocks.
+struct LowRank {
+  const void* down;  // [rank / kRankGroup][input][kRankGroup], padded with zeros
+  const void* up;    // [output / kBlock][rank][kBlock]
+  Index rank, num_inputs, first_output, num_outputs;
+  float scale;
+};
+
+// outputs += inputs · down · up * scale.
+struct LowRankTask {
+  LowRank weights;
+  Index num_rows;
+  const float* inputs[kTileRows];  // or nulls, to look up each token's row of `down`
+  int32_t token_ids[kTileRows];
+  float* outputs[kTileRows];
 };
 
 // One KV head of one layer, for one sequence. Each page's slot holds keys as
@@ -155,7 +176,8 @@ struct KernelSet {
   MatmulKernels matmul[kNumFormats];
   StoredKernels stored[kNumStoredCodes];
   void (*add_column_squares)(const PanelSource& source, float* sums);
-  AttentionKernels attention[2];  // for an f32 and an f16 cache
+  void (*add_low_rank[2])(const LowRankTask& task);  // for f32 and for f16 weights
+  AttentionKernels attention[2];                     // for an f32 and an f16 cache
   void (*merge_states)(float* state, const float* later, Index padded_head_size);
   void (*self_attend)(const SelfAttentionTask& task);
   void (*normalize)(const NormTask& task, const float* input, float* output);

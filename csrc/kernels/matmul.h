@@ -65,8 +65,13 @@ void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_
   const int num_vectors = task.is_gated ? kPanelVectors / 2 : kPanelVectors;
   for (Index r = 0; r < num_rows; ++r) {
     const auto biased = [&](int v) {
-      if (!task.bias) return sums[r][v];
-      return sums[r][v] + load<F32>(task.bias + panel * kPanelWidth + v * kLanes);
+      F32 sum = sums[r][v];
+      if (task.bias) sum += load<F32>(task.bias + panel * kPanelWidth + v * kLanes);
+      if (!task.addend) return sum;
+      const int half = v >= num_vectors;
+      const Index line = ((first_row + r) << task.is_gated) + half;
+      const Index column = ((panel - half) * num_vectors + v) * kLanes;
+      return sum + load<F32>(task.addend + line * task.output_stride + column);
     };
     for (int v = 0; v < num_vectors; ++v) {
       const Index at = (first_row + r) * task.output_stride + (panel * num_vectors + v) * kLanes;

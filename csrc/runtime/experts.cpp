@@ -56,7 +56,7 @@ void strike_out_lesser_groups(Index num_chosen_groups, Floats merits, Floats gro
 }  // namespace
 
 void ExpertsRunner::run(const ExpertsLayer& layer, Rows input, Rows logits, Rows residual,
-                        Rows output) {
+                        Rows output, RowAdapters adapters) {
   const Index num_experts = std::ssize(layer.inputs), num_chosen = layer.routing.num_chosen;
   route(layer.routing, num_experts, logits);
   group_by_expert(num_experts);
@@ -66,9 +66,11 @@ void ExpertsRunner::run(const ExpertsLayer& layer, Rows input, Rows logits, Rows
 
   const Rows grouped = reserve_rows(grouped_, std::ssize(choices_), input.stride);
   const Rows expanded = reserve_rows(expanded_, grouped.count, layer.inputs[0]->num_outputs());
+  grouped_adapters_.resize(adapters.empty() ? 0 : choices_.size());
   for_each_row(machine_, input.count, [&](Index row) {
     for (const Choice& choice : choices_of(row)) {
       std::copy_n(input[row], input.stride, grouped[choice.slot]);
+      if (!adapters.empty()) grouped_adapters_[size_t(choice.slot)] = adapters[size_t(row)];
     }
   });
   multiply(layer.inputs, grouped, layer.activation, expanded);
@@ -135,6 +137,7 @@ void ExpertsRunner::multiply(const std::vector<const Matrix*>& matrices, Rows in
                          nullptr,
                          {output[first], count, output.stride}});
   }
+  adapter_runner_.set_addends(products_, grouped_adapters_);
   Matrix::multiply_all(machine_, matmul_scratch_, products_, activation);
 }
 

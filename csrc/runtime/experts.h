@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "runtime/adapters.h"
 #include "runtime/matrix.h"
 
 namespace tokenmill {
@@ -29,10 +30,11 @@ struct ExpertsLayer {
 // in the order in which it chose them.
 class ExpertsRunner {
  public:
-  explicit ExpertsRunner(Machine& machine) : machine_(machine) {}
+  explicit ExpertsRunner(Machine& machine) : machine_(machine), adapter_runner_(machine) {}
 
   // `logits` are the router's. `residual` is shaped as the output, or has no data.
-  void run(const ExpertsLayer& layer, Rows input, Rows logits, Rows residual, Rows output);
+  void run(const ExpertsLayer& layer, Rows input, Rows logits, Rows residual, Rows output,
+           RowAdapters adapters);
 
  private:
   struct Choice {
@@ -52,6 +54,8 @@ class ExpertsRunner {
   Scratch<float> routing_, grouped_, expanded_;
   std::vector<Product> products_;
   MatmulScratch matmul_scratch_;
+  AdapterRunner adapter_runner_;
+  std::vector<const Adapter*> grouped_adapters_;
 };
 
 }  // namespace tokenmill

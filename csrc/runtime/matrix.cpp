@@ -256,6 +256,7 @@ void Matrix::list_plans(MatmulScratch& scratch, std::span<const Product> product
           has_gates_apart ? product.output.stride / 2 : product.matrix->num_outputs_;
       product.output.data += width;
       if (product.residual) product.residual += width;
+      if (product.addend) product.addend += width;
     }
   }
 }
@@ -334,6 +335,7 @@ void Matrix::run_task(const ProductPlan& plan, MatmulScratch& scratch, Index tas
       .output = plan.product.output.data,
       .output_stride = plan.product.output.stride,
       .workspace = scratch.workspaces.data() + thread * kMatmulWorkspaceBytes,
+      .addend = plan.product.addend,
   });
 }
 

@@ -33,12 +33,13 @@ struct MatrixSource {
 
 class Matrix;
 
-// output = activation(input · matrixᵀ + bias) + residual
+// output = activation(input · matrixᵀ + bias + addend) + residual
 struct Product {
   const Matrix* matrix;
   Rows input;
   const float* residual;  // shaped as the output, or null
   Rows output;
+  const float* addend = nullptr;  // as in MatmulTask
 };
 
 // How one product is shared out. Tiles and tasks are numbered across all the products of a call.
@@ -66,6 +67,7 @@ class Matrix {
   // changes within a stack, it does so after the gates, or else after whole blocks of rows.
   Matrix(Machine& machine, Arena& arena, const MatrixSource& source, Format format);
 
+  bool is_gated() const { return is_gated_ || has_gates_apart_; }
   Index num_inputs() const { return num_inputs_; }
   Index num_outputs() const {
     return num_outputs_ + (rest_ && !has_gates_apart_ ? rest_->num_outputs() : 0);

@@ -61,6 +61,7 @@ Value Program::embed(Input ids, const Matrix& table, Index offset, std::optional
       if (!residual) return;
       std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
     });
+    adapter_runner_.add_to_embeddings(table, forward_.token_ids, row_adapters_[false], output);
   });
 }
 
@@ -82,11 +83,16 @@ Value Program::matmul(Value input, const Matrix& matrix, Activation activation,
   require(info(input).width == matrix.num_inputs(), "the matrix does not fit its input");
   require(!residual || has_shape(*residual, matrix.num_outputs(), is_sampled),
           "the residual does not fit the product");
-  return record(matrix.num_outputs(), is_sampled, {input, residual},
-                [=, this, &matrix](Rows output) {
-                  matrix.multiply(machine_, matmul_scratch_, rows(input), activation,
-                                  residual ? rows(*residual).data : nullptr, output);
-                });
+  return record(
+      matrix.num_outputs(), is_sampled, {input, residual}, [=, this, &matrix](Rows output) {
+        const float* added = residual ? rows(*residual).data : nullptr;
+        run_product({&matrix, rows(input), added, output}, activation, row_adapters_[is_sampled]);
+      });
+}
+
+void Program::run_product(Product product, Activation activation, RowAdapters adapters) {
+  adapter_runner_.set_addends({&product, 1}, adapters);
+  Matrix::multiply_all(machine_, matmul_scratch_, {&product, 1}, activation);
 }
 
 Value Program::paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
@@ -132,7 +138,8 @@ Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer,
               (!residual || has_shape(*residual, width, is_sampled)),
           "the experts do not fit their input");
   return record(width, is_sampled, {input, logits, residual}, [=, this](Rows output) {
-    experts_.run(layer, rows(input), rows(logits), residual ? rows(*residual) : Rows{}, output);
+    experts_.run(layer, rows(input), rows(logits), residual ? rows(*residual) : Rows{}, output,
+                 row_adapters_[is_sampled]);
   });
 }
 
@@ -184,6 +191,7 @@ void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& samp
   sampling_ = sampling;
   num_sampled_rows_ = std::ssize(sampling.rows);
   place_rows(graph);
+  place_adapters();
   cache_.update(forward);
   sampler.begin(sampling, output.max_top);
   run_operations(graph);
@@ -221,14 +229,27 @@ void Program::place_rows(const Graph& graph) {
   }
 }
 
+void Program::place_adapters() {
+  auto& [of_tokens, of_samples] = row_adapters_;
+  of_tokens.clear();
+  of_samples.clear();
+  if (adapters_.empty()) return;
+  require(adapters_.size() == forward_.slots.size(), "each sequence needs an adapter or null");
+  for (size_t s = 0; s < adapters_.size(); ++s) {
+    of_tokens.resize(size_t(forward_.row_starts[s + 1]), adapters_[s]);
+  }
+  for (const SampleRow& sample : sampling_.rows)
+    of_samples.push_back(of_tokens[size_t(sample.row)]);
+}
+
 void Program::sample(const Graph& graph, BatchSampler& sampler, const StepOutput& output) {
   const Rows hidden = rows(graph.hidden);
   const Index stride = round_up(graph.head->num_outputs(), kBlock);
   for (Index first = 0; first < hidden.count; first += kMaxLogitRows) {
     const Index count = std::min(kMaxLogitRows, hidden.count - first);
     const Rows logits{logits_.reserve(count * stride), count, stride};
-    graph.head->multiply(machine_, matmul_scratch_, {hidden[first], count, hidden.stride},
-                         Activation::none, nullptr, logits);
+    run_product({graph.head, {hidden[first], count, hidden.stride}, nullptr, logits},
+                Activation::none, rows_of(row_adapters_[true], first, count));
     machine_.pool.run(count, [&](Index row, int thread) {
       if (graph.soft_cap != 0) {
         machine_.kernels.cap_softly(logits[row], stride / kBlock, graph.soft_cap);

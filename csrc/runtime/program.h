@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/adapters.h"
 #include "runtime/attention.h"
 #include "runtime/batch_sampler.h"
 #include "runtime/experts.h"
@@ -64,6 +65,9 @@ class Program {
     cache_.allocate(num_pages, num_slots, max_tokens);
   }
 
+  // For the steps that follow: each sequence's adapter or null, or none at all.
+  void use_adapters(std::vector<const Adapter*> adapters) { adapters_ = std::move(adapters); }
+
   // Throws std::invalid_argument if an index in the step is out of bounds.
   void run(size_t graph, const ForwardBatch& forward, BatchSampler& sampler,
            const SamplingBatch& sampling, const StepOutput& output);
@@ -97,6 +101,8 @@ class Program {
   void assign_buffers();
   void run_operations(const Graph& graph);
   void place_rows(const Graph& graph);
+  void place_adapters();
+  void run_product(Product product, Activation activation, RowAdapters adapters);
   void sample(const Graph& graph, BatchSampler& sampler, const StepOutput& output);
 
   Machine machine_;
@@ -105,6 +111,7 @@ class Program {
   KvCache cache_;
   AttentionRunner attention_;
   ExpertsRunner experts_;
+  AdapterRunner adapter_runner_{machine_};
   std::vector<ValueInfo> values_;
   std::vector<Operation> operations_;
   std::vector<Graph> graphs_;
@@ -120,6 +127,8 @@ class Program {
   Scratch<float> self_attention_scratch_;
   std::vector<RowPlace> places_;
   Index num_sampled_rows_ = 0;
+  std::vector<const Adapter*> adapters_;         // by sequence
+  std::vector<const Adapter*> row_adapters_[2];  // by `is_sampled`, and then by row
 };
 
 }  // namespace tokenmill

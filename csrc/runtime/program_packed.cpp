@@ -94,6 +94,7 @@ std::pair<Rows, Index> Program::encode(size_t number, const PackedBatch& batch) 
   packed_ = batch;
   forward_ = {.token_ids = batch.token_ids, .row_starts = starts};
   num_sampled_rows_ = std::ssize(starts) - 1;
+  for (auto& adapters : row_adapters_) adapters.clear();
   places_.clear();
   for (const int32_t position : batch.positions) places_.push_back({position, 0});
   run_operations(graph);

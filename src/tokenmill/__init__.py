@@ -6,7 +6,7 @@ from tokenmill.core.errors import GenerationError, InvalidRequestError, LoadErro
 from tokenmill.core.request import ToolCall
 from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.llm.classes import LLM, AsyncLLM
-from tokenmill.llm.inputs import BeamSearchParams, TextPrompt, TokensPrompt
+from tokenmill.llm.inputs import BeamSearchParams, LoRARequest, TextPrompt, TokensPrompt
 from tokenmill.llm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -28,6 +28,7 @@ __all__ = [
     "CompletionOutput",
     "GenerationError",
     "InvalidRequestError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
     "RequestOutput",

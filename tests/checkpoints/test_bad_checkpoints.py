@@ -57,12 +57,6 @@ def test_a_damaged_file(folder, file, damage, message):
         LLM(folder)
 
 
-def test_an_adapter_is_named_as_one(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(LoadError, match=r"holds an adapter.*Merge it"):
-        LLM(tmp_path)
-
-
 def test_an_index_cannot_point_outside_its_folder(folder, tiny):
     copy_with(tiny("llama"), folder, "model.safetensors.index.json", weight_map={"a": "../b"})
     (folder / "model.safetensors").unlink()

@@ -67,6 +67,10 @@ def read(monkeypatch, tmp_path):
         ("--enforce-eager m --swap-space 4 --kv-cache-dtype auto --reasoning-parser qwen3", {}),
         ("m -O3 -cc.mode=3 --no-enable-chunked-prefill --cudagraph-capture-sizes 1 2 -pp 1", {}),
         ("m --structured-outputs-config.backend xgrammar --no-enable-lora", {}),
+        (
+            """m --lora-modules a=b '{"name": "c", "path": "d=e", "base_model_name": "m"}'""",
+            {"lora_modules": ("a=b", "c=d=e")},
+        ),
         ("--model m -tp 2", {"tensor_parallel_size": 2, "device": "cuda"}),
         ("m --tensor-parallel 2 --gpu-memory-util 0.5", {"gpu_memory_utilization": 0.5}),
         ("m -dp 2 -q gguf --load-format gguf", {"replicas": 2, "quantization": "none"}),
@@ -105,7 +109,8 @@ def test_a_pasted_command_line(read, line, expected):
     ("line", "message"),
     [
         ("--kv-cache-dtype fp8", "This value of --kv-cache-dtype is not supported. The cache's"),
-        ("--lora-modules a=b c=d", "--lora-modules is not supported. Merge the adapter"),
+        ("--lora-modules a=b c", "--lora-modules takes NAME=PATH, not 'c'"),
+        ("--lora-modules a=b --lora-modules a=c", "have one name"),
         ("-pp 2", "--pipeline-parallel-size"),
         ("-q awq", "not 'awq'. Quantize the original"),
         ("--structured-outputs-config.disable_any_whitespace true", "is not supported"),

@@ -47,7 +47,12 @@ def test_a_vllm_script_runs_and_its_seed_repeats_it(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"enable_lora": True}, {"kv_cache_dtype": "fp8"}, {"tool_server": "secret"}, {"seed": "1"}],
+    [
+        {"enable_prompt_adapter": True},
+        {"kv_cache_dtype": "fp8"},
+        {"tool_server": "secret"},
+        {"seed": "1"},
+    ],
 )
 def test_a_setting_that_would_change_results_is_refused(setting):
     with pytest.raises(LoadError, match=next(iter(setting))) as refusal:

@@ -10,8 +10,9 @@ from tokenmill.backends.base import BackendConfig, ForwardBatch
 from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.reference.backend import ReferenceBackend
-from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.locate import locate, locate_adapter
 from tokenmill.core.config import ModelConfig
+from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.families import describe
 
 
@@ -34,7 +35,9 @@ def score_errors(expected, model, token_ids=TOKEN_IDS, **settings):
         return np.abs(our_scores(llm, token_ids) - expected)
 
 
-def reference_scores(model, token_ids=TOKEN_IDS, change=lambda spec: spec, context=None):
+def reference_scores(
+    model, token_ids=TOKEN_IDS, change=lambda spec: spec, context=None, adapter=None
+):
     """From the numpy backend, which needs neither torch nor the extension."""
     checkpoint = locate(ModelConfig(model=str(model)), vet=lambda checkpoint: None)
     spec = change(describe(checkpoint.read_config(), context))
@@ -42,7 +45,11 @@ def reference_scores(model, token_ids=TOKEN_IDS, change=lambda spec: spec, conte
     config = backend_config(spec.bind(tensors), tensors, len(token_ids))
     backend = ReferenceBackend(config)
     backend.allocate_cache(len(page_writes(config)))
-    backend.forward(forward_batch(token_ids, 0, page_writes(config)))
+    batch = forward_batch(token_ids, 0, page_writes(config))
+    if adapter:
+        found = locate_adapter(str(adapter), config.settings)
+        batch.adapters = [AdapterBinder(spec, config.model, tensors).bind(found)]
+    backend.forward(batch)
     logits = backend.logits[:-1] - backend.logits[:-1].max(1, keepdims=True)
     return logits[range(len(logits)), token_ids[1:]] - np.log(np.exp(logits).sum(1))
 

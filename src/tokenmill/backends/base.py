@@ -6,7 +6,7 @@ page tables, logit bias and penalty counts from step to step, and a step sends o
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, get_type_hints
+from typing import Any, NamedTuple, Protocol, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,8 @@ class ForwardBatch:
     page_writes: Ints
     page_copies: Ints  # [copy, 2]: source and target page, copied in order before the pass
     slot_copies: Ints  # [copy, 2]: the same for state that is kept by slot, and not in pages
+    # [sequence]: what the backend's `pack_adapter` gave, or None. Empty if no sequence has one.
+    adapters: Sequence[Any] = field(default=(), kw_only=True)
 
 
 def _no_ints() -> Ints:

@@ -1,14 +1,19 @@
 """Turns what the user typed into a checkpoint."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.checkpoints.adapter import AdapterCheckpoint
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.selection import Files, Needs, select, select_gguf
+from tokenmill.core.adapters import MAX_RANK
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
+
+HUB_ADAPTER = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w.-]*))?", re.ASCII)
 
 
 def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
@@ -37,6 +42,35 @@ def locate_tokenizer(config: ModelConfig) -> Checkpoint:
     """The files of `config.tokenizer`, which need include neither weights nor a config.json."""
     config = replace(config, revision=config.tokenizer_revision or config.revision)
     return _find(config.tokenizer or config.model, config, Needs(model=False, weights=False))
+
+
+def locate_adapter(origin: str, config: ModelConfig) -> AdapterCheckpoint:
+    """`origin` is a folder, or a hub id that may be followed by `@` and a revision."""
+
+    def check_rank(found: Checkpoint) -> None:
+        assert isinstance(found, AdapterCheckpoint)
+        if found.max_rank > (most := config.max_lora_rank or MAX_RANK):
+            raise LoadError(
+                f"The adapter {origin} has rank {found.max_rank}, and --max-lora-rank is {most}. "
+                "Raise that."
+            )
+
+    only_safetensors = config.load_format == "safetensors"
+    needs = Needs(adapter=True, tokenizer=False, only_safetensors=only_safetensors, vet=check_rank)
+    path, on_hub = os.path.expanduser(origin), HUB_ADAPTER.fullmatch(origin)  # noqa: PTH111
+    if os.path.isdir(path) and not (on_hub and on_hub["revision"]):  # noqa: PTH112
+        found = _find_locally(Path(path), needs)
+    elif not on_hub:
+        raise LoadError(f"There is no folder {path:.200}. Name an adapter's folder or hub id.")
+    elif config.require_revision and not re.fullmatch("[0-9a-f]{40}", on_hub["revision"] or ""):
+        raise LoadError(f"--require-revision demands a whole commit hash: {on_hub['id']}@COMMIT.")
+    else:
+        from tokenmill.checkpoints.hub import HubModel
+
+        found = HubModel(on_hub["id"], replace(config, revision=on_hub["revision"])).fetch(needs)
+    check_rank(found)  # a cached copy has not been vetted
+    assert isinstance(found, AdapterCheckpoint)
+    return found
 
 
 def _find(name: str, config: ModelConfig, needs: Needs) -> Checkpoint:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenmill.checkpoints.adapter import CONFIG_NAME, AdapterCheckpoint
 from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
 from tokenmill.checkpoints.gguf_names import choose_file, list_parts
 from tokenmill.checkpoints.quantized.schemes import GPTQ_FILE, MODELOPT_FILE
@@ -26,6 +27,7 @@ _TOKENIZER_SETTINGS = (
 class Needs:
     tag: str | None = None  # of a GGUF file
     model: bool = True  # its configuration, at least
+    adapter: bool = False  # one must be found; it also may be, in the place of a model
     weights: bool = True
     only_safetensors: bool = False
     tokenizer: bool = True
@@ -62,15 +64,13 @@ class Files:
 
 def select(files: Files, needs: Needs) -> Checkpoint:
     has_config = "config.json" in files.names
+    is_whole = has_config and choose_weights(files.names)
+    if needs.adapter or (needs.model and CONFIG_NAME in files.names and not is_whole):
+        return _select_adapter(files, needs)
     vocabulary = choose_vocabulary_files(files.names)
     may_be_gguf = not choose_weights(files.names) if needs.model else not vocabulary
     if (needs.tag or may_be_gguf) and (name := choose_file(files.origin, files.names, needs.tag)):
         return select_gguf(files, name, needs)
-    if needs.model and not has_config and "adapter_config.json" in files.names:
-        raise LoadError(
-            f"{files.origin} holds an adapter, such as LoRA, and not a whole model. Merge it into "
-            "its base model with PEFT's merge_and_unload, and name the result."
-        )
     if needs.model and not has_config:
         raise no_config(files.origin)
     if not needs.model and not vocabulary:
@@ -102,6 +102,23 @@ def select(files: Files, needs: Needs) -> Checkpoint:
         for name in checkpoint.list_shards():
             files.fetch(name, is_large=True)
     return checkpoint
+
+
+def _select_adapter(files: Files, needs: Needs) -> AdapterCheckpoint:
+    if CONFIG_NAME not in files.names:
+        raise LoadError(f"{files.origin} has no {CONFIG_NAME}. Name an adapter that PEFT saved.")
+    files.fetch(CONFIG_NAME)
+    adapter = AdapterCheckpoint(files.origin, files.folder, files.commit, files.names)
+    adapter.check_options()
+    if adapter.weights_name is None:
+        raise LoadError(f"{files.origin} has no adapter_model.safetensors. Save it there.")
+    _check_format(files, adapter.weights_name.removeprefix("adapter_"), needs)
+    needs.vet(adapter)
+    if needs.tokenizer:
+        for name in files.names & {*_TOKENIZER_SETTINGS, *choose_vocabulary_files(files.names)}:
+            files.fetch(name)
+    files.fetch(adapter.weights_name, is_large=True)
+    return adapter
 
 
 def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:

@@ -70,7 +70,7 @@ class Host:
 class _Hosted:
     open_choices: set[int]
     handle: JobHandle | None = None
-    # While its grammar compiles, there is no handle to take commands.
+    # While its grammar compiles or its adapter is read, there is no handle to take commands.
     compiling: asyncio.Task[None] | None = None
     early_commands: list[Cancel | Pause] = field(default_factory=list)
 
@@ -88,7 +88,7 @@ class _Link:
     def execute(self, command: Command) -> None:
         if isinstance(command, Submit):
             new = self.jobs[command.job_id] = _Hosted(set(range(len(command.job.generated_ids))))
-            if command.job.constraint:
+            if command.job.constraint or command.job.adapter:
                 new.compiling = asyncio.create_task(self._compile_and_start(command))
             else:
                 self._start(command)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 class TrackedJob:
     def __init__(self, job: Job, receiver: Callable[[Update], None]) -> None:
         self.job = job
-        self.blocks = hash_blocks(job.prompt_ids, job.cache_salt, job.extra_keys)
+        self.blocks = hash_blocks(job.prompt_ids, job.cache_salt, job.cache_keys)
         self.open_choices = set(range(len(job.generated_ids)))
         self.has_ended_by_itself = False
         self.num_losses = 0  # of replicas, while they ran it
@@ -38,7 +38,7 @@ class TrackedJob:
     def blocks_with_reply(self) -> list[int]:
         """How a chat's next prompt will start."""
         job = self.job
-        return hash_blocks([*job.prompt_ids, *self._output[0]], job.cache_salt, job.extra_keys)
+        return hash_blocks([*job.prompt_ids, *self._output[0]], job.cache_salt, job.cache_keys)
 
     def commands_to_start(self, job_id: int) -> list[Command]:
         """A choice keeps its number, on which its noise depends, so closed ones are cancelled.

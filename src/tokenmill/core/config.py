@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
+from tokenmill.core.adapters import MAX_RANK, split_lora_module
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes, suggest
@@ -16,6 +17,7 @@ Quantization = Literal["none", "int8", "int4"]
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_THREADS = 1024
 DEFAULT_MAX_SEQUENCES = 256
+DEFAULT_GPU_LORA_RANK = 16
 SAMPLING_DEFAULTS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens",
 )  # fmt: skip
@@ -110,6 +112,19 @@ class ModelConfig:
     speculation: Literal["off", "lookup"] = setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
+    enable_lora: bool = setting(False, "Let requests use LoRA adapters.")
+    lora_modules: tuple[str, ...] = setting(
+        (), "An adapter to serve, as NAME=PATH, with a folder or a hub id. Can be repeated."
+    )
+    max_loras: int | None = setting(
+        None, "Most adapters in one step. Default: any number, or 4 on a GPU."
+    )
+    max_lora_rank: int | None = setting(
+        None, "Highest rank of an adapter. Default: 512, or on a GPU, 16 or that of --lora-modules."
+    )
+    max_cpu_loras: int = setting(
+        32, "Most adapters kept in memory, if above --max-loras. Others are read again when used."
+    )
     step_timeout: float = setting(
         60.0, "Seconds after which a step counts as stuck; more, if the last one was slow."
     )
@@ -158,6 +173,9 @@ class ModelConfig:
             "max_model_len",
             "max_num_seqs",
             "max_num_batched_tokens",
+            "max_loras",
+            "max_lora_rank",
+            "max_cpu_loras",
             "replicas",
             "max_replicas",
             "requests_per_replica",
@@ -172,6 +190,10 @@ class ModelConfig:
                 raise LoadError(f"{flag(name)} takes a JSON object, or a dict in Python.")
         if (self.threads or 0) > _MAX_THREADS:
             raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
+        if (self.max_lora_rank or 0) > MAX_RANK:
+            raise LoadError(f"--max-lora-rank can be at most {MAX_RANK}.")
+        if len(self.lora_origins) < len(self.lora_modules):
+            raise LoadError("Two of --lora-modules have one name. Give each its own.")
         share = self.gpu_memory_utilization
         if not (isinstance(share, int | float) and 0 < share <= 1):
             raise LoadError(f"--gpu-memory-utilization is above 0 and at most 1, not {share!r}.")
@@ -204,6 +226,23 @@ class ModelConfig:
     @property
     def max_step_tokens(self) -> int:
         return self.max_num_batched_tokens or (2048 if self.device == "cuda" else 256)
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
+
+    @property
+    def lora_origins(self) -> dict[str, str]:
+        """By name."""
+        return dict(map(split_lora_module, self.lora_modules))
+
+    @property
+    def max_running_adapters(self) -> int:
+        return self.max_loras or (4 if self.device == "cuda" else self.max_sequences)
+
+    @property
+    def max_held_adapters(self) -> int:
+        return max(self.max_cpu_loras, self.max_loras or 0)
 
     @property
     def forced_dtype(self) -> str | None:

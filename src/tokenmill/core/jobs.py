@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from tokenmill.core.adapters import Adapter
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.sampling_params import StructuredOutputsParams
 
@@ -82,6 +83,7 @@ class Job:
     num_prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     beams: BeamSearch | None = None
+    adapter: Adapter | None = None
     # A source may hold back a choice's tokens until there are this many, or the choice ends.
     tokens_per_update: int = 1
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
@@ -91,6 +93,12 @@ class Job:
     priority: int = 0
     client_id: str = ""  # stands for the API key, and is never the key itself
     request_id: str = ""  # equal for the jobs of one request; empty means a request of its own
+
+    @property
+    def cache_keys(self) -> Sequence[ExtraKey]:
+        """`extra_keys`, and the adapter's."""
+        own = [ExtraKey(0, self.adapter.digest)] if self.adapter else []
+        return [*own, *self.extra_keys]
 
 
 class Score(NamedTuple):

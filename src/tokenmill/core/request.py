@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from tokenmill.core.adapters import Adapter
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 
@@ -202,6 +203,7 @@ class Request:
     params: SamplingParams
     echo: bool = False  # report the prompt's text and tokens before the reply
     priority: int = 0  # as in vLLM, a lower value is scheduled earlier
+    adapter: Adapter | None = None  # in the place of the model's own
 
     def __post_init__(self) -> None:
         if self.echo and isinstance(self.prompt, Infill):

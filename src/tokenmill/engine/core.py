@@ -34,7 +34,7 @@ class EngineCore:
         info, num_slots = backend.info, config.max_sequences
         self._backend, self._can_overlap = backend, info.can_overlap
         self.cache = CacheManager(capacity, info.page_tokens, num_slots, config.max_step_tokens)
-        self.scheduler = Scheduler(self.cache, config.max_step_tokens)
+        self.scheduler = Scheduler(self.cache, config.max_step_tokens, config.max_running_adapters)
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read

@@ -12,6 +12,7 @@ from tokenmill.backends.base import Backend
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
+from tokenmill.engine.adapters import AdapterStore
 from tokenmill.engine.beams import Search, check_beams
 from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.core import EngineCore
@@ -32,7 +33,9 @@ class Engine:
         capacity: Capacity,
         vocab_size: int,
         vocabulary: Vocabulary | None = None,
+        adapters: AdapterStore | None = None,
     ) -> None:
+        self._adapters = adapters
         self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
         self.vocab_size = vocab_size
         self.max_model_len = capacity.max_model_len
@@ -62,13 +65,15 @@ class Engine:
             check_beams(job, job.beams)
         if job.constraint:
             self._grammars.check(job.constraint)
+        self._adapter_weights(job)  # so that submitting it need not read them
 
     def submit(self, job: Job, deliver: Callable[[Update], None]) -> "_Handle":
         if not self._shares_prefixes:
             job = replace(job, cache_salt=uuid.uuid4().hex)
         matcher = self._grammars.start(job.constraint, job.stop_ids) if job.constraint else None
         search = Search(job, job.beams, self.vocab_size) if job.beams and job.max_tokens else None
-        group = SequenceGroup(job, deliver, self._make_drafter, matcher, search)
+        weights = self._adapter_weights(job)
+        group = SequenceGroup(job, deliver, self._make_drafter, matcher, search, weights)
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
@@ -87,6 +92,12 @@ class Engine:
                     if group.sequences:
                         group.deliver(EngineStoppedError("The engine was stuck, and was closed."))
                 self._backend.close()
+
+    def _adapter_weights(self, job: Job) -> object:
+        if job.adapter is None:
+            return None
+        assert self._adapters, "only a model with a store gives out adapters"
+        return self._adapters.weights_of(job.adapter)
 
     def _stop(self, message: str) -> None:
         with self._stop_lock:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
+from tokenmill.engine.adapters import RunningAdapters
 from tokenmill.engine.beams import Branch
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.fairness import Client, Request, TokenSharer, admission_order, choose_victim
@@ -46,8 +47,9 @@ class SchedulerOutput:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
+    def __init__(self, cache: CacheManager, max_step_tokens: int, max_adapters: int) -> None:
         self.cache = cache
+        self._adapters = RunningAdapters(max_adapters)
         self.sharer = TokenSharer(max_step_tokens)
         self.groups: dict[SequenceGroup, Request] = {}  # the unfinished ones
         self.running: set[Sequence] = set()
@@ -113,6 +115,7 @@ class Scheduler:
         elif sequence in self.running:
             request = self.groups[sequence.group]
             self.running.remove(sequence)
+            self._adapters.remove(sequence.group.job.adapter)
             del request.running[sequence]
             request.client.num_running -= 1
             if not request.running:
@@ -212,7 +215,7 @@ class Scheduler:
         self._is_full = bool(refused) and not prompts
 
     def _admit(self, sequence: Sequence) -> bool:
-        if not self.cache.admit(sequence):
+        if not (self._adapters.has_room(sequence.group.job.adapter) and self.cache.admit(sequence)):
             return False
         self.set_aside(sequence)
         self._run(sequence)
@@ -259,6 +262,7 @@ class Scheduler:
     def _run(self, sequence: Sequence) -> None:
         request = self.groups[sequence.group]
         self.running.add(sequence)
+        self._adapters.add(sequence.group.job.adapter)
         request.running[sequence] = self._active[request] = None
         request.client.num_running += 1
 

@@ -34,10 +34,12 @@ class SequenceGroup:
         make_drafter: Callable[[], Drafter],
         matcher: Matcher | None = None,
         search: Search | None = None,
+        adapter_weights: object = None,
     ) -> None:
         self.job = job
         self.deliver = deliver
         self.search = search
+        self.adapter_weights = adapter_weights  # as the backend packed them
         self.is_prefilled = False
         self.submitted_at = time.monotonic()
         # Known once a choice is first admitted.
@@ -126,6 +128,6 @@ class Sequence:
         while len(hashes) <= index:
             tokens = self.token_ids[len(hashes) * page_tokens : (len(hashes) + 1) * page_tokens]
             previous = hashes[-1] if hashes else root_hash(job.cache_salt)
-            keys = (key for key in job.extra_keys if key.position // page_tokens == len(hashes))
+            keys = (key for key in job.cache_keys if key.position // page_tokens == len(hashes))
             hashes.append(chain_hash(previous, tokens.tobytes(), keys))
         return hashes[index]

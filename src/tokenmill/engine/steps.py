@@ -28,12 +28,14 @@ def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
         if chunk.draft_ids:
             token_ids.extend(chunk.draft_ids)
         row_starts.append(len(token_ids))
+    adapters = [chunk.sequence.group.adapter_weights for chunk in chunks]
     return ForwardBatch(
         np.array(token_ids, np.int32),
         np.array(row_starts, np.int32),
         np.array([chunk.first_position for chunk in chunks], np.int32),
         np.array([chunk.sequence.slot for chunk in chunks], np.int32),
         *cache.take_changes(),
+        adapters=adapters if any(own is not None for own in adapters) else (),
     )
 
 

@@ -11,6 +11,7 @@ from tokenmill.core.request import Prompt, Request, Text, TokenIds
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.core.vllm.keywords import METHOD_KEYWORDS
 from tokenmill.llm import inputs, outputs
+from tokenmill.llm.adapters import RequestedAdapters
 from tokenmill.llm.inputs import BeamSearchParams, ChatOptions, Params, Prompts
 from tokenmill.llm.outputs import BeamSearchOutput, RequestOutput, ScoreOutput
 
@@ -32,34 +33,38 @@ class Call(Generic[Output]):
 
 
 class Calls:
-    def __init__(self, encoder: "PromptEncoder") -> None:
+    def __init__(self, encoder: "PromptEncoder", adapters: RequestedAdapters) -> None:
         self._encoder = encoder
+        self._adapters = adapters
         self._request_ids = itertools.count()
 
     def generate(
         self, prompts: Prompts, params: Params, options: Mapping[str, Any]
     ) -> Call[RequestOutput]:
-        _check_keywords(options, {"priority"})
-        return self._complete(inputs.list_prompts(prompts), params, options.get("priority"))
+        _check_keywords(options, {"priority", "lora_request"})
+        return self._complete(inputs.list_prompts(prompts), params, options)
 
     def chat(
         self, messages: Any, params: Params, options: Mapping[str, Any]
     ) -> Call[RequestOutput]:
         _check_keywords(options, ChatOptions.__optional_keys__)
         chats = inputs.list_chats(messages, cast(ChatOptions, options))
-        return self._complete(chats, params, options.get("priority"))
+        return self._complete(chats, params, options)
 
     def beam_search(
         self, prompts: Prompts, params: BeamSearchParams, options: Mapping[str, Any]
     ) -> Call[BeamSearchOutput]:
-        _check_keywords(options, set())
+        _check_keywords(options, {"lora_request"})
         if not isinstance(params, BeamSearchParams):
             raise InvalidRequestError("params must be a BeamSearchParams.", "params")
         requests = inputs.pair_up(inputs.list_prompts(prompts), params.to_sampling_params())
         echoing = [replace(request, echo=True) for request in requests]
-        return Call(echoing, lambda _, reply: outputs.to_beams(reply))
+        adapted = self._adapt(echoing, options.get("lora_request"))
+        return Call(adapted, lambda _, reply: outputs.to_beams(reply))
 
-    def score(self, prompts: Prompts, continuations: Prompts | None) -> Call[ScoreOutput]:
+    def score(
+        self, prompts: Prompts, continuations: Prompts | None, lora_request: Any
+    ) -> Call[ScoreOutput]:
         contexts = inputs.list_prompts(prompts)
         joined: list[tuple[Prompt, int]] = [(context, 0) for context in contexts]
         if continuations is not None:
@@ -68,7 +73,7 @@ class Calls:
             inputs.check_one_each(contexts, endings, "continuations")
             joined = [_join(*pair, self._encoder) for pair in zip(contexts, endings, strict=True)]
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-        requests = [Request(prompt, params) for prompt, _ in joined]
+        requests = self._adapt([Request(prompt, params) for prompt, _ in joined], lora_request)
 
         def to_output(index: int, reply: Reply) -> ScoreOutput:
             whole, num_context_tokens = joined[index]
@@ -79,13 +84,20 @@ class Calls:
         return Call(requests, to_output)
 
     def _complete(
-        self, prompts: Sequence[Prompt], params: Params, priorities: Any
+        self, prompts: Sequence[Prompt], params: Params, options: Mapping[str, Any]
     ) -> Call[RequestOutput]:
-        requests = inputs.prioritize(inputs.pair_up(prompts, params), priorities)
+        requests = inputs.prioritize(inputs.pair_up(prompts, params), options.get("priority"))
+        requests = self._adapt(requests, options.get("lora_request"))
         ids = [str(next(self._request_ids)) for _ in requests]
         return Call(
             requests, lambda i, reply: outputs.to_request_output(ids[i], requests[i], reply)
         )
+
+    def _adapt(self, requests: list[Request], lora_request: Any) -> list[Request]:
+        if lora_request is None:
+            return requests
+        adapters = self._adapters.for_prompts(lora_request, len(requests))
+        return [replace(r, adapter=own) for r, own in zip(requests, adapters, strict=True)]
 
 
 def _check_keywords(options: Mapping[str, Any], own: Set[str]) -> None:

@@ -12,6 +12,8 @@ from tokenmill.llm.inputs import (
     BeamSearchParams,
     ChatOptions,
     Conversation,
+    LoRARequest,
+    LoRARequests,
     Params,
     PromptInput,
     Prompts,
@@ -84,16 +86,26 @@ class LLM(_LoadedModel):
         return self._executor.run(self._calls.beam_search(prompts, params, options), use_tqdm)
 
     def score(
-        self, prompts: Prompts, continuations: Prompts | None = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompts,
+        continuations: Prompts | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[ScoreOutput]:
         """How likely each continuation is after its prompt; or, without any, each prompt itself."""
-        return self._executor.run(self._calls.score(prompts, continuations), use_tqdm)
+        return self._executor.run(self._calls.score(prompts, continuations, lora_request), use_tqdm)
 
     def stream(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what is new of each choice. Closing or dropping the stream cancels the rest."""
-        return self._executor.stream(self._calls.generate(prompt, sampling_params, {}))
+        options = {"lora_request": lora_request}
+        return self._executor.stream(self._calls.generate(prompt, sampling_params, options))
 
     def stream_chat(
         self,
@@ -148,17 +160,26 @@ class AsyncLLM(_LoadedModel):
         )
 
     async def score(
-        self, prompts: Prompts, continuations: Prompts | None = None, *, use_tqdm: bool = False
+        self,
+        prompts: Prompts,
+        continuations: Prompts | None = None,
+        *,
+        use_tqdm: bool = False,
+        lora_request: LoRARequests = None,
     ) -> list[ScoreOutput]:
         return await self._executor.run_async(
-            lambda: self._calls.score(prompts, continuations), use_tqdm
+            lambda: self._calls.score(prompts, continuations, lora_request), use_tqdm
         )
 
     def stream(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
         return self._executor.stream_async(
-            lambda: self._calls.generate(prompt, sampling_params, {})
+            lambda: self._calls.generate(prompt, sampling_params, {"lora_request": lora_request})
         )
 
     def stream_chat(

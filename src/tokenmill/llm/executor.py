@@ -13,6 +13,7 @@ from tokenmill.core.config import DEFAULT_MAX_SEQUENCES, ModelConfig
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.events import Event, fold
 from tokenmill.core.vllm.flags import FLAGS
+from tokenmill.llm.adapters import RequestedAdapters
 from tokenmill.llm.calls import Call, Calls, Output
 from tokenmill.llm.outputs import CompletionOutput, Pieces
 from tokenmill.llm.progress import Progress
@@ -39,7 +40,7 @@ class Executor:
             self.model = load_objects(model, settings.pop("tokenizer", None), settings).model
         # Enough to keep the engine full. The rest of a long batch waits here, where it is small.
         self._max_running = 2 * (settings.get("max_num_seqs") or DEFAULT_MAX_SEQUENCES)
-        self.calls = Calls(self.model.prompts)
+        self.calls = Calls(self.model.prompts, RequestedAdapters(self.model))
         self.close = weakref.finalize(self, self.model.close)
 
     def run(self, call: Call[Output], shows_progress: bool) -> list[Output]:

@@ -1,6 +1,7 @@
 """What the Python API takes, read into requests."""
 
 import numbers
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
@@ -31,6 +32,24 @@ Conversation = Sequence[Mapping[str, Any]]  # messages in OpenAI's form
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """The adapter is read when its id is new, has another path, or comes with `load_inplace`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str] = ""  # a folder or a hub id; none for one of `lora_modules`
+    base_model_name: str | None = None  # has no effect
+    load_inplace: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lora_int_id, int) or self.lora_int_id < 1:
+            raise InvalidRequestError("lora_int_id must be a whole number from 1.", "lora_int_id")
+
+
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+
+
 class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -39,6 +58,7 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any] | None
     priority: Sequence[int] | None
+    lora_request: LoRARequests
 
 
 @dataclass

@@ -12,17 +12,21 @@ from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.cuda.availability import check_gpus, mention_unused_gpu
 from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.transformers.models import vet as vet_fallback
+from tokenmill.checkpoints.adapter import NotAModelError
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError, UnsupportedModelError
 from tokenmill.core.resources import available_memory_bytes, format_bytes
+from tokenmill.engine.adapters import AdapterStore
 from tokenmill.engine.cache.capacity import pages_per_sequence, plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader import fallback
+from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
 from tokenmill.loader.preflight import check_before_loading
+from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.families import describe
 from tokenmill.models.graph import ModelSpec
 from tokenmill.models.options import Options
@@ -58,16 +62,32 @@ def load(config: ModelConfig, budget: MemoryBudget | None = None) -> Loaded:
         from tokenmill.upstreams.connect import connect  # brings an HTTP client
 
         return Loaded(*connect(config))
+    adapters = StartingAdapters.find(config)
+    try:
+        return _load_files(config, adapters, budget)
+    except NotAModelError:
+        config, adapters = adapters.with_own(config)
+    check_before_loading(config)
+    return _load_files(config, adapters, budget)
+
+
+def _load_files(
+    config: ModelConfig, adapters: StartingAdapters, budget: MemoryBudget | None
+) -> Loaded:
+    config = adapters.make_room(config)
     if config.is_replicated:
         from tokenmill.cluster.connect import connect_replicas
 
-        return Loaded(
-            *connect_replicas(config, budget, load, lambda found: find_spec(config, found))
-        )
+        store = store_for_replicas(config, lambda found: find_spec(config, found))
+        # Jobs tell the replicas of their adapters.
+        bare = replace(config, enable_lora=config.uses_lora, lora_modules=())
+        model, summary = connect_replicas(bare, budget, load, lambda f: find_spec(config, f))
+        adapters.attach(model, store)
+        return Loaded(model, summary)
     checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
     spec = find_spec(config, checkpoint)
     if isinstance(spec, ModelSpec):
-        return _load_engine(config, checkpoint, spec, budget)
+        return _load_engine(config, checkpoint, spec, adapters, budget)
     logger.warning("The decoder cannot run this model: %s", spec)
     # transformers tells nothing before it has loaded, so the files stand for the weights.
     shards = checkpoint.list_shards() if budget and config.load_format != "dummy" else ()
@@ -84,7 +104,8 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
     """Refuses what `load` would leave to transformers."""
     checkpoint = _fetch(config, vet=lambda found: describe(found.read_config()))
     spec = describe(checkpoint.read_config(), config.max_model_len)
-    return _load_engine(config, checkpoint, spec)
+    adapters = StartingAdapters.find(config)
+    return _load_engine(adapters.make_room(config), checkpoint, spec, adapters)
 
 
 def find_spec(config: ModelConfig, checkpoint: Checkpoint) -> ModelSpec | UnsupportedModelError:
@@ -106,7 +127,11 @@ def _fetch(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoi
 
 
 def _load_engine(
-    config: ModelConfig, checkpoint: Checkpoint, spec: ModelSpec, budget: MemoryBudget | None = None
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    adapters: StartingAdapters,
+    budget: MemoryBudget | None = None,
 ) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
     context = wanted_context(config, spec.max_positions)
@@ -143,7 +168,10 @@ def _load_engine(
             info = replace(info, free_bytes=available_memory_bytes())  # others may have left
         capacity = plan_capacity(config, context, layout.windows, info)
         backend.allocate_cache(capacity.num_pages)
-        engine = Engine(backend, config, capacity, spec.vocab_size, text.tokenizer)
+        store = None
+        if config.uses_lora:
+            store = AdapterStore(config, AdapterBinder(spec, model, tensors), backend.pack_adapter)
+        engine = Engine(backend, config, capacity, spec.vocab_size, text.tokenizer, store)
         on_error.pop_all()
 
     cache_bytes = capacity.num_pages * info.page_bytes
@@ -156,7 +184,9 @@ def _load_engine(
         capacity.max_model_len,
     )
     summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
-    return LoadedEngine(text.join(engine), summary, backend)
+    pipeline = text.join(engine)
+    adapters.attach(pipeline, store)
+    return LoadedEngine(pipeline, summary, backend)
 
 
 def _backend_class(config: ModelConfig) -> type["CpuBackend | CudaBackend"]:

@@ -1,9 +1,12 @@
 """A model as the server and the Python API see it: requests go in, and events come out."""
 
+import copy
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Self
 
+from tokenmill.core.adapters import Adapter, AdapterSource
 from tokenmill.core.budget import charge, charge_each_choice, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Job, TokenSource
@@ -47,6 +50,16 @@ class Pipeline:
         self._tokenizer = tokenizer
         self._specials = specials_of(tokenizer)
         self._defaults = defaults
+        # The loader sets these, if the model takes adapters.
+        self.adapter_source: AdapterSource | None = None
+        self.named_adapters: dict[str, Adapter] = {}  # those of --lora-modules
+        self.adapter: Adapter | None = None  # for requests that name none
+
+    def with_adapter(self, adapter: Adapter) -> Self:
+        """The model that the adapter makes of this one. It shares the source."""
+        adapted = copy.copy(self)
+        adapted.adapter, adapted.name, adapted.origin = adapter, adapter.name, adapter.origin
+        return adapted
 
     def prepare(
         self,
@@ -102,6 +115,7 @@ class Pipeline:
             num_prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
             constraint=constraint,
             beams=_beams_of(params),
+            adapter=request.adapter or self.adapter,
             cache_salt=params.cache_salt or "",
             priority=request.priority,
             client_id=client_id,

@@ -5,6 +5,8 @@ from typing import Any, overload
 from numpy.typing import NDArray
 
 PAGE_TOKENS: int
+BLOCK: int
+RANK_GROUP: int
 
 def usable_kernel_sets() -> list[str]: ...
 def measure_read_bandwidth(kernel_set: str, num_threads: int, num_bytes: int, /) -> float: ...
@@ -144,6 +146,19 @@ class ExpertsLayer:
         /,
     ) -> None: ...
 
+class Adapter:
+    def __init__(self, format: Format, /) -> None: ...
+    def add(
+        self,
+        matrix: Matrix,
+        is_table: bool,
+        down: NDArray[Any],
+        up: NDArray[Any],
+        first_output: int,
+        scale: float,
+        /,
+    ) -> None: ...
+
 class Program:
     def __init__(self, kernel_set: str, num_threads: int, cache_format: Format, /) -> None: ...
     def pack(
@@ -195,6 +210,7 @@ class Program:
     @property
     def page_bytes(self) -> int: ...
     def allocate_cache(self, num_pages: int, num_slots: int, max_tokens: int, /) -> None: ...
+    def use_adapters(self, adapters: Sequence[Adapter | None], /) -> None: ...
     def run(self, graph: int, /, *arguments: NDArray[Any] | BatchSampler) -> None: ...
 
 class BatchSampler:

@@ -1,6 +1,6 @@
 """Loads a model onto the CPU and runs its steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokenmill.backends.base import (
     BackendConfig,
@@ -14,12 +14,14 @@ from tokenmill.backends.base import (
 )
 from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.adapters import pack_adapter
 from tokenmill.backends.cpu.ops import CpuOps
 from tokenmill.backends.cpu.sampler import prepare_sampling
 from tokenmill.backends.cpu_scheduler import CPU_SCHEDULER
 from tokenmill.backends.formats import FormatPlan
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import available_memory_bytes, format_bytes, usable_cores
+from tokenmill.models.adapters import LowRank
 
 _BANDWIDTH_TEST_BYTES = 2**29  # past any cache that a few cores have to themselves
 
@@ -48,6 +50,7 @@ class CpuBackend:
         ops, inputs = CpuOps(self._program, config), _native.Input.__members__
         self._graphs = {name: ops.end(graph.run(ops, **inputs)) for name, graph in graphs.items()}
 
+        self._matrices, self._dtype_name = ops.packed, formats.dtype_name
         sizes = {matrix: packed.num_bytes for matrix, packed in ops.packed.items()}
         self.weight_bytes = sum(sizes.values())
         shares = model.shares_read_per_token()
@@ -61,6 +64,10 @@ class CpuBackend:
     def allocate_cache(self, num_pages: int) -> None:
         self._program.allocate_cache(num_pages, *self._table_shape)
 
+    def pack_adapter(self, changes: Sequence[LowRank]) -> _native.Adapter:
+        """On any thread."""
+        return pack_adapter(changes, self._matrices, self._dtype_name)
+
     def forward(self, batch: ForwardBatch) -> None:
         self._batch = batch
 
@@ -69,6 +76,7 @@ class CpuBackend:
 
     def read(self) -> StepOutput:
         batch, (sampling_arrays, output) = self._batch, self._sampling
+        self._program.use_adapters(batch.adapters)
         with CPU_SCHEDULER.turn(self._share):
             self._program.run(
                 self._graphs["decode"],
@@ -100,7 +108,7 @@ class CpuBackend:
         """It can fail only in a call."""
 
     def close(self) -> None:
-        for name in ("_program", "_sampler"):
+        for name in ("_program", "_sampler", "_matrices", "_batch"):
             vars(self).pop(name, None)
 
     def measure_read_bandwidth(self) -> float:

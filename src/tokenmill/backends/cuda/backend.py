@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenmill.backends.base import (
@@ -15,6 +16,7 @@ from tokenmill.backends.base import (
     SamplingBatch,
     StepOutput,
 )
+from tokenmill.backends.cuda.adapters import AdapterSlots, HostAdapter
 from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.failures import explaining_gpu_errors
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
@@ -25,6 +27,7 @@ from tokenmill.backends.cuda.packed_runner import MemoryProfile, PackedRunner
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
+from tokenmill.models.adapters import LowRank, digest_of
 from tokenmill.models.ops import Attend
 from tokenmill.models.packed_ops import SelfAttend
 
@@ -35,6 +38,7 @@ class CudaBackend:
     def __init__(self, config: BackendConfig) -> None:
         num_gpus = self.num_threads = config.settings.tensor_parallel_size  # one drives each
         _check_attention(config)
+        self._adapter_slots = AdapterSlots(config.settings.max_running_adapters)
         self._runners = Workers(config) if num_gpus > 1 else _OwnRunner(config)
         try:
             profiles: list[MemoryProfile] = self._ask_while_loading("profile_memory")
@@ -58,7 +62,16 @@ class CudaBackend:
         if not IS_INTERPRETED:  # where it would take hours
             self._check_exactness()
 
+    def pack_adapter(self, changes: Sequence[LowRank]) -> HostAdapter:
+        """It goes to a GPU's slot once a step needs it."""
+        return HostAdapter(digest_of(changes), changes)
+
     def forward(self, batch: ForwardBatch) -> None:
+        if batch.adapters:
+            slots, writes = self._adapter_slots.place(batch.adapters)
+            for slot, changes in writes.items():
+                self._runners.tell("write_adapter", slot, changes)
+            batch = replace(batch, adapters=slots)
         self._runners.tell("forward", batch)
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:

@@ -1,7 +1,7 @@
 """Loads one GPU's share of a model, and runs its steps."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from tokenmill.backends.base import (
     StepOutput,
 )
 from tokenmill.backends.compiler import compile_graphs
+from tokenmill.backends.cuda.adapters import AdaptedRows, DeviceAdapters
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
@@ -29,9 +30,10 @@ from tokenmill.backends.cuda.ops import CudaOps, fuse_projection
 from tokenmill.backends.cuda.packed_runner import EncoderRunner, PackedRunner
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
+from tokenmill.models.adapters import LowRank
 from tokenmill.models.ops import Attend, Logits
 
-STEP_METHODS = "forward", "sample", "read", "encode"
+STEP_METHODS = "forward", "sample", "read", "encode", "write_adapter"
 _CHECKED_TOKENS = 300  # attention has two spans to merge
 _NO_IDS, _ZEROS = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
 # It has no rows, writes page 0 where page 0 is, and copies that page onto itself.
@@ -66,6 +68,10 @@ class ModelRunner(PackedRunner):
         self._inputs = torch.zeros(num_words, dtype=torch.int32, device=gpu.device)
         held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
         self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
+        self._adapters = None
+        if settings.uses_lora:
+            self._adapters = DeviceAdapters(gpu, self._weights, config, buckets[-1])
+            self._adapter_bytes = self._adapters.num_bytes
         self._step_bytes = gpu.peak_bytes(self.warm_up)
 
     def allocate_cache(self, num_pages: int) -> None:
@@ -103,8 +109,14 @@ class ModelRunner(PackedRunner):
         self._cache.update(replace(_PADDING, page_writes=writes))
         return [size for size in sizes if not np.array_equal(logits[size], logits[1])]
 
+    def write_adapter(self, slot: int, changes: Sequence[LowRank]) -> None:
+        assert self._adapters
+        self._adapters.write(slot, changes)
+
     def forward(self, batch: ForwardBatch) -> None:
         self._cache.update(batch)
+        if self._adapters:
+            self._adapters.update(batch)
         self._replay(batch, bucket_for(len(batch.token_ids)))
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
@@ -134,5 +146,9 @@ class ModelRunner(PackedRunner):
 
     def _pass(self, buffers: InputBuffers) -> None:
         inputs = buffers.view(self._inputs)
-        ops = CudaOps(self._weights, self._dtype, self._rank, inputs, self._cache, self._sampler)
+        adapters = self._adapters
+        adapted = adapters and AdaptedRows(adapters, adapters.row_slots[: buffers.num_rows])
+        ops = CudaOps(
+            self._weights, self._dtype, self._rank, inputs, self._cache, self._sampler, adapted
+        )
         self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)

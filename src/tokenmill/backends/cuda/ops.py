@@ -9,17 +9,18 @@ from typing import TypeAlias
 import torch
 
 from tokenmill.backends.compiler import PagedAttention
+from tokenmill.backends.cuda.adapters import AdaptedRows
 from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
-from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kernels.matmul import Addend, matmul
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
-from tokenmill.backends.cuda.weights import DeviceWeights
+from tokenmill.backends.cuda.weights import DeviceWeights, Stack
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op, RopeAngles
 from tokenmill.models.rope import Rope
@@ -100,9 +101,10 @@ class RowOps:
         self, rows: Rows, matrix: Matrix, activation: Activation, residual: Rows | None
     ) -> Rows:
         rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
+        addend = self._addend(rows, (matrix,))
         if self._weights.shards[matrix].is_partial:
-            return self._sum_over_gpus(matmul(rows, packed), residual)
-        return matmul(rows, packed, activation, residual)
+            return self._sum_over_gpus(matmul(rows, packed, addend=addend), residual)
+        return matmul(rows, packed, activation, residual, addend=addend)
 
     def mix_experts(
         self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None
@@ -112,12 +114,20 @@ class RowOps:
         scales = self._weights.vectors[experts.scales] if experts.scales else None
         ids, weights = expert_kernels.route(logits, experts.routing, bias, scales)
         assignment = expert_kernels.assign(ids, experts.routing.num_experts)
-        rows = self._narrowed(rows)
-        expanded = matmul(rows, matrices[experts.inputs], experts.activation, assignment=assignment)
-        results = matmul(expanded, matrices[experts.outputs], assignment=assignment)
+
+        def multiply(rows: Rows, stack: Stack, activation: Activation) -> Rows:
+            addend = self._addend(rows, stack, ids)
+            return matmul(rows, matrices[stack], activation, assignment=assignment, addend=addend)
+
+        expanded = multiply(self._narrowed(rows), experts.inputs, experts.activation)
+        results = multiply(expanded, experts.outputs, "none")
         if self._weights.shards[experts.outputs[0]].is_partial:
             return self._sum_over_gpus(expert_kernels.combine(results, weights, None), residual)
         return expert_kernels.combine(results, weights, residual)
+
+    def _addend(self, rows: Rows, stack: Stack, expert_ids: Rows | None = None) -> Addend | None:
+        """What adapters add to the product."""
+        return None
 
     def _narrowed(self, rows: Rows) -> Rows:
         return rows if rows.dtype == self._dtype else rowwise.add_up(rows[None], dtype=self._dtype)
@@ -131,6 +141,7 @@ class CudaOps(RowOps):
     _inputs: Inputs
     _cache: PagedCache
     _sampler: Sampler
+    _adapted: AdaptedRows | None
 
     @property
     def positions(self) -> torch.Tensor:
@@ -139,6 +150,13 @@ class CudaOps(RowOps):
     @property
     def _sampled_ids(self) -> torch.Tensor:
         return self._sampler.sampled_ids
+
+    def embed(self, ids: torch.Tensor, table: Matrix, offset: int, residual: Rows | None) -> Rows:
+        rows = super().embed(ids, table, offset, residual)
+        if not self._adapted:
+            return rows
+        ids = torch.where(ids < 0, self._sampled_ids[(~ids).clamp(min=0)], ids)
+        return self._adapted.add_to_embeddings(rows, ids, (table,))
 
     def paged_attention(
         self,
@@ -165,17 +183,28 @@ class CudaOps(RowOps):
     ) -> Rows:
         """With many rows the epilogue would spill registers. Both ways give the same bits."""
         rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
-        step = self._layer_step(angles, config, rope, cache)
+        step, addend = self._layer_step(angles, config, rope, cache), self._addend(rows, (matrix,))
         if len(rows) <= MAX_DECODE_ROWS:
-            return self._attend(matmul(rows, packed, layer=step), step)
-        return self._attend(rotate_and_store(matmul(rows, packed), step), step)
+            return self._attend(matmul(rows, packed, layer=step, addend=addend), step)
+        return self._attend(rotate_and_store(matmul(rows, packed, addend=addend), step), step)
 
     def sampled_rows(self, rows: Rows) -> Rows:
         """They are not known until the pass is under way, so every row goes on."""
         return rows
 
     def logits(self, rows: Rows, head: Matrix, soft_cap: float | None) -> None:
-        self._sampler.hold(rows, self._weights.matrices[head,], soft_cap)
+        packed, adapted = self._weights.matrices[head,], self._adapted
+
+        def project(held: Rows, row_ids: torch.Tensor) -> Rows:
+            addend = adapted.select(row_ids).addend(held, (head,)) if adapted else None
+            return matmul(
+                held, packed, soft_cap=float(soft_cap) if soft_cap else None, addend=addend
+            )
+
+        self._sampler.hold(rows, project)
+
+    def _addend(self, rows: Rows, stack: Stack, expert_ids: Rows | None = None) -> Addend | None:
+        return self._adapted.addend(rows, stack, expert_ids) if self._adapted else None
 
     def _layer_step(
         self, angles: Rows | None, config: AttentionConfig, rope: Rope | None, cache: KvCache

@@ -40,7 +40,7 @@ class PackedRunner:
         self._packed_graphs = compile_graphs(config.model.giving("rows"), PackedOps, "cuda")
         self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
         self._weights = DeviceWeights(gpu, rank, config.model)
-        self._step_bytes = self._page_bytes = 0
+        self._step_bytes = self._page_bytes = self._adapter_bytes = 0
         tensors = config.open_tensors()
         self._check_weights_fit(tensors)
         self._weights.load(tensors, config.formats)
@@ -57,7 +57,7 @@ class PackedRunner:
             bytes_read_per_token=self._weights.bytes_read_per_token(),
             page_bytes=self._page_bytes,
             free_bytes=free,
-            allowed_bytes=min(free, share - weight_bytes),
+            allowed_bytes=min(free, share - weight_bytes - self._adapter_bytes),
         )
 
     def encode(self, graph: str, batch: PackedBatch) -> Floats:

@@ -12,14 +12,15 @@ from tokenmill.backends.cuda.device import Device, Words
 from tokenmill.backends.cuda.input_buffers import ALIGNMENT_WORDS, bucket_for
 from tokenmill.backends.cuda.kernels import sampler as kernels
 from tokenmill.backends.cuda.kernels.common import divide_up
-from tokenmill.backends.cuda.kernels.formats import PackedMatrices
-from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.penalties import GENERATED, IN_PROMPT, adjust
 from tokenmill.backends.cuda.kernels.sample_rows import TOKEN_ID, read_results, result_words
 from tokenmill.backends.cuda.kernels.scatter import scatter
 from tokenmill.backends.cuda.sharding import Rank
 
 MAX_LOGIT_ROWS = 256  # that exist at a time
+
+# From some rows of a pass, and their ids, to this GPU's share of their logits.
+Projection = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Sampler:
@@ -35,10 +36,10 @@ class Sampler:
         self._slot_words = self.sampled_ids.new_zeros(num_slots, 2, vocab_size)  # bias, counts
         self._is_adjusted = np.zeros(num_slots, bool)  # whether a slot's words may not be zeros
 
-    def hold(self, rows: torch.Tensor, head: PackedMatrices, soft_cap: float | None) -> None:
+    def hold(self, rows: torch.Tensor, project: Projection) -> None:
         """Ends a pass. Its own memory is the next graph's too, so the rows are copied."""
         self._held_rows[: len(rows)] = rows
-        self._head, self._soft_cap = head, float(soft_cap) if soft_cap else None
+        self._project = project
 
     def run(self, batch: SamplingBatch, masks: Masks | None) -> Callable[[], StepOutput]:
         """Returns at once, with a function that waits for the output."""
@@ -92,8 +93,7 @@ class Sampler:
 
     def compute_logits(self, row_ids: torch.Tensor) -> torch.Tensor:
         """Of the latest pass."""
-        rows = self._held_rows.index_select(0, row_ids)
-        logits = matmul(rows, self._head, soft_cap=self._soft_cap)
+        logits = self._project(self._held_rows.index_select(0, row_ids), row_ids)
         if self._rank.count == 1:
             return logits
         missing = divide_up(self._vocab_size, self._rank.count) - logits.shape[1]

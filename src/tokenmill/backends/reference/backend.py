@@ -1,7 +1,7 @@
 """Runs steps on the reference ops, one sequence at a time. It is slow, and not bit-exact."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +21,7 @@ from tokenmill.backends.reference.ops import ReferenceOps
 from tokenmill.backends.reference.packed import encode
 from tokenmill.checkpoints.tensors import Tensor
 from tokenmill.core.resources import available_memory_bytes
+from tokenmill.models.adapters import LowRank
 from tokenmill.models.cache import KvCache
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ class ReferenceBackend:
             shape = num_pages * _PAGE_TOKENS, 2, cache.spec.num_kv_heads, cache.spec.head_size
             self._caches[cache] = np.zeros(shape, np.float32)
 
+    def pack_adapter(self, changes: Sequence[LowRank]) -> Sequence[LowRank]:
+        return changes
+
     def forward(self, batch: ForwardBatch) -> None:
         for slot, group, index, page in batch.page_writes:
             self._tables[slot, group, index] = page
@@ -60,7 +64,9 @@ class ReferenceBackend:
                 pages = stored.reshape(-1, _PAGE_TOKENS, *stored.shape[1:])
                 pages[target] = pages[source]
         token_ids = np.split(batch.token_ids, batch.row_starts[1:-1])
-        logits = map(self._forward_sequence, token_ids, batch.first_positions, batch.slots)
+        adapters = batch.adapters or [None] * len(token_ids)
+        sequences = token_ids, batch.first_positions, batch.slots, adapters
+        logits = map(self._forward_sequence, *sequences)
         self.logits = np.concatenate([np.empty((0, self._config.model.vocab_size), "f4"), *logits])
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
@@ -78,7 +84,9 @@ class ReferenceBackend:
     def close(self) -> None:
         self._caches.clear()
 
-    def _forward_sequence(self, token_ids: Ints, first_position: int, slot: int) -> Tensor:
+    def _forward_sequence(
+        self, token_ids: Ints, first_position: int, slot: int, adapter: Sequence[LowRank] | None
+    ) -> Tensor:
         everything = np.arange(first_position + len(token_ids), dtype=np.int32)
         indexes, offsets = np.divmod(everything, _PAGE_TOKENS)
         places = {
@@ -86,7 +94,7 @@ class ReferenceBackend:
             for cache, (group, _) in self._config.cache.places.items()
         }
         positions = everything[first_position:]
-        ops = ReferenceOps(self._tensors, positions, self._caches, places)
+        ops = ReferenceOps(self._tensors, positions, self._caches, places, adapter or ())
         graph = self._config.model.graphs["decode"]
         return np.asarray(graph.run(ops, token_ids=token_ids, positions=positions)["logits"])
 

@@ -1,13 +1,14 @@
 """What each op computes, for consecutive tokens of one sequence. All in float32, with no fusion."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tokenmill.backends.base import Ints
 from tokenmill.checkpoints.tensors import Tensor, Tensors, to_float32
+from tokenmill.models.adapters import LowRank
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, RouterConfig
 from tokenmill.models.rope import Rope
@@ -56,9 +57,10 @@ class ReferenceOps:
     positions: Ints  # [row]
     caches: Mapping[KvCache, Tensor]  # [place, key or value, KV head, dimension]
     places: Mapping[KvCache, Ints]  # where each of the sequence's positions is in a cache
+    adapter: Sequence[LowRank] = ()
 
     def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
-        return _add(self._read(table)[0][ids + offset], residual)
+        return _add(self._read(table, is_table=True)[0][ids + offset], residual)
 
     def scale(self, rows: Tensor, factor: float | Scalar, residual: Tensor | None) -> Tensor:
         by = factor.read(self.tensors) if isinstance(factor, Scalar) else factor
@@ -151,9 +153,14 @@ class ReferenceOps:
     def logits(self, rows: Tensor, head: Matrix, soft_cap: float | None) -> Tensor:
         return _soft_cap(self.matmul(rows, head), soft_cap)
 
-    def _read(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
+    def _read(self, matrix: Matrix, is_table: bool = False) -> tuple[Tensor, Tensor]:
         parts, bias = matrix.read(self.tensors)
-        return np.concatenate([to_float32(part) for part in parts]), bias
+        weights = np.concatenate([to_float32(part) for part in parts])
+        for change in self.adapter:
+            if (change.target.matrix, change.target.is_table) == (matrix, is_table):
+                difference = change.up @ change.down
+                weights[change.target.rows] += difference.T if is_table else difference
+        return weights, bias
 
 
 def _route(logits: Tensor, routing: RouterConfig, selection_bias: Tensor | None) -> Tensor:

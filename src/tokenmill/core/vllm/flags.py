@@ -42,6 +42,11 @@ _HONOURED = (
         "Names after the first become a server's `--alias`.",
         values.served_names,
     ),
+    Honoured(
+        "lora_modules=...",
+        "Each may be JSON with a `name` and a `path`. One flag takes several.",
+        values.lora_modules,
+    ),
     Honoured("allowed_origins=", "It takes a JSON list too.", values.origins),
     Honoured(
         "dtype=",
@@ -195,9 +200,12 @@ _IGNORED = (
         "It tunes vLLM's own code for such layers.",
     ),
     Ignored(
-        "max_loras= max_lora_rank= max_cpu_loras= lora_dtype= lora_extra_vocab_size= "
-        "lora_target_modules=... fully_sharded_loras specialize_active_lora max_lora_cls_labels= "
-        "enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras "
+        "lora_dtype= lora_extra_vocab_size= lora_target_modules=... fully_sharded_loras "
+        "specialize_active_lora max_lora_cls_labels= enable_tower_connector_lora "
+        "enable_mixed_moe_lora_format enable_moe_shared_loras",
+        "An adapter is applied whole, in 16 bits unless the model has 32, or else it is refused.",
+    ),
+    Ignored(
         "sleep_mode_backend= sleep_mode_offload_cudagraph sleep_preserve_parameter_names=... "
         "elastic_ep_max_dp_size= data_parallel_supervisor_port= dp_supervisor_probe_interval_s= "
         "dp_supervisor_probe_timeout_s= dp_supervisor_probe_failure_threshold= "
@@ -232,10 +240,7 @@ _REFUSED = (
         "tokens_only mm_encoder_only",
         "An engine shares its cache with no other.",
     ),
-    Refused(
-        "enable_lora lora_modules=... default_mm_loras= enable_prompt_adapter",
-        "Merge the adapter into the model.",
-    ),
+    Refused("default_mm_loras= enable_prompt_adapter", "Merge the adapter into the model."),
     Refused("task= runner= convert=", _ONLY_GENERATES, ("auto", "generate")),
     Refused(
         "pooler_config= override_pooler_config= diffusion_config= enable_prompt_embeds "

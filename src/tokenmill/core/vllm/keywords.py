@@ -44,7 +44,6 @@ METHOD_KEYWORDS = Table(
     InvalidRequestError,
     Ignored("concurrency_limit=", "`max_num_seqs` limits what runs at once."),
     Ignored("mm_processor_kwargs=", "Models take only text."),
-    Refused("lora_request=", "Merge the adapter into the model."),
     Refused("tokenization_kwargs=", "Use `truncate_prompt_tokens`, or give token ids."),
     Refused("chat_template=", "Give it to `LLM`."),
     Refused("chat_template_content_format=", "Give it to `LLM`.", ("auto",)),

@@ -57,6 +57,17 @@ def origins(value: Any) -> Values:
     return {"allowed_origins": [origin for listed in lists for origin in listed]}
 
 
+def lora_modules(value: Any) -> Values:
+    def to_text(item: Any) -> Any:
+        item = parse_json(item) if str(item).lstrip().startswith("{") else item
+        if isinstance(item, Mapping) and not {"name", "path"} <= item.keys():
+            raise ValueError('takes NAME=PATH, or JSON with a "name" and a "path"')
+        return f"{item['name']}={item['path']}" if isinstance(item, Mapping) else item
+
+    items = value if isinstance(value, list | tuple) else [value]
+    return {"lora_modules": tuple(to_text(item) for item in items if item != "")}
+
+
 def load_format(value: Any) -> Values:
     return {"load_format": "auto" if value in _LOADERS else value}
 

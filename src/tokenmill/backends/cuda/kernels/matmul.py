@@ -42,6 +42,13 @@ class Assignment(NamedTuple):
     num_rows: int
 
 
+class Addend(NamedTuple):
+    """Added as a bias is, to the rows whose id is not negative. Other rows may hold anything."""
+
+    values: torch.Tensor  # float32 [row, output]
+    ids: torch.Tensor  # [row]
+
+
 def matmul(
     rows: torch.Tensor,
     weights: PackedMatrices,
@@ -51,6 +58,7 @@ def matmul(
     assignment: Assignment | None = None,
     layer: LayerStep | None = None,
     tile: Tile | None = None,
+    addend: Addend | None = None,
 ) -> torch.Tensor:
     """Gives float32, unless it is activated: then it feeds a matmul, and has the type of `rows`.
 
@@ -58,7 +66,7 @@ def matmul(
     """
     members, counts, num_rows = assignment or (None, None, len(rows))
     num_used = min(len(weights.values), num_rows)
-    is_plain = assignment is None and layer is None
+    is_plain = assignment is None and layer is None and addend is None
     tile = tile or choose_tile(weights, divide_up(num_rows, num_used), num_used, is_plain)
     if layer:
         output = layer.pages.new_empty(num_rows, layer.config.num_heads, layer.config.head_size)
@@ -86,6 +94,7 @@ def matmul(
         grid,
         *(rows, weights.values, weights.scales, weights.bias, residual, output, soft_cap),
         *(members, counts, partials, weights.arrivals),
+        *(addend or (None, None)),
         *(layer.tensors if layer else [None] * 5),
         num_rows if members is None else members.shape[1],
         num_rows // len(rows),
@@ -121,6 +130,8 @@ def _matmul(
     counts,
     partials,
     arrivals,
+    addend,
+    addend_ids,
     angles,
     positions,
     table_starts,
@@ -210,6 +221,10 @@ def _matmul(
         total *= tl.load(scales + stacked)[None, :]
     if bias is not None:
         total += tl.load(bias + stacked)[None, :]
+    if addend is not None:
+        has_addend = (tl.load(addend_ids + rows, is_row, -1) >= 0)[:, None]
+        addend += rows.to(tl.int64)[:, None] * num_outputs + own[None, :]
+        total = tl.where(has_addend, total + tl.load(addend, has_addend, 0.0), total)
     if pages is None:
         activate_and_store(
             total,

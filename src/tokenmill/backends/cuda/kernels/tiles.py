@@ -69,7 +69,7 @@ def choose_tile(
 ) -> Tile:
     """The largest that is more than half full and still gives the whole GPU work.
 
-    A plain matmul has neither experts nor rope.
+    A plain matmul has no experts, rope or addend.
     """
     tiles, enough = TILES[weights.format], _ENOUGH_PROGRAMS / num_matrices
     if is_on("wgmma") and weights.format != "float32":
