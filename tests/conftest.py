@@ -1,13 +1,17 @@
 import os
+import threading
 
 import hypothesis
 import pytest
+from huggingface_hub import constants
 
 from tests.support import checkpoints, servers
+from tests.support.fake_hub import FakeHub
 from tokenmill import LLM
 
 # Triton reads it on import. `make test-gpu` leaves this file out.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["OLLAMA_MODELS"] = os.devnull  # no test reads this machine's own store
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -35,3 +39,18 @@ def smollm():
 def server():
     with servers.serve(checkpoints.SMOLLM, "--max-model-len", "512") as running:
         yield running
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with FakeHub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+        monkeypatch.setattr("tokenmill.checkpoints.hub._RETRY_DELAYS_S", (0, 0, 0))
+        monkeypatch.setattr("tokenmill.checkpoints.hub._REQUEST_TIMEOUT_S", 2)
+        yield hub
+        hub.is_closing.set()
+        hub.shutdown()

@@ -6,6 +6,7 @@ import json
 import anthropic
 import huggingface_hub
 import numpy as np
+import ollama
 import pytest
 import text_generation
 import tritonclient.grpc
@@ -42,7 +43,8 @@ def test_the_same_greedy_request_gets_the_same_text(smollm, tmp_path):
     with serve_in_thread(
         load(ModelConfig(model=SMOLLM, threads=1)).model, with_grpc=True
     ) as server:
-        for through in (through_openai, through_anthropic, through_generate, through_triton):
+        dialects = through_openai, through_anthropic, through_ollama
+        for through in (*dialects, through_generate, through_triton):
             texts.update(through(server))
     assert texts == dict.fromkeys(texts, expected.text)
 
@@ -69,6 +71,15 @@ def through_anthropic(server):
         extra_body={"temperature": 0},
     )
     yield "Anthropic", message.content[0].text
+
+
+def through_ollama(server):
+    client, options = ollama.Client(server.url), {"temperature": 0, "num_predict": NUM_TOKENS}
+    yield "Ollama's chat", client.chat(SMOLLM, MESSAGES, options=options).message.content
+    system, prompt = (message["content"] for message in MESSAGES)
+    pieces = client.generate(SMOLLM, prompt, system=system, options=options, stream=True)
+    yield "Ollama's generate", "".join(piece.response for piece in pieces)
+    yield "Ollama's raw", client.generate(SMOLLM, PROMPT, raw=True, options=options).response
 
 
 def through_generate(server):

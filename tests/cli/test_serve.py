@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from tests.support.checkpoints import GPT2
@@ -77,6 +78,17 @@ def test_a_flag_that_does_not_suit_the_model_gets_a_short_message(tiny, flags, m
 def test_a_bad_flag_gets_a_short_message(flags, message):
     result = CliRunner().invoke(app, ["serve", "never-read", *flags], catch_exceptions=False)
     assert result.exit_code != 0 and message in result.stderr
+
+
+@pytest.mark.parametrize("name", ["serve", "chat", "batch", "bench", "inspect", "pull"])
+def test_help_shows_every_flag_whole_in_80_columns(name):
+    shown = CliRunner().invoke(app, [name, "--help"], terminal_width=80).stdout
+    assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
+    parameters = typer.main.get_command(app).commands[name].params
+    flags = {s for p in parameters if not p.hidden for s in p.opts if s.startswith("--")}
+    assert flags <= set(shown.split())
+    if name != "pull":
+        assert "--threads" in shown.partition("\nHardware and precision:\n")[2].split("\n\n")[0]
 
 
 def test_the_reference_lists_every_setting():

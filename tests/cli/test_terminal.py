@@ -67,7 +67,9 @@ def test_no_file_and_no_server_commands_the_terminal(tiny, tmp_path):
     good = {"custom_id": 1, "url": "/v1/completions", "body": {"prompt": [5], "max_tokens": 1}}
     (tmp_path / "in").write_text(json.dumps(good))
     results.append(run("batch", tmp_path / "in", *output, "--model", folder))  # stdout
-    results.append(run("serve", variables={f"TOKENMILL_{ESCAPE}": "1"}))  # the log
+    results.append(
+        run("serve", "./none", "--port", 0, variables={f"TOKENMILL_{ESCAPE}": "1"})
+    )  # the log
     for result in results:
         written = (result.stdout + result.stderr).decode()
         assert "\ufffd]0;title\ufffd\ufffd2J" in written and "\x1b" not in written

@@ -28,6 +28,7 @@ STREAMS = {
     "triton": ("/v2/models/reciter/generate_stream", {"text_input": "Hi"}, ["error"]),
     "ipex": ("/generate", {"inputs": "Hi", "req_type": "chat"}, ["detail"]),
     "vllm": ("/generate", {"prompt": "Hi"}, ["error", "message"]),
+    "ollama": ("/api/chat", {"model": "reciter", "messages": HI}, ["error"]),
 }
 
 
@@ -88,9 +89,9 @@ def test_a_failure_is_a_status_before_the_first_event_and_a_last_frame_after_it(
         assert (response.status_code, found) == (status, "Gone.")
 
     served.source.say("Partly", then=UpstreamError("Gone."))
-    assert served.post(route.removesuffix("_stream"), **body).status_code == 502
+    assert served.post(route.removesuffix("_stream"), stream=False, **body).status_code == 502
     response = served.post(route, stream=True, **body)
-    *earlier, last = re.split("\0|\n\n", response.text)[:-1]
+    *earlier, last = re.split("\0|\n\n|(?<=})\n(?={|$)", response.text)[:-1]
     assert response.status_code == 200 and "Part" in "".join(earlier) and "Gone." in last
 
 
@@ -104,6 +105,31 @@ def test_errors_outside_any_handler_take_the_shape_of_the_paths_dialect(served):
     ]:
         assert (response.status_code, response.json().keys()) == (status, keys)
     assert served.get("/v2/nothing").json()["error"].startswith("There is no route GET /v2/nothing")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "nearest"),
+    [
+        ("POST", "/v1/v1/chat/completions", "POST /v1/chat/completions"),
+        ("POST", "/chat/completions", "POST /v1/chat/completions"),
+        ("POST", "/v1/v1/messages", "POST /v1/messages"),
+        ("POST", "/v1/chat/completion", "POST /v1/chat/completions"),
+        ("POST", "/api/v1/chat/completions", "POST /v1/chat/completions"),
+        ("POST", "/v1/api/chat", "POST /api/chat"),
+        ("POST", "/api/api/generate", "POST /api/generate"),
+        ("GET", "//v1/models", "GET /v1/models"),
+        ("GET", "/models", "GET /v1/models"),
+        ("GET", "/v1/health", "GET /health"),
+        ("GET", "/api/chat", "POST /api/chat"),
+        ("GET", "/favicon.ico", None),
+        ("GET", "/a" * 2000, None),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_wrong_route_is_told_the_nearest(served, method, path, nearest):
+    response = served.request(method, path)
+    assert response.status_code in (404, 405)
+    assert re.findall(r"Did you mean (.*)\?", response.text) == [nearest] * bool(nearest)
 
 
 def test_the_schema_describes_every_route_and_each_body_of_a_shared_one(served):

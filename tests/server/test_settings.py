@@ -120,7 +120,9 @@ def test_a_file_reads_the_same_however_it_was_saved(read, save):
         ("port = 1".encode("utf-16"), "Save it as UTF-8"),
         pytest.param("a = " + "[" * 100_000, "not valid TOML", id="nested"),
         pytest.param("#" * 2**21, "over 1 MiB", id="large"),
-        ("", "Name a model"),
+        ("alias = ['a']", "--alias is for a model that is named"),
+        ("trust_remote_code = true", "--trust-remote-code is for a model that is named"),
+        ("allow_pull = true\n[[models]]\nmodel = 'a'", "started with no model"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(read, content, message):

@@ -114,7 +114,7 @@ def serve_in_thread(model, config=None, with_grpc=False, drain_timeout=5, **sett
     )
     is_ready = threading.Event()
     with listen("127.0.0.1", 0) as listener:
-        running = Running(url_of(listener), models.names[0], app=app)
+        running = Running(url_of(listener), next(iter(models.names), ""), app=app)
         if with_grpc:
             from tokenmill.server.grpc import ServerWithGrpc
 

@@ -1,7 +1,8 @@
 """A model's files in Hugging Face's layout, as which every other format is presented too."""
 
 import functools
-from collections.abc import Callable, Container, Mapping
+import hashlib
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tokenmill.checkpoints.quantized.schemes import Scheme, read_scheme
 from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
 from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.core.errors import LoadError
+from tokenmill.core.request import Message
 
 # In order of preference. An index names the shards that stand in for the one file.
 _WEIGHT_FILES = (
@@ -29,6 +31,10 @@ _STACKS_OF_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 
 
 class Checkpoint(Folder):
+    # Only a Modelfile of Ollama's sets these.
+    opening_messages: Sequence[Message] = ()
+    stop_strings: Sequence[str] = ()
+
     def __init__(
         self, folder: Path, commit: str | None = None, weights_name: str | None = None
     ) -> None:
@@ -74,6 +80,19 @@ class Checkpoint(Folder):
         ):
             raise damaged(self.folder / weights_name, "weight_map must name files beside it")
         return sorted(set(shards.values()))
+
+    def storage(self) -> tuple[str, str]:
+        """The format of the files, and their quantization if they name one."""
+        format = "safetensors" if "safetensors" in (self.weights_name or "") else "pytorch"
+        method = (self.read_config().get("quantization_config") or {}).get("quant_method", "")
+        return format, str(method).upper()
+
+    def digest(self) -> str:
+        """Of where the weights are and when they were written, since hashing them takes long."""
+        paths = [(self.folder / name).resolve() for name in self.list_shards()]
+        return hashlib.sha256(
+            ascii([(p, p.stat().st_mtime_ns) for p in paths]).encode()
+        ).hexdigest()
 
 
 def _unstack_experts(entries: dict[str, Entry]) -> dict[str, Entry]:

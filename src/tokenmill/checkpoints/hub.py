@@ -16,7 +16,7 @@ import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, utils
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
-from tokenmill.checkpoints.selection import Files, Needs, select
+from tokenmill.checkpoints.selection import Files, Needs, ReportProgress, select
 from tokenmill.checkpoints.transfers import download_blob, open_download, request_headers
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
 from tokenmill.core.config import ModelConfig
@@ -42,7 +42,10 @@ class _Listing(NamedTuple):
 
 
 class HubModel:
-    def __init__(self, repo_id: str, config: ModelConfig) -> None:
+    def __init__(
+        self, repo_id: str, config: ModelConfig, report: ReportProgress | None = None
+    ) -> None:
+        self._report = report
         self._repo_id = repo_id
         self._revision = config.revision or constants.DEFAULT_REVISION
         self._token = config.hf_token
@@ -53,6 +56,10 @@ class HubModel:
         try:
             utils.validate_repo_id(self._repo_id)
             cached = self._find_cached(needs)
+            if needs.is_offline and cached is None:
+                raise LoadError(f"{self._repo_id} has not been downloaded.")
+            if needs.is_offline and cached:
+                return cached
             if cached is None:
                 return self._download(_with_retries(self._list_files), needs)
             # Another program may have cached the weights without the files beside them.
@@ -110,7 +117,8 @@ class HubModel:
         """Every file comes from one commit, even if the branch moves. Cached files cost nothing."""
         commit = listing.commit
         folder = self._storage / "snapshots" / commit
-        checkpoint = select(_HubFiles(self._repo_id, folder, listing, self._token), needs)
+        files = _HubFiles(self._repo_id, folder, listing, self._token, self._report)
+        checkpoint = select(files, needs)
         # Last, so that an interrupted update leaves the branch on its whole, older copy. So does
         # an update that takes no weights.
         ref = self._storage / "refs" / self._revision
@@ -159,9 +167,17 @@ class HubModel:
 class _HubFiles(Files):
     """Those of one commit, whose `folder` is in the cache."""
 
-    def __init__(self, repo_id: str, folder: Path, listing: _Listing, token: str | None) -> None:
+    def __init__(
+        self,
+        repo_id: str,
+        folder: Path,
+        listing: _Listing,
+        token: str | None,
+        report: ReportProgress | None,
+    ) -> None:
         super().__init__(repo_id, folder, listing.files, listing.commit)
         self._token = token
+        self._report = report
 
     def fetch(self, name: str, is_large: bool = False) -> None:
         if (self.folder / name).exists():
@@ -169,8 +185,9 @@ class _HubFiles(Files):
         storage = self.folder.parents[1]
         if is_large:
             url = hf_hub_url(self.origin, name, revision=self.commit)
+            blobs = storage / "blobs"
             _with_retries(
-                lambda: download_blob(url, storage / "blobs", self._token, _REQUEST_TIMEOUT_S)
+                lambda: download_blob(url, blobs, self._token, _REQUEST_TIMEOUT_S, self._report)
             )
         _with_retries(
             lambda: hf_hub_download(

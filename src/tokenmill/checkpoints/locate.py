@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tokenmill.checkpoints.adapter import AdapterCheckpoint
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.checkpoints.gguf_names import DEFAULT_TAG
+from tokenmill.checkpoints.ollama_store import find_manifest, is_manifest
 from tokenmill.checkpoints.selection import Files, Needs, select, select_gguf
 from tokenmill.core.adapters import MAX_RANK
 from tokenmill.core.config import ModelConfig
@@ -15,8 +17,12 @@ from tokenmill.core.errors import LoadError
 
 HUB_ADAPTER = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w.-]*))?", re.ASCII)
 
+HUB_PREFIXES = ("hf.co/", "huggingface.co/")  # as Ollama names the hub's models
 
-def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+
+def locate(
+    config: ModelConfig, vet: Callable[[Checkpoint], object], is_offline: bool = False
+) -> Checkpoint:
     """`vet` sees a hub model before its weights are downloaded, and may refuse it by raising."""
 
     def with_overrides(checkpoint: Checkpoint) -> Checkpoint:
@@ -26,22 +32,34 @@ def locate(config: ModelConfig, vet: Callable[[Checkpoint], object]) -> Checkpoi
     is_tokenizer_apart = bool(config.tokenizer or config.tokenizer_revision)
     needs = Needs(
         weights=config.load_format != "dummy",
+        is_offline=is_offline,
         only_safetensors=config.load_format == "safetensors",
         tokenizer=not is_tokenizer_apart,
         code=config.trust_remote_code,
         vet=lambda checkpoint: vet(with_overrides(checkpoint)),
     )
     # First, since a mistake in it should not cost a download of the weights.
-    home = locate_tokenizer(replace(config, revision=None)) if is_tokenizer_apart else None
+    home = None
+    if is_tokenizer_apart:
+        home = locate_tokenizer(replace(config, revision=None), is_offline)
     checkpoint = with_overrides(_find(config.model, config, needs))
     checkpoint.tokenizer_home = home or checkpoint
     return checkpoint
 
 
-def locate_tokenizer(config: ModelConfig) -> Checkpoint:
+def locate_tokenizer(config: ModelConfig, is_offline: bool = False) -> Checkpoint:
     """The files of `config.tokenizer`, which need include neither weights nor a config.json."""
     config = replace(config, revision=config.tokenizer_revision or config.revision)
-    return _find(config.tokenizer or config.model, config, Needs(model=False, weights=False))
+    needs = Needs(model=False, weights=False, is_offline=is_offline)
+    return _find(config.tokenizer or config.model, config, needs)
+
+
+def split_hub_name(name: str) -> tuple[str, str | None]:
+    """The repository, and the tag of a GGUF file. Ollama's clients add `latest` to any name."""
+    for prefix in HUB_PREFIXES:
+        name = name.removeprefix(prefix)
+    repo_id, _, tag = name.partition(":")
+    return repo_id, None if tag in ("", "latest") else tag
 
 
 def locate_adapter(origin: str, config: ModelConfig) -> AdapterCheckpoint:
@@ -76,6 +94,12 @@ def locate_adapter(origin: str, config: ModelConfig) -> AdapterCheckpoint:
 def _find(name: str, config: ModelConfig, needs: Needs) -> Checkpoint:
     # Unlike pathlib's, these functions take any text without raising.
     path = os.path.expanduser(name)  # noqa: PTH111
+    if not os.path.exists(path):  # noqa: PTH110
+        if config.revision is None and (manifest := find_manifest(name)):
+            return _find_locally(manifest, needs)
+        if name.startswith(HUB_PREFIXES) or name.endswith(":latest"):
+            name, tag = split_hub_name(name)
+            path, needs = name, replace(needs, tag=tag, default_tag=DEFAULT_TAG)
     if ":" in name and not os.path.exists(path):  # noqa: PTH110
         name, _, tag = name.rpartition(":")
         path, needs = path.rpartition(":")[0], replace(needs, tag=tag or None)
@@ -105,6 +129,10 @@ def _find_locally(path: Path, needs: Needs) -> Checkpoint:
         except OSError as error:
             raise LoadError(f"Cannot list {path}: {error}.") from error
         return select(Files(str(path), path, names), needs)
+    if is_manifest(path):
+        from tokenmill.checkpoints.gguf.ollama import OllamaCheckpoint  # its library is slow
+
+        return OllamaCheckpoint(path)
     if needs.tag or path.suffix.lower() in (".json", ".safetensors", ".bin", ".model"):
         raise LoadError(f"{path} is a file. Name the folder that holds it, or a GGUF file alone.")
     # Any other name may be a GGUF file's: some programs store them under their hashes.

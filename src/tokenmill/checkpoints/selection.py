@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.checkpoints.adapter import CONFIG_NAME, AdapterCheckpoint
 from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
@@ -23,9 +23,23 @@ _TOKENIZER_SETTINGS = (
 )
 
 
+class Progress(NamedTuple):
+    """Of the download of one large file."""
+
+    file: str
+    digest: str  # its SHA-256
+    num_bytes: int
+    total_bytes: int
+
+
+ReportProgress = Callable[[Progress], object]  # it may raise, to end the download
+
+
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     tag: str | None = None  # of a GGUF file
+    default_tag: str | None = None
+    is_offline: bool = False  # only what is cached will do
     model: bool = True  # its configuration, at least
     adapter: bool = False  # one must be found; it also may be, in the place of a model
     weights: bool = True
@@ -69,7 +83,9 @@ def select(files: Files, needs: Needs) -> Checkpoint:
         return _select_adapter(files, needs)
     vocabulary = choose_vocabulary_files(files.names)
     may_be_gguf = not choose_weights(files.names) if needs.model else not vocabulary
-    if (needs.tag or may_be_gguf) and (name := choose_file(files.origin, files.names, needs.tag)):
+    if (needs.tag or may_be_gguf) and (
+        name := choose_file(files.origin, files.names, needs.tag, needs.default_tag)
+    ):
         return select_gguf(files, name, needs)
     if needs.model and not has_config:
         raise no_config(files.origin)

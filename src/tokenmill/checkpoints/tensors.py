@@ -148,6 +148,13 @@ class StoredTensors:
     def dtype_name_of(self, name: str) -> str:
         return self._entries[name].dtype_name
 
+    def count_weights(self) -> Counter[str]:
+        """By the name of their type."""
+        counts = Counter[str]()
+        for entry in self._entries.values():
+            counts[entry.dtype_name] += math.prod(entry.shape)
+        return counts
+
     def check(self, shapes: dict[str, Shape], ignored: Collection[str]) -> None:
         for name, shape in shapes.items():
             entry = self._entries.get(name)

@@ -1,6 +1,7 @@
 """Transfers of large files that the hub's library lacks: resumed, and of only their start."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import re
@@ -12,6 +13,7 @@ from typing import IO, Any
 import filelock
 from huggingface_hub import constants, errors, file_download, utils
 
+from tokenmill.checkpoints.selection import Progress, ReportProgress
 from tokenmill.core.errors import LoadError
 
 
@@ -19,10 +21,13 @@ def request_headers(token: str | None) -> dict[str, str]:
     return utils.build_hf_headers(token=token, library_name="tokenmill")
 
 
-def download_blob(url: str, blobs: Path, token: str | None, timeout_s: float) -> None:
+def download_blob(
+    url: str, blobs: Path, token: str | None, timeout_s: float, report: ReportProgress | None = None
+) -> None:
     """Leaves the file in the cache's `blobs` folder, where the library will find it.
 
     A later run takes up where this one stopped. The library resumes only within one call.
+    Without `report`, the library shows its own progress bar.
     """
     metadata = file_download.get_hf_file_metadata(url, token=token, timeout=timeout_s)
     if (metadata.size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
@@ -36,6 +41,7 @@ def download_blob(url: str, blobs: Path, token: str | None, timeout_s: float) ->
     if not re.fullmatch("[0-9a-f]{64}", digest):
         return  # without a SHA-256, pieces cannot be shown to fit together
     blob, partial = blobs / digest, blobs / f"{digest}.partial"
+    bar: Any = report and functools.partial(_ReportingBar, report, digest)
     blobs.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(blobs.parent / f"{digest}.lock"):
         if blob.exists():
@@ -48,6 +54,7 @@ def download_blob(url: str, blobs: Path, token: str | None, timeout_s: float) ->
                 headers=request_headers(token),
                 expected_size=metadata.size,
                 displayed_filename=url.rpartition("/")[2],
+                tqdm_class=bar,
             )
         with partial.open("rb") as file:
             is_intact = hashlib.file_digest(file, "sha256").hexdigest() == digest
@@ -68,6 +75,24 @@ def open_download(url: str, token: str | None, timeout_s: float) -> Iterator[IO[
             response.read()
         utils.hf_raise_for_status(response)
         yield io.BufferedReader(_Chunks(response.iter_bytes(io.DEFAULT_BUFFER_SIZE)))
+
+
+class _ReportingBar(contextlib.AbstractContextManager["_ReportingBar"]):
+    """As much of a tqdm bar as the library uses."""
+
+    def __init__(
+        self, report: ReportProgress, digest: str, *, desc: str, total: int, initial: int, **_: Any
+    ) -> None:
+        self._report = report
+        self._progress = Progress(desc, digest, initial, total)
+        self.update(0)
+
+    def update(self, num_bytes: int) -> None:
+        self._progress = self._progress._replace(num_bytes=self._progress.num_bytes + num_bytes)
+        self._report(self._progress)
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 class _Chunks(io.RawIOBase):

@@ -9,7 +9,9 @@ from typer.core import TyperGroup
 from tokenmill.cli.batch.command import batch
 from tokenmill.cli.bench.command import bench
 from tokenmill.cli.chat.command import chat
+from tokenmill.cli.help import GroupedHelpCommand
 from tokenmill.cli.inspect import inspect
+from tokenmill.cli.models import list_models, ps, pull
 from tokenmill.cli.serve import serve
 from tokenmill.cli.settings import ModelCommand
 from tokenmill.cli.terminal import exit_on_error, prepare_streams, start_logging
@@ -25,11 +27,22 @@ class _Program(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_Program, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    cls=_Program,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long flags short
 )
-for _command in (serve, chat, batch, bench, inspect):
+for _command in (serve, chat):
+    app.command(cls=ModelCommand)(_command)
+app.command(cls=GroupedHelpCommand)(pull)
+app.command("list", cls=GroupedHelpCommand)(list_models)
+app.command(cls=GroupedHelpCommand)(ps)
+for _command in (batch, bench, inspect):
     app.command(cls=ModelCommand)(_command)
 app.command("run-batch", cls=ModelCommand, hidden=True)(batch)  # vLLM's name
+app.command("run", cls=ModelCommand, hidden=True)(chat)  # these two are Ollama's
+app.command("ls", cls=GroupedHelpCommand, hidden=True)(list_models)
 
 
 def _print_version(is_asked: bool) -> None:

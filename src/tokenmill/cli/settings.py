@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperOption
 
 from tokenmill.cli.arguments import OwnFlag, read_command_line
+from tokenmill.cli.help import GroupedHelpCommand, fields_with_headings
 from tokenmill.cli.terminal import printable_stdout
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.settings import flag
@@ -30,7 +31,7 @@ _JSON_SETTINGS = {
 }
 
 
-class ModelCommand(TyperCommand):
+class ModelCommand(GroupedHelpCommand):
     """Also takes vLLM's flags and spellings, which --help does not list."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -57,9 +58,9 @@ def model_command(
     def decorate(command: _Command) -> _Command:
         *own, _ = inspect.signature(command).parameters.values()
         fields = {
-            field: group
+            field: heading
             for group in (*other_groups, ModelConfig)
-            for field in dataclasses.fields(group)
+            for field, heading in fields_with_headings(group)
             if field.metadata and field.name not in (parameter.name for parameter in own)
         }
         defaults = {field.name: field.default for field in fields} | own_defaults
@@ -77,7 +78,7 @@ def model_command(
             with printable_stdout():
                 command(**arguments, **settings)
 
-        added = [_to_parameter(f, defaults[f.name], group) for f, group in fields.items()]
+        added = [_to_parameter(f, defaults[f.name], heading) for f, heading in fields.items()]
         context = inspect.Parameter("context", _KEYWORD, annotation=typer.Context)
         parameters = [*own, context, *added]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -92,12 +93,16 @@ def _is_given(context: typer.Context, name: str) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-def _to_parameter(field: "dataclasses.Field[Any]", default: Any, group: type) -> inspect.Parameter:
+def _to_parameter(field: "dataclasses.Field[Any]", default: Any, heading: str) -> inspect.Parameter:
     name = flag(field.name)
     if field.type is bool:  # the opposite overrides a variable or a file
         name += f"/--no-{name.removeprefix('--')}"
-    panel = group.__name__.removesuffix("Config")
-    option = typer.Option(name, help=field.metadata["help"], rich_help_panel=panel)
+    option = typer.Option(
+        name,
+        help=field.metadata["help"],
+        rich_help_panel=heading,
+        show_default=default is not False,
+    )
     return inspect.Parameter(
         field.name,
         _KEYWORD,

@@ -170,16 +170,19 @@ def fold(events: Iterable[Event]) -> list[Reply]:
     return [replies[index] for index in sorted(replies)]
 
 
-def _fold_choice(deltas: Sequence[Delta], finished: Finished) -> Choice:
-    pieces = (piece for delta in deltas for piece in delta.calls)
+def join_calls(pieces: Iterable[CallPiece]) -> list[ToolCall]:
     calls = [list(own) for _, own in groupby(pieces, key=lambda piece: piece.index)]
+    return [
+        ToolCall(own[0].id or "", own[0].name or "", "".join(piece.arguments for piece in own))
+        for own in calls
+    ]
+
+
+def _fold_choice(deltas: Sequence[Delta], finished: Finished) -> Choice:
     return Choice(
         text="".join(delta.text for delta in deltas),
         tokens=[token for delta in deltas for token in delta.tokens],
         finished=finished,
         reasoning="".join(delta.reasoning for delta in deltas),
-        calls=[
-            ToolCall(own[0].id or "", own[0].name or "", "".join(p.arguments for p in own))
-            for own in calls
-        ],
+        calls=join_calls(piece for delta in deltas for piece in delta.calls),
     )

@@ -204,6 +204,7 @@ class Request:
     echo: bool = False  # report the prompt's text and tokens before the reply
     priority: int = 0  # as in vLLM, a lower value is scheduled earlier
     adapter: Adapter | None = None  # in the place of the model's own
+    truncate: bool | None = None  # in place of the model's setting
 
     def __post_init__(self) -> None:
         if self.echo and isinstance(self.prompt, Infill):

@@ -66,6 +66,9 @@ class ServerConfig:
     allowed_origins: tuple[str, ...] = setting(
         (), "An origin whose web pages may call the server, or *. Can be repeated."
     )
+    allow_pull: bool = setting(
+        False, "Let clients download models from Hugging Face, if the server was given none."
+    )
     max_concurrent_requests: int | None = setting(
         None, "Answer requests beyond this many with 429. Default: they all queue."
     )

@@ -47,6 +47,11 @@ class Loaded:
     model: Pipeline
     summary: str  # what runs the model, in a sentence or two
 
+    @property
+    def weight_bytes(self) -> int:
+        """0 where that is not known."""
+        return 0
+
     def close(self) -> None:
         self.model.close()
 
@@ -54,6 +59,10 @@ class Loaded:
 @dataclass(frozen=True)
 class LoadedEngine(Loaded):
     backend: "CpuBackend | CudaBackend"
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.backend.weight_bytes
 
 
 def load(config: ModelConfig, budget: MemoryBudget | None = None) -> Loaded:

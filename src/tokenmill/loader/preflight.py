@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.ollama_store import find_manifest
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import format_bytes, total_memory_bytes
@@ -23,7 +24,7 @@ def check_before_loading(config: ModelConfig) -> None:
     if not config.is_replicated:  # then it is Ray that finds the hardware
         _check_memory(config)
         _check_gpus(config)
-    if _is_local(config.model):
+    if _is_local(config.model) or (config.revision is None and find_manifest(config.model)):
         return
     if config.model.startswith(("/", ".", "~")):
         locate(config, vet=lambda checkpoint: None)  # which says what is missing

@@ -45,6 +45,7 @@ class PipelineBuilder:
                 tool_call_parser=config.tool_call_parser,
                 default_kwargs=config.default_chat_template_kwargs,
                 content_format=config.chat_template_content_format,
+                opening=checkpoint.opening_messages,
             )
             template = tool_template = load_template(chat_format.source)
             if chat_format.tool_source:
@@ -57,21 +58,23 @@ class PipelineBuilder:
     def tool_format_name(self) -> str | None:
         return self.tool_template.tool_format.name if self.tool_template else None
 
-    def join(self, source: TokenSource) -> Pipeline:
-        config = self.config
-        prompts = PromptEncoder(
+    def prompt_encoder(self, vocab_size: int, max_model_len: int) -> PromptEncoder:
+        return PromptEncoder(
             self.tokenizer,
             self.template,
-            vocab_size=source.vocab_size,
-            max_model_len=source.max_model_len,
-            allow_control_tokens=config.allow_control_tokens,
-            truncate=config.truncate,
+            vocab_size=vocab_size,
+            max_model_len=max_model_len,
+            allow_control_tokens=self.config.allow_control_tokens,
+            truncate=self.config.truncate,
             tool_template=self.tool_template,
         )
+
+    def join(self, source: TokenSource) -> Pipeline:
+        config = self.config
         return Pipeline(
             source,
             self.tokenizer,
-            prompts,
+            self.prompt_encoder(source.vocab_size, source.max_model_len),
             self.defaults,
             name=config.served_model_name or config.model,
             origin=config.model,

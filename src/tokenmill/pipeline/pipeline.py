@@ -1,6 +1,7 @@
 """A model as the server and the Python API see it: requests go in, and events come out."""
 
 import copy
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Job, TokenSource
 from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.pipeline.features import Features, find_features
 from tokenmill.pipeline.input.constraints import build_constraint
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder, tokenizing_bytes
@@ -61,6 +63,10 @@ class Pipeline:
         adapted.adapter, adapted.name, adapted.origin = adapter, adapter.name, adapter.origin
         return adapted
 
+    @functools.cached_property
+    def features(self) -> Features:
+        return find_features(self.prompts, self._defaults)
+
     def prepare(
         self,
         request: Request,
@@ -73,6 +79,7 @@ class Pipeline:
 
         What the request has in common with the `previous` one is not built again.
         """
+        request = self._with_default_stop(request)
         prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
         self._check(params)
         _charge_job(params)
@@ -138,6 +145,12 @@ class Pipeline:
 
     def close(self) -> None:
         self.source.close()
+
+    def _with_default_stop(self, request: Request) -> Request:
+        stop, params = self._defaults.stop_strings, request.params
+        if not stop or params.stop is not None or params.use_beam_search:
+            return request
+        return replace(request, params=replace(params, stop=stop))
 
     def _check(self, params: SamplingParams) -> None:
         if params.stop_strings and self._tokenizer is None:

@@ -75,7 +75,8 @@ def build_app(settings: Settings, load: Load = load) -> App:
     """Nothing is loaded until `models.start()`."""
     for config, _ in settings.models:
         check_before_loading(config)
-    return App(ModelRegistry(settings.models, settings.server, load), settings.server)
+    models = ModelRegistry(settings.models, settings.server, load, settings.shared)
+    return App(models, settings.server)
 
 
 def create_app(*models: _Path, config: _Path | None = None, **settings: Any) -> App:

@@ -25,7 +25,7 @@ _NUM_PARTIAL_COLLECTIONS = 300  # between two full ones; Python's own number is 
 class Ready:
     url: str
     grpc_address: str | None
-    first: "Loaded"
+    first: "Loaded | None"  # None where no model was named
     names: list[str]  # of all the models
 
 

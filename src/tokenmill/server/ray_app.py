@@ -37,6 +37,8 @@ def build(args: dict[str, Any]) -> Any:
     settings = read_settings(
         [models] if isinstance(models, str) else models, read_untyped(given), path
     )
+    if not settings.models:
+        raise LoadError("Name a model, or a config file that names one.")
 
     hosted, engines = [], {}
     for number, (config, hosting) in enumerate(settings.models, 1):

@@ -4,67 +4,67 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Self
 
+from tokenmill.checkpoints.selection import ReportProgress
+from tokenmill.checkpoints.summary import ModelSummary
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import (
+    InvalidRequestError,
     LoadError,
     MemoryBusyError,
     ModelUnavailableError,
     TokenmillError,
-    UnknownModelError,
 )
 from tokenmill.core.resources import available_memory_bytes, return_freed_memory
 from tokenmill.core.server_config import HostingConfig, ServerConfig
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.load import Loaded, load
+from tokenmill.pipeline.features import Features
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.catalog import ModelInfo
+from tokenmill.server.model_entries import DownloadedEntries, Hosted, ModelEntries, ModelEntry
 from tokenmill.server.resident_models import ResidentModel, ResidentModels, unstoppable_future
 
 logger = logging.getLogger(__name__)
 
 Load = Callable[[ModelConfig, MemoryBudget | None], Loaded]
 
-# What clients send where they name no model. The last two are those of TGI's.
-_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
-_DEFAULT_IDLE_TIMEOUT_S = 900
 _DEFAULT_BUDGET_SHARE = 0.85  # of the free memory; tokenizers and requests are outside the budget
 _RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start no other
-
-
-@dataclass(eq=False)
-class _Entry:
-    config: ModelConfig
-    info: ModelInfo
-    is_permanent: bool
-    idle_timeout_s: float | None
-    resident: ResidentModel | None = None  # the latest
-    failure: str | None = None  # of the latest load
-    failed_at_s: float = -math.inf
+_NUM_SHARES_OF_DOWNLOADED = 3  # of the budget: few of a machine's models are in use at once
+_MAX_PULLS = 2
 
 
 class ModelRegistry:
-    """A `Catalog`. Until `start` has ended, everything but the health checks waits."""
+    """A `Catalog`. Until `start` has ended, everything but the health checks waits.
+
+    Without `models`, it offers those on this machine, each with the `shared` settings.
+    """
 
     def __init__(
         self,
-        models: Sequence[tuple[ModelConfig, HostingConfig]],
+        models: Sequence[Hosted],
         config: ServerConfig,
         load: Load = load,
+        shared: Hosted | None = None,
     ) -> None:
         self._load = load
         budget_bytes = config.memory_budget_bytes
-        if budget_bytes is None and len(models) > 1:
+        if budget_bytes is None and len(models) != 1:
             budget_bytes = int(_DEFAULT_BUDGET_SHARE * available_memory_bytes())
         self._residents = ResidentModels(budget_bytes, config.swap_timeout)
-        self._entries = [_make_entry(*model, is_first=not i) for i, model in enumerate(models)]
-        self._by_name = _index(self._entries)
+        self._shared = shared or (ModelConfig(model=""), HostingConfig())
+        self._entries = ModelEntries(models) if models else DownloadedEntries(self._shared)
+        self._first = self._entries.all[0] if models else None
+        num_local = sum("://" not in model.model for model, _ in models)
+        self._num_shares = max(num_local, 1) if models else _NUM_SHARES_OF_DOWNLOADED
+        self._pulls = ThreadPoolExecutor(_MAX_PULLS, "tokenmill-pull")
         self._starting = unstoppable_future()
 
     @classmethod
@@ -76,14 +76,17 @@ class ModelRegistry:
         registry.start()
         return registry
 
-    def start(self) -> Loaded:
-        """Loads the first model, which it returns, and those that are kept loaded."""
+    def start(self) -> Loaded | None:
+        """Loads the first named model, which it returns, and those that are kept loaded."""
+        first = None
         try:
-            for entry in self._entries:
+            self._entries.refresh()
+            for entry in self._entries.all:
                 if entry.is_permanent:
                     self._load_now(entry)
-            first = self._load_now(self._entries[0])  # last, to show that it fits beside those
-            self._by_name = _index(self._entries)  # a fronted server has now told its model's name
+            if self._first:
+                first = self._load_now(self._first)  # last, to show that it fits beside those
+                self._entries.reindex()  # a fronted server has now told its model's name
         except BaseException:
             self.close()
             raise
@@ -114,7 +117,7 @@ class ModelRegistry:
 
     @property
     def names(self) -> list[str]:
-        return [entry.info.name for entry in self._entries]
+        return [entry.info.name for entry in self._entries.all]
 
     @property
     def is_loading(self) -> bool:
@@ -132,7 +135,8 @@ class ModelRegistry:
 
     @property
     def is_ready(self) -> bool:
-        first = self._entries[0]
+        if (first := self._first) is None:
+            return self._starting.done() and self.is_alive
         if first.failure:  # No request reaches a server that is not ready, so the probe retries.
             with contextlib.suppress(ModelUnavailableError):
                 self._release(self._acquire(first))
@@ -140,17 +144,44 @@ class ModelRegistry:
         return self._starting.done() and self.is_alive and self._info_of(first).is_ready
 
     async def list_models(self) -> list[ModelInfo]:
-        await self._started()
-        return [self._info_of(entry) for entry in self._entries]
+        return [self._info_of(entry) for entry in await self._list()]
+
+    async def list_summaries(self) -> list[tuple[ModelInfo, ModelSummary]]:
+        entries = await self._list()
+        return await asyncio.to_thread(lambda: [(self._info_of(e), e.summarize()) for e in entries])
 
     async def describe(self, name: str | None) -> ModelInfo:
-        await self._started()
-        return self._info_of(self._find(name))
+        return self._info_of(await self._find(name))
+
+    async def examine(self, name: str | None) -> tuple[ModelSummary, Features]:
+        entry = await self._find(name)
+
+        def examine() -> tuple[ModelSummary, Features]:
+            loaded = entry.resident.loaded if entry.resident else None
+            return entry.summarize(), loaded.model.features if loaded else entry.examine()
+
+        return await asyncio.to_thread(examine)
+
+    def keep_alive(self, name: str, idle_timeout_s: float | None) -> None:
+        entry = self._entries.get(name)
+        with self._residents.changed:
+            if entry and entry.resident and not entry.is_permanent:
+                entry.resident.idle_timeout_s = idle_timeout_s
+                self._residents.changed.notify_all()
+
+    async def pull(self, name: str, report: ReportProgress) -> None:
+        from tokenmill.loader.pull import pull  # the hub's library is slow to import
+
+        config = replace(self._shared[0], model=name)
+        try:
+            await asyncio.wrap_future(self._pulls.submit(pull, config, report))
+        except LoadError as error:
+            raise InvalidRequestError(str(error), "model") from None
+        await self._list()
 
     @contextlib.asynccontextmanager
     async def lease(self, name: str | None) -> AsyncIterator[Pipeline]:
-        await self._started()
-        resident = self._acquire(self._find(name))
+        resident = self._acquire(await self._find(name))
         try:
             if resident.loaded is None:
                 try:
@@ -165,24 +196,46 @@ class ModelRegistry:
         if not self._starting.done():
             await asyncio.wrap_future(self._starting)
 
-    def _find(self, name: str | None) -> _Entry:
-        if name is not None and name in self._by_name:
-            return self._by_name[name]
-        if name in _PLACEHOLDER_NAMES:
-            return self._entries[0]
-        raise UnknownModelError(
-            f"The model {name!r:.200} is not served here. Use: {', '.join(self.names)}.",
-            "model",
-            "model_not_found",
+    async def _list(self) -> list[ModelEntry]:
+        await self._started()
+        if self._first is None:
+            await asyncio.to_thread(self._refresh)
+        return self._entries.all
+
+    def _refresh(self) -> None:
+        for entry in self._entries.refresh():  # its files are gone, or have been replaced
+            with self._residents.changed:
+                if entry.resident:
+                    entry.resident.idle_timeout_s = 0
+                    self._residents.changed.notify_all()
+
+    async def _find(self, name: str | None) -> ModelEntry:
+        """Only a model that is in memory is taken without a look at what is on the disk."""
+        await self._started()
+        entry = self._entries.get(name)
+        if not (entry and entry.resident and entry.resident.loaded):
+            await self._list()
+            entry = self._entries.get(name)
+        if entry is None:
+            raise self._entries.not_found(name)
+        return entry
+
+    def _info_of(self, entry: ModelEntry) -> ModelInfo:
+        resident = entry.resident
+        if resident is None or (loaded := resident.loaded) is None:
+            return replace(entry.info, is_ready=not (entry.failure or self._residents.is_closed))
+        idle_s = 0 if resident.num_leases else time.monotonic() - resident.last_used_s
+        timeout_s = resident.idle_timeout_s
+        return replace(
+            entry.info,
+            is_loaded=True,
+            is_ready=loaded.model.source.is_healthy,
+            memory_bytes=loaded.weight_bytes,
+            is_on_gpu=entry.config.device == "cuda",
+            unloads_at=None if timeout_s is None else time.time() - idle_s + timeout_s,
         )
 
-    def _info_of(self, entry: _Entry) -> ModelInfo:
-        loaded = entry.resident.loaded if entry.resident else None
-        can_load = entry.failure is None and not self._residents.is_closed
-        is_ready = loaded.model.source.is_healthy if loaded else can_load
-        return replace(entry.info, is_loaded=loaded is not None, is_ready=is_ready)
-
-    def _load_now(self, entry: _Entry) -> Loaded:
+    def _load_now(self, entry: ModelEntry) -> Loaded:
         resident = self._acquire(entry)
         try:
             resident.loading.result()
@@ -190,7 +243,7 @@ class ModelRegistry:
         finally:
             self._release(resident)
 
-    def _acquire(self, entry: _Entry) -> ResidentModel:
+    def _acquire(self, entry: ModelEntry) -> ResidentModel:
         with self._residents.changed:
             if self._residents.is_closed:
                 raise _shutting_down()
@@ -198,7 +251,10 @@ class ModelRegistry:
                 if entry.failure and time.monotonic() < entry.failed_at_s + _RETRY_DELAY_S:
                     raise ModelUnavailableError(entry.failure)
                 entry.resident = ResidentModel(
-                    entry.info.name, entry.is_permanent, entry.config.is_replicated
+                    entry.info.name,
+                    entry.is_permanent,
+                    entry.config.is_replicated,
+                    entry.idle_timeout_s,
                 )
                 self._residents.all.append(entry.resident)
                 threading.Thread(
@@ -217,14 +273,14 @@ class ModelRegistry:
             if not resident.num_leases:
                 self._residents.changed.notify_all()
 
-    def _host(self, entry: _Entry, resident: ResidentModel) -> None:
+    def _host(self, entry: ModelEntry, resident: ResidentModel) -> None:
         """The thread that loads a model, waits until it is unwanted, and unloads it."""
         try:
             self._finish_load(entry, resident, self._load(entry.config, self._budget_for(resident)))
         except Exception as error:
             self._fail_load(entry, resident, error)
         else:
-            self._wait_until_unwanted(resident, entry.idle_timeout_s)
+            self._wait_until_unwanted(resident)
         try:
             self._unload(resident)
         finally:
@@ -236,10 +292,9 @@ class ModelRegistry:
         if (budget_bytes := self._residents.budget_bytes) is None:
             return None
         reserve = functools.partial(self._residents.reserve, resident)
-        num_local = sum("://" not in entry.config.model for entry in self._entries)
-        return MemoryBudget(budget_bytes, budget_bytes // max(num_local, 1), reserve)
+        return MemoryBudget(budget_bytes, budget_bytes // self._num_shares, reserve)
 
-    def _finish_load(self, entry: _Entry, resident: ResidentModel, loaded: Loaded) -> None:
+    def _finish_load(self, entry: ModelEntry, resident: ResidentModel, loaded: Loaded) -> None:
         model = loaded.model
         with self._residents.changed:
             resident.loaded, entry.failure = loaded, None
@@ -247,7 +302,7 @@ class ModelRegistry:
                 entry.info,
                 name=model.name,
                 origin=model.origin,
-                commit=model.commit,
+                commit=model.commit or entry.info.commit,
                 max_model_len=model.source.max_model_len,
             )
             if model.commit:  # a branch that moves must not change the model between two requests
@@ -256,7 +311,7 @@ class ModelRegistry:
                 resident.loading.set_result(None)
             self._residents.end_load(resident)
 
-    def _fail_load(self, entry: _Entry, resident: ResidentModel, error: Exception) -> None:
+    def _fail_load(self, entry: ModelEntry, resident: ResidentModel, error: Exception) -> None:
         if not isinstance(error, TokenmillError):
             logger.error("Loading %s failed.", resident.name, exc_info=error)
             error = LoadError(f"Loading failed with {type(error).__name__}; see the log.")
@@ -272,13 +327,13 @@ class ModelRegistry:
                 kind = LoadError if isinstance(error, LoadError) else ModelUnavailableError
                 resident.loading.set_exception(kind(str(error)))
 
-    def _wait_until_unwanted(self, resident: ResidentModel, idle_timeout_s: float | None) -> None:
+    def _wait_until_unwanted(self, resident: ResidentModel) -> None:
         with self._residents.changed:
             while not self._residents.is_closed:
                 wait_s = None
                 # An engine that has died is kept, so that the health checks go on reporting it.
                 if not resident.num_leases and _loaded_of(resident).model.source.is_healthy:
-                    if idle_timeout_s is not None:
+                    if (idle_timeout_s := resident.idle_timeout_s) is not None:
                         wait_s = resident.last_used_s + idle_timeout_s - time.monotonic()
                     if resident.is_unloading or (wait_s is not None and wait_s <= 0):
                         cause = "to make room" if resident.is_unloading else "as it is idle"
@@ -295,35 +350,6 @@ class ModelRegistry:
         del loaded
         if self._starting.done() and not self._residents.is_closed:
             return_freed_memory()
-
-
-def _make_entry(config: ModelConfig, hosting: HostingConfig, is_first: bool) -> _Entry:
-    info = ModelInfo(
-        name=config.served_model_name or config.model,
-        aliases=hosting.alias,
-        origin=config.model,
-        created_at=int(time.time()),
-        commit=None,
-        max_model_len=None,
-        is_loaded=False,
-        is_ready=False,
-    )
-    # A fronted server takes no memory here, and only connecting tells its model's name.
-    is_permanent = hosting.keep_loaded or "://" in config.model
-    idle_timeout_s = hosting.idle_timeout or (None if is_first else _DEFAULT_IDLE_TIMEOUT_S)
-    return _Entry(config, info, is_permanent, None if is_permanent else idle_timeout_s)
-
-
-def _index(entries: Sequence[_Entry]) -> dict[str, _Entry]:
-    by_name: dict[str, _Entry] = {}
-    for entry in entries:
-        for name in (entry.info.name, *entry.info.aliases):
-            if by_name.setdefault(name, entry) is not entry:
-                raise LoadError(
-                    f"Two models are named {name!r}. In a --config file, give each its own "
-                    "served_model_name and alias."
-                )
-    return by_name
 
 
 def _loaded_of(resident: ResidentModel) -> Loaded:

@@ -24,6 +24,7 @@ class ResidentModel:
     name: str
     is_permanent: bool
     can_recover: bool  # its source comes back by itself, so its faults call for no restart
+    idle_timeout_s: float | None = None
     loading: Future[None] = field(default_factory=unstoppable_future)
     has_tried: bool = False  # the load is over; at shutdown, `loading` ends before that
     loaded: Loaded | None = None

@@ -1,6 +1,7 @@
 """Hands each request, and each error, to the dialect whose it is."""
 
 import contextlib
+import difflib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from tokenmill.server.api.wire import (
 )
 
 _DIALECT_KEY = "tokenmill.dialect"  # in the ASGI scope
+_PREFIXES = ("", "/v1", "/api")
+_MAX_PATH_CHARACTERS = 200
 
 
 class Offer(NamedTuple):
@@ -73,7 +76,11 @@ class Router:
             path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
             dialect = self._owners[max(filter(path.startswith, self._owners), key=len)]
             if failure.status in (404, 405):
-                message = f"There is no route {http.method} {path:.200}. /openapi.json lists them."
+                nearest = self._nearest_route(http.method, path[:_MAX_PATH_CHARACTERS])
+                message = (
+                    f"There is no route {http.method} {path[:_MAX_PATH_CHARACTERS]}. "
+                    f"{f'Did you mean {nearest}? ' if nearest else ''}/openapi.json lists them."
+                )
                 failure = replace(failure, message=message)
         response: Response = dialect.error_response(failure)
         if isinstance(error, HTTPException):
@@ -81,6 +88,18 @@ class Router:
         if failure.status == 429:
             response.headers["Retry-After"] = "1"
         return response
+
+    def _nearest_route(self, method: str, path: str) -> str | None:
+        """Most wrong paths come from a base URL with a prefix too many or too few."""
+        methods = dict(self.offers.keys())
+        methods |= {own: each for own, each in self.offers if each == method}
+        parts = path.lower().rstrip("/").split("/")
+        tails = ["/" + "/".join(parts[start:]) for start in range(1, len(parts))]
+        guesses = (prefix + tail for tail in tails for prefix in _PREFIXES)
+        nearest = next((guess for guess in guesses if guess in methods), None)
+        for similar in [nearest] if nearest else difflib.get_close_matches(path, methods, 1, 0.8):
+            return f"{methods[similar]} {similar.replace(':path}', '}')}"
+        return None
 
     def _offers_for(self, scope: Scope) -> Sequence[Offer]:
         for route, offers in zip(self.routes, self.offers.values(), strict=True):

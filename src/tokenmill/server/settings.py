@@ -56,6 +56,8 @@ class Settings:
     listener: ListenerConfig
     server: ServerConfig
     models: Sequence[tuple[ModelConfig, HostingConfig]]
+    # Where there are none: the settings for each of the models on this machine.
+    shared: tuple[ModelConfig, HostingConfig] | None = None
 
 
 def read_settings(
@@ -72,9 +74,12 @@ def read_settings(
     top, tables = _read_file(Path(path)) if path else ({}, [])
     if models := models or _split(os.environ.get(_PREFIX + "MODEL", "")):
         tables = [_table_for(name, tables) for name in models]
-    if not tables:
-        raise LoadError("Name a model, or give --config a file that names one.")
     shared = top | overrides
+    listener, server = _build(ListenerConfig, shared), _build(ServerConfig, shared)
+    if not tables:
+        return Settings(listener, server, [], _for_downloaded_models(shared))
+    if server.allow_pull:
+        raise LoadError("--allow-pull is for a server that is started with no model. Name none.")
     for name in _NOT_SHARED:
         if len(tables) > 1 and name in shared:
             raise LoadError(
@@ -85,7 +90,13 @@ def read_settings(
     for table in tables:
         with _blaming(f"For {table['model']}" if len(tables) > 1 else None):
             hosted.append(_model_of(top | table | overrides))
-    return Settings(_build(ListenerConfig, shared), _build(ServerConfig, shared), hosted)
+    return Settings(listener, server, hosted)
+
+
+def _for_downloaded_models(shared: Values) -> tuple[ModelConfig, HostingConfig]:
+    for name in filter(shared.get, (*_NOT_SHARED, "keep_loaded", "tokenizer", "trust_remote_code")):
+        raise LoadError(f"{flag(name)} is for a model that is named. Name one, or leave it out.")
+    return _model_of(shared | {"model": ""})
 
 
 def with_environment(flags: Values, own: Collection[str] = _TYPES.keys()) -> Values:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import gguf
 import tokenizers
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
@@ -63,6 +64,13 @@ class GgufCheckpoint(Checkpoint):
 
     def can_list_tensors(self) -> bool:
         return True
+
+    def list_shards(self) -> list[str]:
+        return [part.name for part in self._parts]
+
+    def storage(self) -> tuple[str, str]:
+        names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+        return "gguf", names.get(self._section("general.").get("file_type", int, -1), "")
 
     @functools.cached_property
     def _header(self) -> Header:

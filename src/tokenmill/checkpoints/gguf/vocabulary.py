@@ -10,6 +10,7 @@ from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.vocabularies import splitting
 from tokenmill.checkpoints.vocabularies.pieces import Merge, Pieces, surround
 from tokenmill.core.errors import LoadError
+from tokenmill.core.log_once import warn_once
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
@@ -44,8 +45,9 @@ _PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, may_guess_splitting: bool = False) -> None:
         """Of the keys under "tokenizer.ggml."."""
+        self._may_guess_splitting = may_guess_splitting
         self._metadata = metadata
         self._spellings = metadata.get_list("tokens", str, [])
         self._kinds = self._per_token("token_type", int, gguf.TokenType.NORMAL)
@@ -109,6 +111,12 @@ class Vocabulary:
 
     def _build_byte_level(self, pieces: Pieces) -> tokenizers.Tokenizer:
         name = self._metadata.get("pre", str, "default")
+        if name == "default" and self._may_guess_splitting:
+            warn_once(
+                f"{self._metadata.path} does not say how its tokenizer splits words, so they are "
+                "split as in llama.cpp. For the model's own tokens, name it with --tokenizer."
+            )
+            return pieces.build_byte_level(self._merges(), splitting.GENERIC, False)
         if name not in PATTERNS:
             raise self._unsupported("pre", name)
         takes_whole_words = name in (*_LLAMA3_NAMES, *_GLM_NAMES, "tekken")

@@ -27,6 +27,7 @@ Patterns = tuple[str, ...]
 GPT2 = (r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",)
 STARCODER = (r"\p{N}", *GPT2)  # SmolLM2's too
 FALCON = (r"[\p{P}$+<=>^~|`]+", *GPT2, "[0-9]{3}")
+GENERIC = (r"[\p{P}$+<=>^~|]+", *GPT2, r"\p{N}+", "[0-9]{3}")  # llama.cpp's, for an unknown model
 QWEN = (_by_letters(r"\p{N}"),)
 QWEN35 = (
     rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 import httpx2
 
 from tokenmill.core.errors import GenerationError, LoadError
-from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.llm.classes import LLM
+
+logger = logging.getLogger(__name__)
 
 _TIMEOUT = httpx2.Timeout(900, connect=10)
 
@@ -22,17 +25,20 @@ class Piece(NamedTuple):
     is_cut_off: bool = False
 
 
-ChatClient = Callable[[Sequence[Mapping[str, str]]], Generator[Piece, None, None]]
+Content = str | list[dict[str, Any]]  # of a message, in OpenAI's form
+Messages = Sequence[Mapping[str, Any]]
+Options = Mapping[str, Any]  # sampling parameters, `think` and `format`
+ChatClient = Callable[[Messages, Options], Generator[Piece, None, None]]
 
 
 @contextlib.contextmanager
-def local_client(
-    model: str, settings: Mapping[str, Any], sampling: Mapping[str, Any]
-) -> Iterator[ChatClient]:
-    params = replace(SamplingParams(max_tokens=None), **sampling)
-
-    def stream_reply(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
-        with contextlib.closing(llm.stream_chat(messages, params)) as outputs:
+def local_client(model: str, settings: Mapping[str, Any]) -> Iterator[ChatClient]:
+    def stream_reply(messages: Messages, options: Options) -> Generator[Piece, None, None]:
+        sampling, thinking = _split(options)
+        if "format" in options:
+            sampling["structured_outputs"] = StructuredOutputsParams(json_object=True)
+        params = replace(SamplingParams(max_tokens=None), **sampling)
+        with contextlib.closing(llm.stream_chat(messages, params, **thinking)) as outputs:
             for output in outputs:
                 is_cut_off = output.finish_reason == "length"
                 yield Piece(output.reasoning or "", output.text, len(output.token_ids), is_cut_off)
@@ -42,16 +48,17 @@ def local_client(
 
 
 @contextlib.contextmanager
-def remote_client(
-    url: str, api_key: str | None, model: str | None, sampling: Mapping[str, Any]
-) -> Iterator[ChatClient]:
+def remote_client(url: str, api_key: str | None, model: str | None) -> Iterator[ChatClient]:
     """Without a model's name, the first that the server lists."""
     base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
     headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
 
-    def stream_reply(messages: Sequence[Mapping[str, str]]) -> Generator[Piece, None, None]:
+    def stream_reply(messages: Messages, options: Options) -> Generator[Piece, None, None]:
+        sampling, thinking = _split(options)
+        if "format" in options:
+            sampling["response_format"] = {"type": "json_object"}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        body = {"model": model, "messages": messages, **sampling, **streaming}
+        body = {"model": model, "messages": messages, **sampling, **thinking, **streaming}
         try:
             with http.stream("POST", f"{base_url}/chat/completions", json=body) as response:
                 yield from _read_stream(response)
@@ -61,19 +68,35 @@ def remote_client(
     with httpx2.Client(headers=headers, timeout=_TIMEOUT) as http:
         try:
             listed = http.get(f"{base_url}/models").raise_for_status().json()["data"]
-            model = model or listed[0]["id"]
+            names = [str(each["id"]) for each in listed]
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise LoadError(
                 f"Cannot list the models at {base_url}: {cause}. Check the URL and --api-key."
             ) from error
+        if not (model or names):
+            raise LoadError(f"{url} offers no model. Run `tokenmill pull` on its machine.")
+        if not model and len(names) > 1:
+            logger.info("Talking to %s. --served-model-name chooses another.", names[0])
+        model = model or names[0]
         yield stream_reply
+
+
+def _split(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sampling parameters, and the chat's keywords for thinking."""
+    sampling = {name: value for name, value in options.items() if name not in ("think", "format")}
+    if "think" not in options:
+        return sampling, {}
+    return sampling, {"chat_template_kwargs": {"enable_thinking": options["think"]}}
 
 
 def _read_stream(response: httpx2.Response) -> Iterator[Piece]:
     if response.is_error:
         response.read()
-        raise GenerationError(f"The server answered {response.status_code}: {response.text:.500}")
+        cause = response.text
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            cause = str(response.json()["error"]["message"])
+        raise GenerationError(f"The server answered {response.status_code}: {cause:.500}")
     for event in httpx2.EventSource(response):
         if event.data == "[DONE]":
             return

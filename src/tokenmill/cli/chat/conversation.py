@@ -1,66 +1,59 @@
-"""Reads a line, streams the reply, and remembers both. Only the answers go to stdout."""
+"""A conversation's turns and settings. Only the answers go to stdout."""
 
 import contextlib
-import sys
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from rich.console import Console
 
-from tokenmill.cli.chat.clients import ChatClient
+from tokenmill.cli.chat.clients import ChatClient, Content
 from tokenmill.cli.terminal import printable
-from tokenmill.core.errors import TokenmillError
-
-_HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D quits."
 
 
 class Conversation:
-    def __init__(self, stream_reply: ChatClient, system_prompt: str | None) -> None:
+    def __init__(
+        self, stream_reply: ChatClient, system_prompt: str | None, options: Mapping[str, Any]
+    ) -> None:
+        self.system_prompt = system_prompt
+        self.options = dict(options)
+        self.turns: list[dict[str, Any]] = []
         self._stream_reply = stream_reply
-        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        self._turns: list[dict[str, str]] = []
         self._stderr = Console(
             stderr=True, style="dim", markup=False, emoji=False, highlight=False, soft_wrap=True
         )
 
-    def run(self) -> None:
-        """At a terminal an error loses only its turn. In a pipe it ends the command."""
-        is_interactive = sys.stdin.isatty()
-        if is_interactive:
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401 (gives `input` editing and history)
-            self._stderr.print(_HELP)
-        while True:
-            try:
-                line = input("> " if is_interactive else "").removeprefix("\ufeff").strip()
-            except (EOFError, KeyboardInterrupt):
-                return
-            try:
-                if line == "/clear":
-                    self._turns.clear()
-                elif line:
-                    self._answer(line)
-            except TokenmillError as error:
-                if not is_interactive:
-                    raise
-                self._stderr.print(printable(f"error: {error}"), style="not dim red")
+    def note(self, text: str, style: str | None = None) -> None:
+        self._stderr.print(printable(text), style=style)
 
-    def _answer(self, question: str) -> None:
-        turns = [*self._turns, {"role": "user", "content": question}]
-        answer, ending, num_tokens, start_s = "", "", 0, time.perf_counter()
+    def answer(self, question: Content, shows_speed: bool = True) -> bool:
+        """Streams the reply, and remembers both. False if Ctrl-C stopped it."""
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        turns = [*self.turns, {"role": "user", "content": question}]
+        answer, notes, num_tokens, start_s = "", [], 0, time.perf_counter()
+        is_thinking = is_cut_off = is_stopped = False
         try:
-            with contextlib.closing(self._stream_reply([*self._opening, *turns])) as pieces:
+            with contextlib.closing(self._stream_reply([*system, *turns], self.options)) as pieces:
                 for piece in pieces:
-                    self._stderr.print(printable(piece.reasoning), end="")
+                    if piece.reasoning:
+                        self._stderr.print(printable(piece.reasoning), end="")
+                        is_thinking = True
+                    if piece.text and is_thinking:
+                        self._stderr.print("\n")
+                        is_thinking = False
                     print(printable(piece.text), end="", flush=True)
                     answer += piece.text
                     num_tokens += piece.num_tokens
-                    ending = ending or "Cut off at the token limit. " * piece.is_cut_off
+                    is_cut_off |= piece.is_cut_off
         except KeyboardInterrupt:
-            ending = "Stopped. "
+            is_stopped = True
         print(flush=True)
-        if num_tokens:
-            ending += (
-                f"{num_tokens} tokens, {num_tokens / (time.perf_counter() - start_s):.1f} a second."
-            )
-        self._stderr.print(ending + "\n")
-        self._turns = [*turns, {"role": "assistant", "content": answer}]
+        if is_stopped or is_cut_off:
+            notes.append("Stopped." if is_stopped else "Cut off at the token limit.")
+        if num_tokens and shows_speed:
+            speed = num_tokens / (time.perf_counter() - start_s)
+            notes.append(f"{num_tokens} tokens, {speed:.1f} a second.")
+        if notes:
+            self.note(" ".join(notes) + "\n" * shows_speed)
+        self.turns = [*turns, {"role": "assistant", "content": answer}]
+        return not is_stopped

@@ -4,12 +4,13 @@ import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, Literal, get_args
 
 import jinja2
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
-from tokenmill.core.request import Chat, Message, Tool, ToolCall
+from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Message, Tool, ToolCall
 from tokenmill.pipeline.input.chat_adapter import adapt
 from tokenmill.pipeline.input.chat_shapes import PROBE_TOOL, probe_chat
 from tokenmill.pipeline.input.jinja import compile_template
@@ -43,6 +44,7 @@ class ChatTemplate:
         tool_call_parser: str | None = None,
         default_kwargs: Mapping[str, Any] | None = None,
         content_format: Literal["auto", "string", "openai"] = "auto",
+        opening: Sequence[Message] = (),
     ) -> None:
         if reserved := _RESERVED_VARIABLES.intersection(default_kwargs or ()):
             raise LoadError(
@@ -50,6 +52,7 @@ class ChatTemplate:
                 "brings. Leave it out."
             )
         self.source = source
+        self.opening = opening  # the model's own system prompt and examples
         self.tool_format = find_tool_format(source, tool_call_parser)
         self.reasoning = find_reasoning_format(source)
         try:
@@ -77,7 +80,7 @@ class ChatTemplate:
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 "continue_final_message",
             )
-        chat = self._write_in_tools(chat)
+        chat = self._write_in_tools(self._with_opening(chat))
         variables = {**thinking_variables(chat), **chat.template_kwargs}
         if chat.offers_tools and self._lists_tools:
             tools = chat.listed_tools
@@ -90,6 +93,14 @@ class ChatTemplate:
         if self.reasoning and self.reasoning.is_open_after(prompt) and declines_thinking(chat):
             return f"{prompt}{self.reasoning.closing}\n\n"  # the template has no switch
         return prompt
+
+    def _with_opening(self, chat: Chat) -> Chat:
+        """A chat's own system prompt replaces the model's."""
+        if not self.opening:
+            return chat
+        own = list(takewhile(lambda m: m.role in INSTRUCTION_ROLES, chat.messages))
+        opening = [m for m in self.opening if not (own and m.role in INSTRUCTION_ROLES)]
+        return replace(chat, messages=[*own, *opening, *chat.messages[len(own) :]])
 
     def _write_in_tools(self, chat: Chat) -> Chat:
         """As text, whatever of the tools and the calls the template would leave out."""

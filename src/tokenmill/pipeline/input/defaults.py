@@ -13,6 +13,7 @@ from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.jobs import Sampling
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.pipeline.special_tokens import specials_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -28,6 +29,7 @@ class GenerationDefaults:
     max_tokens: int | None
     overridden: frozenset[str] = frozenset()  # by the server's settings; they count as given
     seeds: random.Random | None = None  # for the requests that bring none
+    stop_strings: Sequence[str] = ()  # likewise
 
     @classmethod
     def load(
@@ -55,11 +57,15 @@ class GenerationDefaults:
         end_ids = list(listed) if isinstance(listed, list) else [listed]
         if tokenizer and "eos_token" in tokenizer.named_tokens:
             end_ids.append(tokenizer.backend.token_to_id(tokenizer.named_tokens["eos_token"]))
+        # A special token is no part of a reply's text, so as a string it would never match.
+        special_ids = specials_of(tokenizer).id_of
+        end_ids += map(special_ids.get, checkpoint.stop_strings)
+        stop_strings = [stop for stop in checkpoint.stop_strings if stop not in special_ids]
         end_ids += map(tokenizer.backend.token_to_id, stop_tokens) if tokenizer else ()
         usable = frozenset(id for id in end_ids if isinstance(id, int) and 0 <= id < vocab_size)
         overridden = frozenset(overrides.keys() & _NEUTRAL)
         seeds = None if settings.seed is None else random.Random(settings.seed)
-        return cls(_NEUTRAL | values, usable, max_tokens, overridden, seeds)
+        return cls(_NEUTRAL | values, usable, max_tokens, overridden, seeds, stop_strings)
 
     def resolve(self, params: SamplingParams, vocab_size: int) -> Sampling:
         given = {name: value for name in _NEUTRAL if (value := getattr(params, name)) is not None}

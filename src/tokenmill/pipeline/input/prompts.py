@@ -61,6 +61,10 @@ class PromptEncoder:
         return False
 
     @property
+    def max_model_len(self) -> int:
+        return self._max_model_len
+
+    @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
@@ -107,14 +111,15 @@ class PromptEncoder:
         cut_length = min(longest, context - reply_tokens)
 
         encoded = self._encode_ending(prompt)
+        may_cut = self._truncate if request.truncate is None else request.truncate
         is_too_long = len(encoded.token_ids) > longest
         if params.truncate_prompt_tokens not in (None, -1):
             encoded = self._keep_last(
                 prompt, encoded, min(params.truncate_prompt_tokens or 0, longest)
             )
-        elif is_too_long and self._truncate and isinstance(prompt, Chat):
+        elif is_too_long and may_cut and isinstance(prompt, Chat):
             encoded = self._drop_oldest_turns(prompt, cut_length)
-        elif is_too_long and (self._truncate or params.truncate_prompt_tokens):
+        elif is_too_long and (may_cut or params.truncate_prompt_tokens):
             encoded = self._keep_last(prompt, encoded, cut_length)
 
         token_ids, field = encoded.token_ids, _field_of(prompt)

@@ -50,7 +50,7 @@ def find_chat_format(
 def _last_names(checkpoint: Checkpoint) -> str:
     """Of its folder, which in the hub's cache lies two levels up."""
     folder = checkpoint.folder.absolute()
-    return (folder.parents[1] if checkpoint.commit else folder).name
+    return (folder.parents[1] if folder.parent.name == "snapshots" else folder).name
 
 
 def _choose_glm(name: str, own: ChatFormat | None, tokenizer: Tokenizer) -> ChatFormat | None:

@@ -4,6 +4,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from tokenmill.checkpoints.selection import ReportProgress
+from tokenmill.checkpoints.summary import ModelSummary
+from tokenmill.pipeline.features import Features
 from tokenmill.pipeline.pipeline import Pipeline
 
 
@@ -19,6 +22,10 @@ class ModelInfo:
     max_model_len: int | None
     is_loaded: bool
     is_ready: bool  # it answers, at once or after loading
+    # While it is loaded.
+    memory_bytes: int = 0  # of the weights
+    is_on_gpu: bool = False
+    unloads_at: float | None = None  # Unix time, if no request comes
 
 
 class Catalog(Protocol):
@@ -38,3 +45,14 @@ class Catalog(Protocol):
 
     def lease(self, name: str | None) -> AbstractAsyncContextManager[Pipeline]:
         """Loads the model if need be, and keeps it loaded until the block ends."""
+
+    async def list_summaries(self) -> list[tuple[ModelInfo, ModelSummary]]: ...
+
+    async def examine(self, name: str | None) -> tuple[ModelSummary, Features]:
+        """Loads no weights."""
+
+    def keep_alive(self, name: str, idle_timeout_s: float | None) -> None:
+        """How long a model that is in memory stays there once it is idle. None is for ever."""
+
+    async def pull(self, name: str, report: ReportProgress) -> None:
+        """Downloads a model, which is then offered. `report` is called on another thread."""

@@ -2,6 +2,7 @@
 
 from tokenmill.server.api import ipex, vllm
 from tokenmill.server.api.anthropic import routes as anthropic
+from tokenmill.server.api.ollama import routes as ollama
 from tokenmill.server.api.openai import routes as openai
 from tokenmill.server.api.tgi import routes as tgi
 from tokenmill.server.api.triton import routes as triton
@@ -13,4 +14,5 @@ DIALECTS = [
     ipex.DIALECT,
     tgi.DIALECT,
     triton.DIALECT,
+    ollama.DIALECT,
 ]

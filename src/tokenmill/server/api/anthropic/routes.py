@@ -60,8 +60,8 @@ async def list_models(http: HttpRequest) -> Json:
     return {
         "data": models,
         "has_more": False,
-        "first_id": models[0]["id"],
-        "last_id": models[-1]["id"],
+        "first_id": models[0]["id"] if models else None,
+        "last_id": models[-1]["id"] if models else None,
     }
 
 

@@ -1,0 +1,50 @@
+"""What a model's files tell of it before it is loaded."""
+
+from dataclasses import replace
+from importlib.util import find_spec as find_module
+
+from tokenmill.backends.transformers.models import outline_model
+from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.summary import ModelSummary, summarize
+from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import LoadError, UnsupportedModelError
+from tokenmill.engine.cache.capacity import wanted_context
+from tokenmill.loader.fallback import choose_context
+from tokenmill.loader.load import find_spec
+from tokenmill.models.families import describe
+from tokenmill.pipeline.builder import PipelineBuilder
+from tokenmill.pipeline.features import Features, find_features
+
+
+def summarize_model(config: ModelConfig) -> ModelSummary:
+    """Raises LoadError for a model that is not on this machine, or that plainly cannot run.
+
+    It uses no network, and does not import transformers, so that a long list is made quickly.
+    """
+    checkpoint = locate(config, vet=lambda found: None, is_offline=True)
+    options = checkpoint.read_config()
+    try:
+        describe(options)
+    except UnsupportedModelError:
+        classes = map(str, options.get("architectures") or ())
+        is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+        if not (is_causal and find_module("transformers")):
+            raise
+    try:
+        return summarize(checkpoint)
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def examine_features(config: ModelConfig) -> Features:
+    """Of a hub model, it downloads all but the weights."""
+    checkpoint = locate(replace(config, load_format="dummy"), lambda c: find_spec(config, c))
+    spec = find_spec(config, checkpoint)
+    if isinstance(spec, UnsupportedModelError):
+        outline = outline_model(config, checkpoint)
+        vocab_size = outline.config.get_text_config().vocab_size
+        context = choose_context(config, outline)
+    else:
+        vocab_size, context = spec.vocab_size, wanted_context(config, spec.max_positions)
+    text = PipelineBuilder.load(config, checkpoint, vocab_size)
+    return find_features(text.prompt_encoder(vocab_size, context), text.defaults)
