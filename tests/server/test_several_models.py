@@ -199,7 +199,7 @@ def test_a_model_that_is_kept_never_leaves(start):
 def test_a_busy_model_finishes_and_then_waits_its_turn(start, solo):
     fleet = start(room_for=1)
     replies = [fleet.hold("a"), fleet.ask_later("b")]
-    wait_until(lambda: fleet.registry._entries[0].resident.is_unloading)
+    wait_until(lambda: fleet.registry._entries.all[0].resident.is_unloading)
     for length, name in enumerate("ca", 2):
         replies.append(fleet.ask_later(name))
         fleet.wait_for_line(length)
