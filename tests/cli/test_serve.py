@@ -86,7 +86,7 @@ def test_help_shows_every_flag_whole_in_80_columns(name):
     assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
     parameters = typer.main.get_command(app).commands[name].params
     flags = {s for p in parameters if not p.hidden for s in p.opts if s.startswith("--")}
-    assert flags <= set(shown.split())
+    assert flags <= set(shown.replace(",", " ").split())
     if name != "pull":
         assert "--threads" in shown.partition("\nHardware and precision:\n")[2].split("\n\n")[0]
 
