@@ -39,6 +39,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/program.cpp
   csrc/runtime/program_rowwise.cpp
   csrc/runtime/program_packed.cpp
+  csrc/runtime/recurrence.cpp
   csrc/runtime/sampler.cpp
   csrc/runtime/self_attention.cpp
   csrc/runtime/thread_pool.cpp)

@@ -130,13 +130,17 @@ template <class... Arrays>
 struct SamplingCalls {
   static void run_program(Program& program, size_t graph, Ints token_ids, Ints row_starts,
                           Ints first_positions, Ints slots, Ints page_writes, Ints page_copies,
+                          Ints state_pages, Ints num_kept_rows, Ints saved_rows,
                           BatchSampler& sampler, Arrays... arrays) {
+    require(state_pages.ndim() == 2, "each state needs a row of pages");
     const ForwardBatch forward{as_span(token_ids),
                                as_span(row_starts),
                                as_span(first_positions),
                                as_span(slots),
                                as_structs<PageWrite>(page_writes),
-                               as_structs<PageCopy>(page_copies)};
+                               as_structs<PageCopy>(page_copies),
+                               {as_span(state_pages), Index(state_pages.shape(1)),
+                                as_span(num_kept_rows), as_span(saved_rows)}};
     const Sampling sampling(arrays...);
     nb::gil_scoped_release release;
     program.run(graph, forward, sampler, sampling.batch, sampling.output);
@@ -230,6 +234,15 @@ NB_MODULE(_native, module) {
   nb::class_<Part>(module, "Part")
       .def(nb::init<Tensor, Format>())
       .def(nb::init<Tensor, const BlockType&, Index, Ints>(), nb::keep_alive<1, 3>());
+  nb::class_<ConvLayer>(module, "ConvLayer")
+      .def(nb::init<Index, Floats, Floats, Index>(), "num_channels"_a, "taps"_a, "bias"_a,
+           "state_offset"_a);
+  nb::class_<ScanLayer>(module, "ScanLayer")
+      .def(nb::init<ConvLayer, bool, Index, Index, Index, Index, Index, std::vector<Index>, Floats,
+                    Floats, Floats, float, float, Floats, Index, float, Index>(),
+           "conv"_a, "is_delta"_a, "key_size"_a, "value_size"_a, "query_start"_a, "key_start"_a,
+           "value_start"_a, "key_heads"_a, "rates"_a, "step_bias"_a, "skip"_a, "min_step"_a,
+           "max_step"_a, "norm"_a, "norm_width"_a, "epsilon"_a, "state_offset"_a);
 
   nb::class_<Value>(module, "Value");
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
@@ -247,6 +260,9 @@ NB_MODULE(_native, module) {
       .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("paged_attention", &Program::paged_attention, nb::arg(), nb::arg().none(), nb::arg())
       .def("mix_experts", &Program::mix_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("select", &Program::select)
+      .def("scan", &Program::scan)
+      .def("gated_convolution", &Program::gated_convolution)
       .def("sampled_rows", &Program::sampled_rows)
       .def("logits", &Program::logits)
       .def("input_rows", &Program::input_rows)

@@ -95,9 +95,12 @@ def test_on_any_number_of_threads(setup, threads):
 def test_from_the_prefix_cache(setup):
     load, expected = setup
     llm = load()
-    llm.generate([PROMPTS[0][:100] + random_ids(30, seed=5), PROMPTS[1]], GREEDY)
+    llm.generate([PROMPTS[0][:115] + random_ids(15, seed=5), PROMPTS[1]], GREEDY)
     results = llm.generate(PROMPTS, PARAMS)
-    assert [result.num_cached_tokens for result in results] == [96, 528, 0]
+    # A recurrent state is saved only here and there.
+    has_state = llm._executor.model.source._core.cache.states
+    num_cached = [112, 512, 0] if has_state else [112, 528, 0]
+    assert [result.num_cached_tokens for result in results] == num_cached
     assert [result.outputs for result in results] == expected
 
 
@@ -108,7 +111,8 @@ def test_after_preemption(setup, monkeypatch):
     def barely_enough(config, context, windows, info):
         """For the longest prompt and the shortest, but not for their replies."""
         sizes = 530, info.page_tokens, config.max_step_tokens
-        return Capacity(pages_per_sequence(windows, *sizes) + len(windows), 560, windows)
+        num_pages = pages_per_sequence(windows, *sizes, info.state_pages)
+        return Capacity(num_pages + len(windows), 560, windows)
 
     monkeypatch.setattr("tokenmill.loader.load.plan_capacity", barely_enough)
     llm = load(max_num_batched_tokens=16)

@@ -4,6 +4,7 @@
 #include "kernels/integer_formats.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrence.h"
 #include "kernels/rowwise.h"
 #include "kernels/self_attention.h"
 #include "kernels/stored_formats.h"
@@ -38,6 +39,7 @@ extern constinit const KernelSet TOKENMILL_KERNEL_SET = {
     .attention = {attention_kernels<F32Storage>(), attention_kernels<F16Storage>()},
     .merge_states = merge_states,
     .self_attend = self_attend,
+    .recurrence = {convolve, set_length, scan, normalize_gated},
     .normalize = normalize,
     .apply_gates = apply_gates,
     .cap_softly = cap_softly,

@@ -164,6 +164,57 @@ struct NormTask {
   bool subtracts_mean;
 };
 
+// One row of a convolution in which each channel has its own taps.
+struct ConvTask {
+  const float* taps;  // [tap][channel]
+  const float* bias;  // or null
+  Index num_taps;
+  Index num_channels;
+  Activation activation;
+};
+
+// A head's recurrent state is kept in tiles of this many columns.
+inline constexpr Index kScanColumns = 32;
+
+struct ScanStep {
+  float decay;     // of the state
+  float strength;  // of the update
+};
+
+// Consecutive rows of one sequence, through one tile.
+struct ScanTask {
+  float* state;  // [key_size][kScanColumns], updated
+  Index key_size;
+  Index num_columns;
+  Index num_rows;
+  bool is_delta;  // or else by Mamba-2's rule
+  // The first row's.
+  const float *queries, *keys, *values;
+  Index channel_stride;
+  const ScanStep* steps;
+  Index step_stride;
+  float skip;  // times the values is added to the output
+  float* output;
+  Index output_stride;
+};
+
+// An RMS norm, and a product with SiLU of the gates.
+struct GatedNormTask {
+  const float* gates;
+  const float* weight;
+  Index width;
+  float epsilon;
+  bool gates_first;
+};
+
+// These take any width, and touch nothing past it.
+struct RecurrenceKernels {
+  void (*convolve)(const ConvTask& task, const float* const* inputs_by_tap, float* output);
+  void (*set_length)(float* values, Index width, float length);
+  void (*scan)(const ScanTask& task);
+  void (*normalize_gated)(const GatedNormTask& task, float* values);
+};
+
 struct Peak {
   float value;
   int32_t index;  // the first that holds `value`
@@ -180,6 +231,7 @@ struct KernelSet {
   AttentionKernels attention[2];                     // for an f32 and an f16 cache
   void (*merge_states)(float* state, const float* later, Index padded_head_size);
   void (*self_attend)(const SelfAttentionTask& task);
+  RecurrenceKernels recurrence;
   void (*normalize)(const NormTask& task, const float* input, float* output);
   // The rest take whole blocks.
   // output = values · activation(gates). `output` may be either of them.

@@ -22,6 +22,8 @@ class KvCache {
 
   Format format() const { return format_; }
   Index page_bytes() const { return page_bytes_; }
+  Index num_pages() const { return num_pages_; }
+  std::byte* page(Index id) const { return pages_.data() + id * page_bytes_; }
   Index num_slots() const { return num_slots_; }
   Index max_tokens() const { return table_pages_ * kPageTokens; }
 

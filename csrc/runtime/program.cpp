@@ -143,6 +143,27 @@ Value Program::mix_experts(Value input, Value logits, ExpertsLayer layer,
   });
 }
 
+Value Program::scan(Value projected, Value steps, ScanLayer layer) {
+  layer.check();
+  require(!info(projected).is_sampled &&
+              info(projected).width >= layer.value_width() + layer.conv.num_channels &&
+              has_shape(steps, (layer.is_delta ? 2 : 1) * layer.num_heads(), false),
+          "the scan does not fit its input");
+  recurrence_.add_state(std::max(layer.conv.state_end(), layer.state_end()));
+  return record(layer.value_width(), false, {projected, steps}, [=, this](Rows output) {
+    recurrence_.scan(layer, rows(projected), rows(steps), output);
+  });
+}
+
+Value Program::gated_convolution(Value projected, ConvLayer layer) {
+  layer.check();
+  require(has_shape(projected, 3 * layer.num_channels, false), "the taps do not fit their input");
+  recurrence_.add_state(layer.state_end());
+  return record(layer.num_channels, false, {projected}, [=, this](Rows output) {
+    recurrence_.gated_convolution(layer, rows(projected), output);
+  });
+}
+
 Value Program::sampled_rows(Value input) {
   require(!info(input).is_sampled, "the rows are sampled already");
   return record(info(input).width, true, {input}, [this, input](Rows output) {
@@ -192,6 +213,7 @@ void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& samp
   num_sampled_rows_ = std::ssize(sampling.rows);
   place_rows(graph);
   place_adapters();
+  recurrence_.begin(forward);
   cache_.update(forward);
   sampler.begin(sampling, output.max_top);
   run_operations(graph);

@@ -14,6 +14,7 @@
 #include "runtime/experts.h"
 #include "runtime/matrix.h"
 #include "runtime/packed_batch.h"
+#include "runtime/recurrence.h"
 #include "runtime/self_attention.h"
 
 namespace tokenmill {
@@ -40,6 +41,7 @@ class Program {
   Value scale(Value input, float factor, std::optional<Value> residual);
   Value multiply(Value input, Value factors, Activation activation, std::optional<Value> residual);
   Value slice(Value input, Index start, Index stop);
+  Value select(Value input, std::vector<Index> starts, std::vector<Index> stops);
   Value concat(Value left, Value right);
   Value normalize(Value input, std::vector<float> weight, std::vector<float> bias, float epsilon,
                   bool subtracts_mean);
@@ -47,6 +49,8 @@ class Program {
                std::optional<Value> residual);
   Value paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer);
   Value mix_experts(Value input, Value logits, ExpertsLayer layer, std::optional<Value> residual);
+  Value scan(Value projected, Value steps, ScanLayer layer);
+  Value gated_convolution(Value projected, ConvLayer layer);
   Value sampled_rows(Value input);
   // Ends a graph, and returns its number. A soft cap of 0 is none.
   size_t logits(Value input, const Matrix& head, float soft_cap);
@@ -112,6 +116,7 @@ class Program {
   AttentionRunner attention_;
   ExpertsRunner experts_;
   AdapterRunner adapter_runner_{machine_};
+  RecurrenceRunner recurrence_{machine_, cache_};
   std::vector<ValueInfo> values_;
   std::vector<Operation> operations_;
   std::vector<Graph> graphs_;

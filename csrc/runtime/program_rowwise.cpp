@@ -43,10 +43,23 @@ Value Program::multiply(Value input, Value factors, Activation activation,
 }
 
 Value Program::slice(Value input, Index start, Index stop) {
-  require(start < stop && is_range(start, stop, info(input).width), "the slice is outside its row");
-  return record(stop - start, info(input).is_sampled, {input}, [=, this](Rows output) {
+  return select(input, {start}, {stop});
+}
+
+Value Program::select(Value input, std::vector<Index> starts, std::vector<Index> stops) {
+  require(!starts.empty() && starts.size() == stops.size(), "each slice needs its two ends");
+  Index width = 0;
+  for (size_t i = 0; i < starts.size(); ++i) {
+    require(starts[i] < stops[i] && is_range(starts[i], stops[i], info(input).width),
+            "the slice is outside its row");
+    width += stops[i] - starts[i];
+  }
+  return record(width, info(input).is_sampled, {input}, [=, this](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
-      float* end = std::copy_n(rows(input)[row] + start, stop - start, output[row]);
+      float* end = output[row];
+      for (size_t i = 0; i < starts.size(); ++i) {
+        end = std::copy(rows(input)[row] + starts[i], rows(input)[row] + stops[i], end);
+      }
       std::fill(end, output[row + 1], 0.0f);
     });
   });

@@ -18,6 +18,13 @@ struct PageCopy {
   int32_t source, target;
 };
 
+struct StateBatch {
+  Ids pages{};  // [state][state_pages]
+  Index state_pages = 0;
+  Ids num_kept_rows{};
+  Ids saved_rows{};
+};
+
 struct ForwardBatch {
   Ids token_ids{};
   Ids row_starts{};
@@ -25,6 +32,7 @@ struct ForwardBatch {
   Ids slots{};
   std::span<const PageWrite> page_writes{};
   std::span<const PageCopy> page_copies{};
+  StateBatch states{};
 };
 
 // Laid out as SAMPLE_ROW in Python.

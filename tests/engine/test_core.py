@@ -17,7 +17,7 @@ from tests.support.scripted_backend import (
 )
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import BeamSearch, ExtraKey, Prefilled
-from tokenmill.engine.cache import manager
+from tokenmill.engine.cache import manager, states
 from tokenmill.engine.cache.capacity import pages_per_sequence
 from tokenmill.engine.drafts import LookupDrafter, NoDrafts
 
@@ -82,15 +82,21 @@ pauses = st.tuples(st.integers(0, 9), st.sampled_from(["pause", "resume", "pause
     spare_pages=st.integers(0, 14),
     windows=st.sampled_from([(None,), (None,), (6,), (3, None), (5, 5, None, 12)]),
     kept_tokens=st.sampled_from([0, 8]),
+    state_pages=st.sampled_from([0, 0, 1, 3]),
+    pages_between_snapshots=st.integers(1, 3),
     max_num_seqs=st.integers(1, 6),
     max_step_tokens=st.integers(1, 30),
     drafter=st.sampled_from([NoDrafts, LookupDrafter]),
 )
 def test_any_schedule_gives_each_job_its_solo_output(
-    overlaps, actions, spare_pages, kept_tokens, **limits
+    overlaps, actions, spare_pages, kept_tokens, pages_between_snapshots, **limits
 ):
-    needed = pages_per_sequence(limits["windows"], 40, PAGE_TOKENS, limits["max_step_tokens"])
-    with mock.patch.multiple(manager, _KEPT_START_TOKENS=kept_tokens, _KEPT_END_TOKENS=kept_tokens):
+    sizes = PAGE_TOKENS, limits["max_step_tokens"], limits["state_pages"]
+    needed = pages_per_sequence(limits["windows"], 40, *sizes)
+    with (
+        mock.patch.multiple(manager, _KEPT_START_TOKENS=kept_tokens, _KEPT_END_TOKENS=kept_tokens),
+        mock.patch.object(states, "_MIN_PAGES_BETWEEN_SNAPSHOTS", pages_between_snapshots),
+    ):
         check_schedule(Harness(needed + spare_pages, overlaps=overlaps, **limits), actions)
 
 

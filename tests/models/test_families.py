@@ -49,6 +49,7 @@ def test_scores(tiny, expected, name):
 
 # Without these, the tensors would have other names or shapes.
 LAYOUT_FIELDS = {"ignored", "head", "module", "is_gated", "is_transposed", "output_layers"}
+LAYOUT_FIELDS |= {"is_packed", "router"}
 
 
 def parts_of(part):
@@ -106,8 +107,10 @@ def test_the_scores_need_every_option(tiny, expected, name):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(model_type):
-    written = transformers.AutoConfig.for_model(model_type).to_dict()
-    assert describe({"model_type": model_type}) == describe(written)
+    # Granite 4's defaults have no attention at all.
+    given = {"layer_types": ["mamba", "attention"] * 16} if model_type == "granitemoehybrid" else {}
+    written = transformers.AutoConfig.for_model(model_type, **given).to_dict()
+    assert describe({"model_type": model_type, **given}) == describe(written)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ SPELLINGS = {
     "chatglm3": "get_weather\n ```python\ntool_call(city='Rome', days=2)\n```",
     "granite": f'<|tool_call|>[{{"name": "get_weather", "arguments": {_JSON}}}]',
     "pythonic": '[get_weather(city="Rome", days=2)]',
+    "lfm2": '<|tool_call_start|>[get_weather(city="Rome", days=2)]<|tool_call_end|>',
+    "nemotron_json": f'<TOOLCALL>[{{"name": "get_weather", "arguments": {_JSON}}}]</TOOLCALL>',
     "glm4": f"get_weather\n{_JSON}",
     "react": f"Action: get_weather\nAction Input: {_JSON}",
 }
@@ -92,6 +94,7 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.1": ("deepseek_v31", "<think></think>", "<｜end▁of"),
     "google-gemma-4-31B-it": ("gemma4", "<|turn>model\n", "<|tool_response>"),
     "openai-gpt-oss-120b": ("harmony", "<|start|>assistant", "<|call|>"),
+    "LFM2.5-Instruct": ("lfm2", "<|im_start|>assistant\n", "<|im_end|>"),
     "gemma3": ("generic", "<start_of_turn>model\n", "<end_of_turn>"),
     "phi3_5": ("generic", "<|assistant|>\n", "<|end|>"),
     "HuggingFaceTB-SmolLM3-3B": ("generic", "<|im_start|>assistant\n", "<|im_end|>"),

@@ -117,6 +117,7 @@ _FORMS = {
     "hermes": _HERMES,
     "generic": _HERMES,
     "smollm2": ("json", "<tool_call>~[~#~]~</tool_call>", _json_calls(), "~,~"),
+    "nemotron_json": ("json", "<TOOLCALL>~[~#~]~</TOOLCALL>", _json_calls(), "~,~"),
     "granite": ("json", "<|tool_call|>~[~#~]", _json_calls(), "~,~"),
     "llama3_json": (
         "json",
@@ -163,6 +164,7 @@ _FORMS = {
     "react": ("json", "#", ["Action:~NAME\n~Action Input:~@"], None),
     "chatglm3": ("python", "#", ["NAME\n~```python~tool_call(~@~)~```"], None),
     "pythonic": ("python", "[#~]", ["NAME(~@~)"], "~,~"),
+    "lfm2": ("python", "<|tool_call_start|>[#~]<|tool_call_end|>", ["NAME(~@~)"], "~,~"),
     "gemma4": ("gemma", "#", ["<|tool_call>call:NAME~@~<tool_call|>"], ""),
     "qwen3_coder": (
         "<parameter=KEY>\nVALUE\n</parameter>",

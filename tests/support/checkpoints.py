@@ -24,11 +24,19 @@ def make_tiny(name, **changes):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(ids | TINY[name] | changes))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    biases = [item for item in model.named_buffers() if item[0].endswith("correction_bias")]
+    biases = [item for item in model.named_buffers() if item[0].endswith("_bias")]
     with torch.no_grad():
         for key, weight in [*model.named_parameters(), *biases]:
             # Gemma adds the 1 itself.
             is_norm = weight.ndim == 1 and key.endswith("weight") and "gemma" not in name
+            if name.startswith(("qwen3_5", "qwen3_next")):  # so does Qwen, but in the delta net
+                is_norm = key.endswith("linear_attn.norm.weight")
+            if key.endswith("A_log"):  # from heads that recall hundreds of tokens to a few
+                weight.copy_(torch.linspace(-5, 0, len(weight)).bfloat16())
+                continue
+            if weight.ndim == 3 and ".conv" in key:
+                weight.copy_((0.5 * torch.randn_like(weight)).bfloat16())
+                continue
             weight.copy_((is_norm + 0.12 * torch.randn_like(weight)).bfloat16())
     return model
 

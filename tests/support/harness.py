@@ -50,12 +50,13 @@ class Harness:
         overlaps=False,
         windows=(None,),
         row_s=1e-6,
+        state_pages=0,
     ):
-        self.backend = ScriptedBackend(num_pages, windows, overlaps)
+        self.backend = ScriptedBackend(num_pages, windows, overlaps, state_pages=state_pages)
         config = ModelConfig(
             model="", max_num_seqs=max_num_seqs, max_num_batched_tokens=max_step_tokens
         )
-        self.core = EngineCore(self.backend, config, self.backend.capacity)
+        self.core = EngineCore(self.backend, config, self.backend.capacity, LETTERS.special_tokens)
         sharer = self.core.scheduler.sharer
         record_step = sharer.record_step
         sharer.record_step = lambda num_rows, duration_s: record_step(num_rows, num_rows * row_s)
@@ -114,6 +115,10 @@ class Harness:
         page_start = sequence.num_computed_tokens // PAGE_TOKENS * PAGE_TOKENS
         for window, table in zip(self.backend.capacity.windows, sequence.page_tables, strict=True):
             yield from table[max(page_start + 1 - window, 0) // PAGE_TOKENS if window else 0 :]
+        if states := self.core.cache.states:
+            yield from states.pages_of(sequence)
+            for saved in states._states[sequence].saved.values():
+                yield from saved.tolist()
 
     def output(self, group, choice=0):
         own = [u for u in self.updates[group] if isinstance(u, Generated) and u.choice == choice]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tokenmill import LLM, SamplingParams
-from tokenmill.backends.base import BackendConfig, ForwardBatch
+from tokenmill.backends.base import BackendConfig, ForwardBatch, StateBatch
 from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.reference.backend import ReferenceBackend
@@ -44,8 +44,9 @@ def reference_scores(
     tensors = checkpoint.open_tensors(spec.optional_prefix)
     config = backend_config(spec.bind(tensors), tensors, len(token_ids))
     backend = ReferenceBackend(config)
-    backend.allocate_cache(len(page_writes(config)))
-    batch = forward_batch(token_ids, 0, page_writes(config))
+    writes, state_pages = page_writes(config), backend.info.state_pages
+    backend.allocate_cache(len(writes) + state_pages)
+    batch = forward_batch(token_ids, 0, writes, len(writes) + np.arange(state_pages))
     if adapter:
         found = locate_adapter(str(adapter), config.settings)
         batch.adapters = [AdapterBinder(spec, config.model, tensors).bind(found)]
@@ -72,9 +73,10 @@ def page_writes(config):
     return [(0, *entry, page) for page, entry in enumerate(entries)]
 
 
-def forward_batch(token_ids, first_position, writes):
+def forward_batch(token_ids, first_position, writes, state_pages=()):
     arrays = token_ids, [0, len(token_ids)], [first_position], [0], writes, [], []
-    return ForwardBatch(*(np.array(values, np.int32) for values in arrays))
+    states = StateBatch(*(np.array(own, np.int32) for own in ([state_pages], [len(token_ids)], [])))
+    return ForwardBatch(*(np.array(values, np.int32) for values in arrays), states=states)
 
 
 def oracle_scores(model, token_ids, alter=lambda oracle: None):

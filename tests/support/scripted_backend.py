@@ -34,12 +34,19 @@ def likeliest_after(token_ids):
 class ScriptedBackend:
     """Insists on the order of its calls, and on right pages and penalty counts for every row.
 
-    A token's cached value is its cache group, and all the tokens up to it.
+    A token's cached value is its cache group, and all the tokens up to it. Each page of a
+    recurrent state holds its place in the state, and all the tokens so far.
     """
 
-    def __init__(self, num_pages, windows=(None,), can_overlap=False, max_model_len=20_000):
+    def __init__(
+        self, num_pages, windows=(None,), can_overlap=False, max_model_len=20_000, state_pages=0
+    ):
         self.info = BackendInfo(
-            page_tokens=PAGE_TOKENS, page_bytes=1, free_bytes=num_pages, can_overlap=can_overlap
+            page_tokens=PAGE_TOKENS,
+            page_bytes=1,
+            state_pages=state_pages,
+            free_bytes=num_pages,
+            can_overlap=can_overlap,
         )
         self.capacity = Capacity(num_pages, max_model_len, windows)
         self.pages = [[None] * PAGE_TOKENS for _ in range(num_pages)]
@@ -64,6 +71,8 @@ class ScriptedBackend:
             for position, id in enumerate(token_ids, batch.first_positions[s]):
                 token_id = int(self.output.token_ids[~id]) if id < 0 else id
                 self.contexts.append(self._attend(slot, position, token_id))
+        if self.info.state_pages:
+            self._update_states(batch)
 
     def sample(self, batch, masks):
         assert self.output is None
@@ -120,6 +129,19 @@ class ScriptedBackend:
             for place in (first, *range(position - 1, max(first, position - 40), -PAGE_TOKENS)):
                 assert page(group, place)[place % PAGE_TOKENS] == (group, context[: place + 1])
         return context
+
+    def _update_states(self, batch):
+        pages, num_kept_rows, saved_rows = batch.states
+        assert len(set(pages.ravel())) == pages.size and (np.diff(saved_rows) > 0).all()
+        for own, first_row in zip(pages, batch.row_starts[:-1], strict=False):
+            if earlier := self.contexts[first_row][:-1]:
+                assert [self.pages[page][0] for page in own] == [
+                    (~place, earlier) for place in range(len(own))
+                ]
+        rows = [*(batch.row_starts[:-1] + num_kept_rows - 1), *saved_rows]
+        for own, row in zip(pages, rows, strict=True):
+            for place, page in enumerate(own):
+                self.pages[page] = [(~place, self.contexts[row])] * PAGE_TOKENS
 
     def _choose(self, batch, row, seen, mask):
         """The first id from `next_token` on that is neither masked, banned nor biased away."""

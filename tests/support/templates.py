@@ -88,6 +88,15 @@ def _qwen(call, thought="", opening="", checks=""):
     return _SPLIT + checks + _fill(source, call=call, thought=thought, opening=opening)
 
 
+# It lists the tools, and leaves out the calls.
+_LFM2 = """
+    {% if system is not none or tools %}
+        <|im_start|>system¶{{ system or '' }}
+        {% if tools %}¶List of tools: {{ tools | tojson }}{% endif %}<|im_end|>¶
+    {% endif %}
+    {% for m in turns %}<|im_start|>{{ m.role }}¶{{ m.content + '' }}<|im_end|>¶{% endfor %}
+    {% if add_generation_prompt %}<|im_start|>assistant¶{% endif %}
+"""
 _GLM = """
     [gMASK]<sop>
     {% if tools %}<|system|>{% for tool in tools %}¶{{ tool | tojson }}{% endfor %}{% endif %}
@@ -376,6 +385,7 @@ TEMPLATES = {
     "google-gemma-4-31B-it": _SPLIT + _GEMMA4,
     "openai-gpt-oss-120b": _HARMONY,
     "gemma3": _SPLIT + _alternate("true") + _GEMMA3,
+    "LFM2.5-Instruct": _SPLIT + _LFM2,
     "phi3_5": _PHI3,
     "HuggingFaceTB-SmolLM3-3B": _SPLIT + _fill(_SMOLLM3, off=_THINKING_IS_OFF),
 }

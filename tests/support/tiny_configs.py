@@ -37,6 +37,30 @@ _GEMMA3 = _GEMMA | {
 _GLM = _GROUPED | {"head_dim": 20}
 _EXPERTS = {"num_hidden_layers": 3, "moe_intermediate_size": 37, "num_experts_per_tok": 3}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+_DELTA_NET = _GROUPED | {
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 19,
+    "linear_value_head_dim": 37,
+}
+_SHARED_EXPERT = _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 43}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_LFM2 = _GROUPED | {"head_dim": 14, "hidden_size": 84, "num_hidden_layers": 3}
+_NEMOTRON_H = _GROUPED | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M-*EM",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 35,
+    "n_groups": 2,
+    "ssm_state_size": 21,
+    "moe_intermediate_size": 37,
+    "moe_shared_expert_intermediate_size": 43,
+    "routed_scaling_factor": 1.5,
+}
 
 
 def _rope(rope_type, **parameters):
@@ -91,6 +115,37 @@ FAMILIES = {
     | {"model_type": "glm4_moe", "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
     | {"n_shared_experts": 2, "routed_scaling_factor": 1.5}
     | {"use_qk_norm": True, "attention_bias": True},
+    "qwen3_5_text": _DELTA_NET | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"},
+    "qwen3_5": {
+        "model_type": "qwen3_5",
+        "text_config": _DELTA_NET | {"model_type": "qwen3_5_text", "vocab_size": VOCAB_SIZE},
+        "vision_config": _QWEN_VISION | {"out_hidden_size": 78},
+    },
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _DELTA_NET
+        | _SHARED_EXPERT
+        | {"model_type": "qwen3_5_moe_text", "vocab_size": VOCAB_SIZE},
+        "vision_config": _QWEN_VISION | {"out_hidden_size": 78},
+    },
+    "qwen3_next": _DELTA_NET
+    | _SHARED_EXPERT
+    | {"model_type": "qwen3_next", "mlp_only_layers": [1], "linear_conv_kernel_dim": 3},
+    "nemotron_h": _NEMOTRON_H | {"time_step_limit": [0.6, 0.8], "use_bias": True},
+    "granitemoehybrid": _GROUPED
+    | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}
+    | {"mamba_n_heads": 4, "mamba_d_state": 18, "num_local_experts": 5}
+    | {"intermediate_size": 37, "shared_intermediate_size": 43}
+    | {"embedding_multiplier": 12.0, "attention_multiplier": 0.11}
+    | {"residual_multiplier": 0.22, "logits_scaling": 1.7},
+    "lfm2": _LFM2
+    | {"model_type": "lfm2", "full_attn_idxs": [1], "conv_bias": True}
+    | {"block_multiple_of": 7, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": _LFM2
+    | _EXPERTS
+    | {"model_type": "lfm2_moe", "layer_types": ["conv", "conv", "full_attention"]}
+    | {"num_dense_layers": 1, "num_experts": 7, "routed_scaling_factor": 1.5, "conv_L_cache": 4},
 }
 TINY = FAMILIES | {
     "llama-biased-tied": _LLAMA
@@ -111,6 +166,9 @@ TINY = FAMILIES | {
     "qwen3_moe-sparser": FAMILIES["qwen3_moe"]
     | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": True}
     | {"use_sliding_window": True, "sliding_window": 20},
+    "nemotron_h-latent": _NEMOTRON_H | {"moe_latent_size": 29, "use_conv_bias": False},
+    "granitemoehybrid-dense": FAMILIES["granitemoehybrid"]
+    | {"num_local_experts": 0, "position_embedding_type": "rope"},
 }
 
 

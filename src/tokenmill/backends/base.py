@@ -68,6 +68,20 @@ SAMPLE_ROW = np.dtype(
 )
 
 
+class StateBatch(NamedTuple):
+    """The recurrent states of a step. Each is a run of float32 values, laid across its pages.
+
+    A sequence's state is read before its first row, unless that is at position 0.
+    """
+
+    pages: Ints  # [state, BackendInfo.state_pages]: the sequences' own, and then the saved ones
+    num_kept_rows: Ints  # [sequence]: its own is written after so many rows; the rest are drafts
+    saved_rows: Ints  # [saved state], rising: the row after which its sequence's state is saved
+
+
+NO_STATES = StateBatch(np.empty((0, 0), np.int32), np.empty(0, np.int32), np.empty(0, np.int32))
+
+
 @dataclass(slots=True)
 class ForwardBatch:
     """Consecutive tokens of several sequences, one row each."""
@@ -84,6 +98,7 @@ class ForwardBatch:
     slot_copies: Ints  # [copy, 2]: the same for state that is kept by slot, and not in pages
     # [sequence]: what the backend's `pack_adapter` gave, or None. Empty if no sequence has one.
     adapters: Sequence[Any] = field(default=(), kw_only=True)
+    states: StateBatch = field(default=NO_STATES, kw_only=True)
 
 
 def _no_ints() -> Ints:
@@ -152,6 +167,7 @@ class BackendInfo:
 
     page_tokens: int
     page_bytes: int
+    state_pages: int = 0  # that a sequence's recurrent state takes
     free_bytes: int  # that the KV cache could take
     allowed_bytes: int | None = None  # of those, under --gpu-memory-utilization
     can_overlap: bool = False  # it works through a queue by itself, ahead of the engine

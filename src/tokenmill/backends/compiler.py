@@ -15,8 +15,10 @@ from tokenmill.models.ops import (
     Op,
     RopeAngles,
     Rotate,
+    Select,
     Slice,
 )
+from tokenmill.models.recurrence import RecurrentOp
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
 
@@ -53,10 +55,10 @@ def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Gr
 
 
 def _drop_unsampled_rows(graph: Graph) -> Graph:
-    """Once the last layer has attended, the other rows have nothing left to contribute."""
+    """After the last layer that reads other tokens, the other rows contribute nothing more."""
     if "logits" not in graph.outputs:
         return graph
-    attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, Attend)}
+    attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, Attend | RecurrentOp)}
     for_all_rows, sampled = set(Graph.trace(**attends).ops), functools.cache(SampledRows)
     rewritten: dict[Op, Op] = {}
     for op in graph.ops:
@@ -101,6 +103,8 @@ def _concat(left: Op, right: Op) -> Op:
         return Concat(left, right)
     whole = left.rows
     if isinstance(whole, Matmul) and (left.start, right.stop) == (0, sum(whole.matrix.num_rows)):
+        return whole
+    if isinstance(whole, Select) and (left.start, right.stop) == (0, sum(map(len, whole.columns))):
         return whole
     return Slice(whole, left.start, right.stop)
 

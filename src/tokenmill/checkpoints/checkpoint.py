@@ -27,7 +27,12 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 # As transformers keeps them in memory, and so as trainers that save a state dict write them.
-_STACKS_OF_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
+_STACKS_OF_EXPERTS = (".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj")
+# Granite publishes such stacks under other names.
+_RENAMED_STACKS = {
+    "_moe.input_linear.weight": "_moe.experts.gate_up_proj",
+    "_moe.output_linear.weight": "_moe.experts.down_proj",
+}
 
 
 class Checkpoint(Folder):
@@ -101,6 +106,8 @@ def _unstack_experts(entries: dict[str, Entry]) -> dict[str, Entry]:
 
     unstacked = {}
     for name, entry in entries.items():
+        for old, new in _RENAMED_STACKS.items():
+            name = name.replace(old, new)
         if not name.endswith(_STACKS_OF_EXPERTS) or len(entry.shape) != 3 or 0 in entry.shape:
             unstacked[name] = entry
             continue

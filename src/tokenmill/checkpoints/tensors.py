@@ -205,7 +205,8 @@ class RandomTensors:
             return np.full(shape, 0 if name.endswith("bias") else 1, np.float32)
         # Rows are overlapping windows on one short run of noise, so no size takes long to make.
         generator = np.random.default_rng(zlib.crc32(name.encode()))
-        noise = 0.02 * generator.standard_normal(sum(shape), np.float32)
+        noise = 0.02 * generator.standard_normal(shape[0] + math.prod(shape[1:]), np.float32)
         stored = noise.view(np.uint32) >> 16 if self.dtype_name == "bfloat16" else noise
         run = stored.astype(DTYPES[self.dtype_name])
-        return np.lib.stride_tricks.sliding_window_view(run, shape[1])[: shape[0]]
+        rows = np.lib.stride_tricks.sliding_window_view(run, math.prod(shape[1:]))[: shape[0]]
+        return rows.reshape(shape)

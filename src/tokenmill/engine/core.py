@@ -13,6 +13,7 @@ stopped wastes one row. Its pages can be reused at once, since the queue runs in
 import logging
 import math
 from collections import Counter
+from collections.abc import Collection
 
 from tokenmill.backends.base import Backend, StepOutput
 from tokenmill.core.config import ModelConfig
@@ -30,10 +31,17 @@ logger = logging.getLogger(__name__)
 
 
 class EngineCore:
-    def __init__(self, backend: Backend, config: ModelConfig, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        capacity: Capacity,
+        special_ids: Collection[int] = (),
+    ) -> None:
         info, num_slots = backend.info, config.max_sequences
         self._backend, self._can_overlap = backend, info.can_overlap
-        self.cache = CacheManager(capacity, info.page_tokens, num_slots, config.max_step_tokens)
+        sizes = info.page_tokens, num_slots, config.max_step_tokens, info.state_pages
+        self.cache = CacheManager(capacity, *sizes, special_ids)
         self.scheduler = Scheduler(self.cache, config.max_step_tokens, config.max_running_adapters)
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)

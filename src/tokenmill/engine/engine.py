@@ -47,7 +47,8 @@ class Engine:
         self._stop_message: str | None = None
         self._shares_prefixes = config.enable_prefix_caching
         self._backend = backend
-        self._core = EngineCore(backend, config, capacity)
+        special_ids = vocabulary.special_tokens if vocabulary else ()
+        self._core = EngineCore(backend, config, capacity, special_ids)
         backend.on_failure(self._stop)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()

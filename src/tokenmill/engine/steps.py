@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.base import (
+    NO_STATES,
     SAMPLE_ROW,
     ForwardBatch,
     Masks,
@@ -29,6 +30,7 @@ def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
             token_ids.extend(chunk.draft_ids)
         row_starts.append(len(token_ids))
     adapters = [chunk.sequence.group.adapter_weights for chunk in chunks]
+    ends = ((chunk.sequence, chunk.end_position, len(chunk.draft_ids)) for chunk in chunks)
     return ForwardBatch(
         np.array(token_ids, np.int32),
         np.array(row_starts, np.int32),
@@ -36,6 +38,7 @@ def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
         np.array([chunk.sequence.slot for chunk in chunks], np.int32),
         *cache.take_changes(),
         adapters=adapters if any(own is not None for own in adapters) else (),
+        states=cache.states.plan_step(ends) if cache.states else NO_STATES,
     )
 
 

@@ -170,7 +170,7 @@ def _load_engine(
         )
         on_error.callback(backend.close)
         info = backend.info
-        sizes = context, info.page_tokens, config.max_step_tokens
+        sizes = context, info.page_tokens, config.max_step_tokens, info.state_pages
         context_bytes = pages_per_sequence(layout.windows, *sizes) * info.page_bytes
         if budget and config.device != "cuda":
             config = budget.reserve_with_cache(config, backend.weight_bytes, context_bytes)

@@ -154,6 +154,14 @@ class Slice(Op):
     stop: int
 
 
+class Select(Op):
+    """Runs of a product's columns, side by side. Each of several GPUs takes those that it has."""
+
+    rows: Op
+    matrix: Matrix  # whose product `rows` is
+    columns: tuple[range, ...]
+
+
 class Concat(Op):
     """Each row of `left`, followed by its row of `right`."""
 

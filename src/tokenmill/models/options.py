@@ -56,7 +56,7 @@ class Options:
     def optional(self, key: str, read: Callable[[str], T]) -> T | None:
         return read(key) if key in self else None
 
-    def choices(self, key: str, choices: Mapping[str, T], length: int) -> list[T]:
+    def choices(self, key: str, choices: Mapping[str, T], length: int | None = None) -> list[T]:
         return [_choose(key, value, choices) for value in self._list(key, length)]
 
     def numbers(self, key: str, length: int) -> list[float]:

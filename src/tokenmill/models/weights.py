@@ -1,7 +1,7 @@
 """Weights, as names and shapes. Nothing is read until a backend asks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -44,7 +44,8 @@ class Split:
 
     axis: Literal["rows", "columns", "vocabulary"]
     parts: tuple[int, ...]  # their sizes, such as those of the queries, keys and values
-    head_size: int | None = None  # heads stay whole; GPUs share one if there are too few
+    # Of all the parts, or of each. Heads stay whole; GPUs share one if there are too few.
+    head_size: int | tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,13 @@ class Matrix:
 class Vector:
     name: str
     width: int
+    item_shape: Shape = field(default=(), kw_only=True)  # if each item has several values
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
-        yield self.name, (self.width,)
+        yield self.name, (self.width, *self.item_shape)
 
     def read(self, tensors: Tensors) -> Tensor:
-        return to_float32(tensors.read(self.name, (self.width,)))
+        return to_float32(tensors.read(self.name, (self.width, *self.item_shape)))
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,33 @@ class Adapter:
         /,
     ) -> None: ...
 
+class ConvLayer:
+    def __init__(
+        self, num_channels: int, taps: Sequence[float], bias: Sequence[float], state_offset: int
+    ) -> None: ...
+
+class ScanLayer:
+    def __init__(
+        self,
+        conv: ConvLayer,
+        is_delta: bool,
+        key_size: int,
+        value_size: int,
+        query_start: int,
+        key_start: int,
+        value_start: int,
+        key_heads: Sequence[int],
+        rates: Sequence[float],
+        step_bias: Sequence[float],
+        skip: Sequence[float],
+        min_step: float,
+        max_step: float,
+        norm: Sequence[float],
+        norm_width: int,
+        epsilon: float,
+        state_offset: int,
+    ) -> None: ...
+
 class Program:
     def __init__(self, kernel_set: str, num_threads: int, cache_format: Format, /) -> None: ...
     def pack(
@@ -196,6 +223,9 @@ class Program:
     def mix_experts(
         self, input: Value, logits: Value, layer: ExpertsLayer, residual: Value | None, /
     ) -> Value: ...
+    def select(self, input: Value, starts: Sequence[int], stops: Sequence[int], /) -> Value: ...
+    def scan(self, projected: Value, steps: Value, layer: ScanLayer, /) -> Value: ...
+    def gated_convolution(self, projected: Value, layer: ConvLayer, /) -> Value: ...
     def sampled_rows(self, input: Value, /) -> Value: ...
     def logits(self, input: Value, head: Matrix, soft_cap: float, /) -> int: ...
     def input_rows(self, index: int, width: int, /) -> Value: ...

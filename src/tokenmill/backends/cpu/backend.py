@@ -58,6 +58,7 @@ class CpuBackend:
         self.info = BackendInfo(
             page_tokens=_native.PAGE_TOKENS,
             page_bytes=self._program.page_bytes,
+            state_pages=ops.states.num_pages(self._program.page_bytes),
             free_bytes=available_memory_bytes(),
         )
 
@@ -86,6 +87,7 @@ class CpuBackend:
                 batch.slots,
                 batch.page_writes,
                 batch.page_copies,
+                *batch.states,
                 self._sampler,
                 *sampling_arrays,
             )

@@ -7,9 +7,12 @@ import numpy as np
 from tokenmill.backends.base import BackendConfig
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.parts import as_parts
+from tokenmill.backends.cpu.recurrence import conv_layer, scan_layer
+from tokenmill.backends.state_layout import StateLayout
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts
 from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
+from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
 
@@ -19,6 +22,7 @@ Value = _native.Value
 class CpuOps:
     def __init__(self, program: _native.Program, config: BackendConfig) -> None:
         self.packed: dict[Matrix, _native.Matrix] = {}
+        self.states = StateLayout.plan(config.model)
         self._program = program
         self._tensors = config.open_tensors()
         self._formats = config.formats
@@ -43,6 +47,9 @@ class CpuOps:
 
     def slice(self, rows: Value, start: int, stop: int) -> Value:
         return self._program.slice(rows, start, stop)
+
+    def select(self, rows: Value, matrix: Matrix, columns: tuple[range, ...]) -> Value:
+        return self._program.select(rows, [c.start for c in columns], [c.stop for c in columns])
 
     def concat(self, left: Value, right: Value) -> Value:
         return self._program.concat(left, right)
@@ -106,6 +113,18 @@ class CpuOps:
             _native.Activation[experts.activation],
         )
         return self._program.mix_experts(rows, logits, layer, residual)
+
+    def scan(
+        self, projected: Value, steps: Value, config: ScanConfig, weights: ScanWeights
+    ) -> Value:
+        layer = scan_layer(config, weights, self._tensors, self.states.offsets[weights])
+        return self._program.scan(projected, steps, layer)
+
+    def gated_convolution(
+        self, projected: Value, config: ConvConfig, weights: ConvWeights
+    ) -> Value:
+        layer = conv_layer(config, weights, self._tensors, self.states.offsets[weights])
+        return self._program.gated_convolution(projected, layer)
 
     def sampled_rows(self, rows: Value) -> Value:
         return self._program.sampled_rows(rows)

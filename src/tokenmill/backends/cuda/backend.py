@@ -24,6 +24,7 @@ from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED
 from tokenmill.backends.cuda.model_runner import STEP_METHODS, open_runner
 from tokenmill.backends.cuda.packed_runner import MemoryProfile, PackedRunner
+from tokenmill.backends.cuda.recurrence import check_scans_divisible
 from tokenmill.backends.cuda.sharding import Rank, check_divisible
 from tokenmill.backends.cuda.workers import Workers
 from tokenmill.core.errors import EngineStoppedError, LoadError
@@ -39,6 +40,7 @@ class CudaBackend:
         num_gpus = self.num_threads = config.settings.tensor_parallel_size  # one drives each
         _check_attention(config)
         self._adapter_slots = AdapterSlots(config.settings.max_running_adapters)
+        check_scans_divisible(config.model, num_gpus)
         self._runners = Workers(config) if num_gpus > 1 else _OwnRunner(config)
         try:
             profiles: list[MemoryProfile] = self._ask_while_loading("profile_memory")
@@ -52,6 +54,7 @@ class CudaBackend:
         self.info = BackendInfo(
             page_tokens=PAGE_TOKENS,
             page_bytes=profiles[0].page_bytes,
+            state_pages=max(own.state_pages for own in profiles),
             free_bytes=min(own.free_bytes for own in profiles),
             allowed_bytes=min(own.allowed_bytes for own in profiles),
             can_overlap=True,

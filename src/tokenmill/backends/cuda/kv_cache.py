@@ -47,6 +47,10 @@ class PagedCache:
         group, index = self._places[cache]
         return self._pool[index], self._tables[group]
 
+    def as_floats(self) -> torch.Tensor:
+        """The pool, for the pages that hold recurrent states."""
+        return self._pool.view(torch.float32)
+
     def update(self, batch: ForwardBatch) -> None:
         if len(batch.page_writes):
             slots, groups, indices, pages = batch.page_writes.T

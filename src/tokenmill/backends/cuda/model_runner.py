@@ -15,6 +15,7 @@ from tokenmill.backends.base import (
     SampleRow,
     SamplingBatch,
     SlotReset,
+    StateBatch,
     StepOutput,
 )
 from tokenmill.backends.compiler import compile_graphs
@@ -28,6 +29,7 @@ from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.ops import CudaOps, fuse_projection
 from tokenmill.backends.cuda.packed_runner import EncoderRunner, PackedRunner
+from tokenmill.backends.cuda.recurrence import RecurrentLayers
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.models.adapters import LowRank
@@ -59,7 +61,8 @@ class ModelRunner(PackedRunner):
         buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))
         self._replays: dict[int, Callable[[], None]] = {}
         self._cache = PagedCache(gpu, rank, config)
-        self._page_bytes = self._cache.page_bytes
+        self._recurrent = RecurrentLayers(gpu, rank, config, self._cache)
+        self._page_bytes, self._state_pages = self._cache.page_bytes, self._recurrent.state_pages
         self._buffers = {
             size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
@@ -85,23 +88,32 @@ class ModelRunner(PackedRunner):
         The largest step computes a prompt, and each smaller one computes the prompt's end again.
         """
         num_groups, sizes = len(self._config.cache.windows), sorted(self._buffers)
-        num_pages = min(self._cache.num_pages // num_groups, self._cache.table_size)
+        num_kv_pages = self._cache.num_pages - self._state_pages
+        state = np.arange(num_kv_pages, self._cache.num_pages, dtype=np.int32)[None]
+        num_pages = min(num_kv_pages // num_groups, self._cache.table_size)
         length = min(_CHECKED_TOKENS, sizes[-1], self._config.context, num_pages * PAGE_TOKENS)
         token_ids = np.random.default_rng(0).integers(self._config.model.vocab_size, size=length)
         places = np.ndindex(num_groups, divide_up(length, PAGE_TOKENS))
         writes = np.array([(0, *place, page) for page, place in enumerate(places)], np.int32)
         self._cache.update(replace(_PADDING, page_writes=writes))
+
+        def compute(first: int, end: int, size: int) -> None:
+            batch = replace(
+                _PADDING,
+                token_ids=token_ids[first:end].astype(np.int32),
+                row_starts=np.array([0, end - first], np.int32),
+                first_positions=np.array([first], np.int32),
+                slots=np.zeros(1, np.int32),
+                states=StateBatch(state, np.array([end - first], np.int32), _NO_IDS),
+            )
+            self._replay(batch, size)
+
         logits = {}
         for size in [sizes[-1], *sizes[:-1]]:  # so none reads keys that a smaller one wrote
             count = min(size, length)
-            batch = replace(
-                _PADDING,
-                token_ids=token_ids[-count:].astype(np.int32),
-                row_starts=np.array([0, count], np.int32),
-                first_positions=np.array([length - count], np.int32),
-                slots=np.zeros(1, np.int32),
-            )
-            self._replay(batch, size)
+            if self._state_pages and count < length:  # a state cannot be cut back
+                compute(0, length - count, sizes[-1])
+            compute(length - count, length, size)
             row_ids = self._gpu.upload(np.full(min(size, MAX_LOGIT_ROWS), count - 1, np.int32))
             last = self._sampler.compute_logits(row_ids)[-1]
             logits[size] = self._gpu.download(last.view(torch.int32))()
@@ -142,13 +154,13 @@ class ModelRunner(PackedRunner):
 
     def _replay(self, batch: ForwardBatch, size: int) -> None:
         self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)
+        self._recurrent.update(batch)
         self._replays[size]()
 
     def _pass(self, buffers: InputBuffers) -> None:
         inputs = buffers.view(self._inputs)
         adapters = self._adapters
         adapted = adapters and AdaptedRows(adapters, adapters.row_slots[: buffers.num_rows])
-        ops = CudaOps(
-            self._weights, self._dtype, self._rank, inputs, self._cache, self._sampler, adapted
-        )
+        step = inputs, self._cache, self._sampler, adapted, self._recurrent
+        ops = CudaOps(self._weights, self._dtype, self._rank, *step)
         self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)

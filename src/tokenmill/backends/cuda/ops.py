@@ -18,11 +18,13 @@ from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
 from tokenmill.backends.cuda.kernels.matmul import Addend, matmul
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
+from tokenmill.backends.cuda.recurrence import RecurrentLayers
 from tokenmill.backends.cuda.sampler import Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.backends.cuda.weights import DeviceWeights, Stack
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op, RopeAngles
+from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
 
@@ -90,6 +92,9 @@ class RowOps:
     def slice(self, rows: Rows, start: int, stop: int) -> Rows:
         return rows[:, start:stop].clone(memory_format=torch.contiguous_format)
 
+    def select(self, rows: Rows, matrix: Matrix, columns: tuple[range, ...]) -> Rows:
+        return rows.index_select(1, self._weights.column_ids(matrix, columns))
+
     def concat(self, left: Rows, right: Rows) -> Rows:
         return torch.cat([left, right], 1)
 
@@ -142,6 +147,7 @@ class CudaOps(RowOps):
     _cache: PagedCache
     _sampler: Sampler
     _adapted: AdaptedRows | None
+    _recurrent: RecurrentLayers
 
     @property
     def positions(self) -> torch.Tensor:
@@ -187,6 +193,12 @@ class CudaOps(RowOps):
         if len(rows) <= MAX_DECODE_ROWS:
             return self._attend(matmul(rows, packed, layer=step, addend=addend), step)
         return self._attend(rotate_and_store(matmul(rows, packed, addend=addend), step), step)
+
+    def scan(self, projected: Rows, steps: Rows, config: ScanConfig, weights: ScanWeights) -> Rows:
+        return self._recurrent.scan(projected, steps, config, weights, self._dtype)
+
+    def gated_convolution(self, projected: Rows, config: ConvConfig, weights: ConvWeights) -> Rows:
+        return self._recurrent.gated_convolution(projected, weights)
 
     def sampled_rows(self, rows: Rows) -> Rows:
         """They are not known until the pass is under way, so every row goes on."""

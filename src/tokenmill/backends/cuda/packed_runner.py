@@ -30,6 +30,7 @@ class MemoryProfile:
     weight_bytes: int
     bytes_read_per_token: int
     page_bytes: int
+    state_pages: int
     free_bytes: int  # for the cache, once a step has what it needs
     allowed_bytes: int  # of those, under --gpu-memory-utilization
 
@@ -40,7 +41,7 @@ class PackedRunner:
         self._packed_graphs = compile_graphs(config.model.giving("rows"), PackedOps, "cuda")
         self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
         self._weights = DeviceWeights(gpu, rank, config.model)
-        self._step_bytes = self._page_bytes = self._adapter_bytes = 0
+        self._step_bytes = self._page_bytes = self._adapter_bytes = self._state_pages = 0
         tensors = config.open_tensors()
         self._check_weights_fit(tensors)
         self._weights.load(tensors, config.formats)
@@ -56,6 +57,7 @@ class PackedRunner:
             weight_bytes=weight_bytes,
             bytes_read_per_token=self._weights.bytes_read_per_token(),
             page_bytes=self._page_bytes,
+            state_pages=self._state_pages,
             free_bytes=free,
             allowed_bytes=min(free, share - weight_bytes - self._adapter_bytes),
         )

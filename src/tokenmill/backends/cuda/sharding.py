@@ -41,13 +41,13 @@ class Rank:
         rows = [range(num_rows // 2), range(num_rows // 2, num_rows)]
         rows = rows if matrix.is_gated else [range(num_rows)]
         if split and split.axis == "columns":
-            (columns,) = self._shares_of(split)
+            (columns,) = self.shares_of(split)
             return Shard(tuple(rows), columns, is_partial=self.count > 1)
         if split and split.axis == "vocabulary":
             size = divide_up(num_rows, self.count)
             rows = [range(num_rows)[self.index * size : (self.index + 1) * size]]
         elif split:
-            rows = self._shares_of(split)
+            rows = self.shares_of(split)
         return Shard(tuple(rows), columns)
 
     def heads_of(self, num_heads: int) -> range:
@@ -70,13 +70,14 @@ class Rank:
         (renamed or distributed.all_gather_into_tensor)(everyones.flatten(0, 1), own)
         return everyones
 
-    def _shares_of(self, split: Split) -> list[range]:
-        shares = []
-        for size, end in zip(split.parts, itertools.accumulate(split.parts), strict=True):
+    def shares_of(self, split: Split) -> list[range]:
+        shares, ends, head_sizes = [], itertools.accumulate(split.parts), split.head_size
+        each = head_sizes if isinstance(head_sizes, tuple) else [head_sizes] * len(split.parts)
+        for size, end, head_size in zip(split.parts, ends, each, strict=True):
             start, stop = size * self.index // self.count, size * (self.index + 1) // self.count
-            if split.head_size:
-                heads = self.heads_of(size // split.head_size)
-                start, stop = heads.start * split.head_size, heads.stop * split.head_size
+            if head_size:
+                heads = self.heads_of(size // head_size)
+                start, stop = heads.start * head_size, heads.stop * head_size
             shares.append(range(end - size + start, end - size + stop))
         return shares
 

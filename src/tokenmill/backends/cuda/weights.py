@@ -27,6 +27,7 @@ class DeviceWeights:
         self.vectors: dict[Vector, torch.Tensor] = {}
         self.scalars: dict[Scalar, float] = {}
         self._constants: dict[tuple[float, ...], torch.Tensor] = {}
+        self._column_ids: dict[tuple[Matrix, tuple[range, ...]], torch.Tensor] = {}
         self._gpu = gpu
         self._rank = rank
         self._model = model
@@ -36,6 +37,14 @@ class DeviceWeights:
         if values not in self._constants:
             self._constants[values] = self._upload_floats(values)
         return self._constants[values]
+
+    def column_ids(self, matrix: Matrix, columns: tuple[range, ...]) -> torch.Tensor:
+        """Where in this GPU's part of a product those columns are. Uploaded as a constant is."""
+        if (matrix, columns) not in self._column_ids:
+            own, wanted = np.concatenate(self.shards[matrix].rows), np.concatenate(columns)
+            ids = np.searchsorted(own, wanted[np.isin(wanted, own)])
+            self._column_ids[matrix, columns] = torch.from_numpy(ids).to(self._gpu.device)
+        return self._column_ids[matrix, columns]
 
     def bytes_needed(self, formats: FormatPlan) -> int:
         nowhere = torch.device("meta")

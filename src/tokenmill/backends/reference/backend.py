@@ -19,6 +19,8 @@ from tokenmill.backends.base import (
 )
 from tokenmill.backends.reference.ops import ReferenceOps
 from tokenmill.backends.reference.packed import encode
+from tokenmill.backends.reference.recurrence import LayerState
+from tokenmill.backends.state_layout import StateLayout
 from tokenmill.checkpoints.tensors import Tensor
 from tokenmill.core.resources import available_memory_bytes
 from tokenmill.models.adapters import LowRank
@@ -42,13 +44,17 @@ class ReferenceBackend:
         num_groups, table_pages = len(config.cache.windows), -(-config.context // _PAGE_TOKENS)
         self._tables = np.zeros((config.settings.max_sequences, num_groups, table_pages), np.int32)
         values_per_token = sum(cache.spec.values_per_token for cache in config.model.caches)
+        page_bytes = _PAGE_TOKENS * values_per_token * 4
+        self._state_layout = StateLayout.plan(config.model)
         self.info = BackendInfo(
             page_tokens=_PAGE_TOKENS,
-            page_bytes=_PAGE_TOKENS * values_per_token * 4,
+            page_bytes=page_bytes,
+            state_pages=self._state_layout.num_pages(page_bytes),
             free_bytes=available_memory_bytes(),
         )
 
     def allocate_cache(self, num_pages: int) -> None:
+        self._state_pages = np.zeros((num_pages, self.info.page_bytes // 4), np.float32)
         for cache in self._config.model.caches:
             shape = num_pages * _PAGE_TOKENS, 2, cache.spec.num_kv_heads, cache.spec.head_size
             self._caches[cache] = np.zeros(shape, np.float32)
@@ -60,13 +66,11 @@ class ReferenceBackend:
         for slot, group, index, page in batch.page_writes:
             self._tables[slot, group, index] = page
         for source, target in batch.page_copies:
+            self._state_pages[target] = self._state_pages[source]
             for stored in self._caches.values():
                 pages = stored.reshape(-1, _PAGE_TOKENS, *stored.shape[1:])
                 pages[target] = pages[source]
-        token_ids = np.split(batch.token_ids, batch.row_starts[1:-1])
-        adapters = batch.adapters or [None] * len(token_ids)
-        sequences = token_ids, batch.first_positions, batch.slots, adapters
-        logits = map(self._forward_sequence, *sequences)
+        logits = [self._forward_sequence(batch, index) for index in range(len(batch.slots))]
         self.logits = np.concatenate([np.empty((0, self._config.model.vocab_size), "f4"), *logits])
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
@@ -84,9 +88,9 @@ class ReferenceBackend:
     def close(self) -> None:
         self._caches.clear()
 
-    def _forward_sequence(
-        self, token_ids: Ints, first_position: int, slot: int, adapter: Sequence[LowRank] | None
-    ) -> Tensor:
+    def _forward_sequence(self, batch: ForwardBatch, index: int) -> Tensor:
+        token_ids = batch.token_ids[batch.row_starts[index] : batch.row_starts[index + 1]]
+        first_position, slot = batch.first_positions[index], batch.slots[index]
         everything = np.arange(first_position + len(token_ids), dtype=np.int32)
         indexes, offsets = np.divmod(everything, _PAGE_TOKENS)
         places = {
@@ -94,9 +98,30 @@ class ReferenceBackend:
             for cache, (group, _) in self._config.cache.places.items()
         }
         positions = everything[first_position:]
-        ops = ReferenceOps(self._tensors, positions, self._caches, places, adapter or ())
+        adapter = batch.adapters[index] if batch.adapters else None
+        state, writes = self._open_state(batch, index)
+        layers = {weights: state.skip(at) for weights, at in self._state_layout.offsets.items()}
+        ops = ReferenceOps(self._tensors, positions, self._caches, places, adapter or (), layers)
         graph = self._config.model.graphs["decode"]
-        return np.asarray(graph.run(ops, token_ids=token_ids, positions=positions)["logits"])
+        logits = graph.run(ops, token_ids=token_ids, positions=positions)["logits"]
+        for row, pages in writes:
+            self._state_pages[pages] = state.after[row].reshape(len(pages), -1)
+        return np.asarray(logits)
+
+    def _open_state(
+        self, batch: ForwardBatch, index: int
+    ) -> tuple[LayerState, list[tuple[int, Ints]]]:
+        """A sequence's whole state, and the pages that are to take it after some of its rows."""
+        if not self.info.state_pages:
+            return LayerState(np.empty(0), {}), []
+        pages, num_kept_rows, saved_rows = batch.states
+        first, end = batch.row_starts[index : index + 2]
+        saved = zip(saved_rows, pages[len(batch.slots) :], strict=True)
+        writes = [(row - first, own) for row, own in saved if first <= row < end]
+        writes.append((num_kept_rows[index] - 1, pages[index]))
+        stored = self._state_pages[pages[index]].ravel()
+        before = stored if batch.first_positions[index] else np.zeros_like(stored)
+        return LayerState(before, {row: np.zeros_like(stored) for row, _ in writes}), writes
 
     @functools.cached_property
     def _sampler(self) -> "LogitsSampler":

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokenmill.backends.base import Ints
+from tokenmill.backends.reference import recurrence
 from tokenmill.checkpoints.tensors import Tensor, Tensors, to_float32
 from tokenmill.models.adapters import LowRank
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, RouterConfig
+from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
 
@@ -58,6 +60,7 @@ class ReferenceOps:
     caches: Mapping[KvCache, Tensor]  # [place, key or value, KV head, dimension]
     places: Mapping[KvCache, Ints]  # where each of the sequence's positions is in a cache
     adapter: Sequence[LowRank] = ()
+    states: Mapping[ConvWeights | ScanWeights, recurrence.LayerState] = field(default_factory=dict)
 
     def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
         return _add(self._read(table, is_table=True)[0][ids + offset], residual)
@@ -98,6 +101,21 @@ class ReferenceOps:
 
     def concat(self, left: Tensor, right: Tensor) -> Tensor:
         return np.concatenate([left, right], 1)
+
+    def select(self, rows: Tensor, matrix: Matrix, columns: tuple[range, ...]) -> Tensor:
+        return rows[:, np.concatenate(columns)]
+
+    def scan(
+        self, projected: Tensor, steps: Tensor, config: ScanConfig, weights: ScanWeights
+    ) -> Tensor:
+        state = self.states[weights]
+        return recurrence.scan(projected, steps, config, weights, self.tensors, state)
+
+    def gated_convolution(
+        self, projected: Tensor, config: ConvConfig, weights: ConvWeights
+    ) -> Tensor:
+        (first, second, third), state = np.split(projected, 3, axis=1), self.states[weights]
+        return second * recurrence.convolve(first * third, config, weights, self.tensors, state)
 
     def rotate(self, rows: Tensor, rope: Rope, head_size: int) -> Tensor:
         frequencies = np.array(rope.frequencies, np.float32)

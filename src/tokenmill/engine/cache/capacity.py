@@ -33,11 +33,18 @@ def wanted_context(config: ModelConfig, max_positions: int) -> int:
 
 
 def pages_per_sequence(
-    windows: Sequence[int | None], num_tokens: int, page_tokens: int, max_step_tokens: int
+    windows: Sequence[int | None],
+    num_tokens: int,
+    page_tokens: int,
+    max_step_tokens: int,
+    state_pages: int = 0,
 ) -> int:
-    """The most that it holds at once. A step's rows can straddle one page more than they fill."""
+    """The most that it holds at once: with a recurrent state, that and a snapshot.
+
+    A step's rows can straddle one page more than they fill.
+    """
     num_pages, step_pages = -(-num_tokens // page_tokens), -(-max_step_tokens // page_tokens) + 1
-    return sum(
+    return 2 * state_pages + sum(
         min(num_pages, window_pages(window, page_tokens) + step_pages) if window else num_pages
         for window in windows
     )
@@ -54,7 +61,8 @@ def plan_capacity(
     """One whole sequence always fits, so preempting the others lets any request finish."""
 
     def pages_for(num_tokens: int) -> int:
-        return pages_per_sequence(windows, num_tokens, info.page_tokens, config.max_step_tokens)
+        sizes = info.page_tokens, config.max_step_tokens, info.state_pages
+        return pages_per_sequence(windows, num_tokens, *sizes)
 
     context_bytes, free_bytes = pages_for(context) * info.page_bytes, info.free_bytes
     cache_bytes = config.kv_cache_bytes

@@ -1,15 +1,17 @@
 """Gives each running sequence a slot, and pages from one pool for each of its cache groups."""
 
+import bisect
 import itertools
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from tokenmill.backends.base import Ints
 from tokenmill.engine.cache.capacity import Capacity, pages_per_sequence, window_pages
 from tokenmill.engine.cache.pages import PagePool
+from tokenmill.engine.cache.states import StateManager
 from tokenmill.engine.sequence import NO_SLOT, Sequence
 
 _ALL_PAGES = sys.maxsize  # the reach of a group without a window
@@ -27,9 +29,17 @@ class CacheManager:
     """
 
     def __init__(
-        self, capacity: Capacity, page_tokens: int, num_slots: int, max_step_tokens: int
+        self,
+        capacity: Capacity,
+        page_tokens: int,
+        num_slots: int,
+        max_step_tokens: int,
+        state_pages: int = 0,
+        special_ids: Collection[int] = (),
     ) -> None:
         self.pool = PagePool(capacity.num_pages)
+        sizes = state_pages, page_tokens, len(capacity.windows)
+        self.states = StateManager(self.pool, *sizes, special_ids) if state_pages else None
         self.page_tokens = page_tokens
         self.windows = capacity.windows
         self._reaches = [window_pages(w, page_tokens) if w else _ALL_PAGES for w in self.windows]
@@ -58,13 +68,16 @@ class CacheManager:
             [published[cache_group, hashes[index]] for index in range(first, num_pages)]
             for cache_group, first in enumerate(self._window_starts(num_pages))
         ]
-        return self._start(sequence, shared, num_pages * self.page_tokens)
+        snapshot = self.states and num_pages and self.states.find_snapshot(hashes[num_pages - 1])
+        return self._start(sequence, shared, num_pages * self.page_tokens, snapshot or [])
 
     def fork(self, parent: Sequence, child: Sequence, num_tokens: int) -> bool:
         """Starts `child` from the first `num_tokens` of a running sequence, if there is space."""
         num_pages, num_loose_tokens = divmod(num_tokens, self.page_tokens)
         starts = zip(parent.page_tables, self._window_starts(num_pages), strict=True)
-        if not self._start(child, [table[first:num_pages] for table, first in starts], num_tokens):
+        shared = [table[first:num_pages] for table, first in starts]
+        state = self.states.pages_of(parent) if self.states else []
+        if not self._start(child, shared, num_tokens, state, parent):
             return False
         child.page_hashes = parent.page_hashes[:num_pages]
         self._slot_copies.extend((parent.slot, child.slot))
@@ -97,6 +110,8 @@ class CacheManager:
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Publishes the pages that are now full, and frees those that have left a window."""
+        if self.states:
+            num_tokens = self.states.commit(sequence, num_tokens)
         first, end = (
             sequence.num_computed_tokens // self.page_tokens,
             num_tokens // self.page_tokens,
@@ -118,21 +133,32 @@ class CacheManager:
             for index in range(first, num_pages) if self.windows[cache_group] else ():
                 self._publish(sequence, cache_group, index)
             self.pool.release(sequence.page_tables[cache_group][first:])
+        if self.states:
+            self.states.free(sequence)
         self._free_slots.append(sequence.slot)
         self._num_sent_pages.pop(sequence, None)
         sequence.slot, sequence.page_tables, sequence.num_computed_tokens = NO_SLOT, [], 0
 
     def is_about_to_compute(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether its next pages are those of the other too, which had better wait for them."""
-        index = running.num_computed_tokens // self.page_tokens + _PAGES_WORTH_WAITING_FOR - 1
-        return (
-            running.slot != NO_SLOT
-            and min(len(running.token_ids), len(waiting.token_ids)) > (index + 1) * self.page_tokens
-            and bool(self.windows)
-            and not waiting.group.rows_to_score
-            and running.page_hash(index, self.page_tokens)
-            == waiting.page_hash(index, self.page_tokens)
-        )
+        if running.slot == NO_SLOT or not self.windows or waiting.group.rows_to_score:
+            return False
+        max_pages = (min(len(running.token_ids), len(waiting.token_ids)) - 1) // self.page_tokens
+        computed_pages = running.num_computed_tokens // self.page_tokens
+        # Without the state at their end, the pages that are computed already are of no use.
+        first = self.states.last_snapshot(running) if self.states else computed_pages
+        index = max(first + _PAGES_WORTH_WAITING_FOR - 1, computed_pages)
+
+        def differs(at: int) -> bool:
+            hashes = (own.page_hash(at, self.page_tokens) for own in (running, waiting))
+            return next(hashes) != next(hashes)
+
+        if index >= max_pages or differs(index):
+            return False
+        if self.states:
+            num_common = bisect.bisect_left(range(max_pages), True, index, key=differs)
+            self.states.expect_parting(running, num_common)
+        return True
 
     def take_changes(self) -> tuple[Ints, Ints, Ints]:
         """The page writes, page copies and slot copies since the last call, for a ForwardBatch."""
@@ -146,11 +172,20 @@ class CacheManager:
         self._num_sent_pages.clear()
         return changes
 
-    def _start(self, sequence: Sequence, shared: list[list[int]], num_tokens: int) -> bool:
-        """`shared` has each group's full pages, from the start of its window."""
+    def _start(
+        self,
+        sequence: Sequence,
+        shared: list[list[int]],
+        num_tokens: int,
+        state: list[int],
+        parent: Sequence | None = None,
+    ) -> bool:
+        """`shared` has each group's full pages, from the start of its window. `state` is copied."""
         pages = list(itertools.chain(*shared))
         sizes = len(sequence.token_ids), self.page_tokens, self._max_step_tokens
         num_new = pages_per_sequence(self.windows, *sizes) - len(pages)
+        num_new += self.states.state_pages if self.states else 0
+        pages += state
         if not self._free_slots or num_new + self.pool.count_idle(pages) > self.pool.num_available:
             return False
         self.pool.share(pages)
@@ -160,10 +195,15 @@ class CacheManager:
         sequence.num_computed_tokens = num_tokens
         sequence.num_reserved_tokens = sequence.num_counted_tokens = 0
         self._num_sent_pages[sequence] = starts
-        return self.reserve(sequence, num_tokens + 1)
+        self.reserve(sequence, num_tokens + 1)
+        if self.states:
+            own = self.states.start(sequence, parent)
+            self._page_copies.extend(itertools.chain(*zip(state, own, strict=False)))
+            self.pool.release(state)  # copies are made in order, before any page is written
+        return True
 
     def _find_prefix(self, sequence: Sequence, max_pages: int) -> int:
-        """The most pages after which every group has its window in the cache."""
+        """The most pages after which every group has its window in the cache, and any state too."""
         num_usable = num_blocked = 0  # no prefix shorter than `num_blocked` pages can be used
         for index in range(max_pages if self._reaches else 0):
             page_hash = sequence.page_hash(index, self.page_tokens)
@@ -173,13 +213,14 @@ class CacheManager:
             if num_blocked > _ALL_PAGES:
                 break
             sequence.num_common_pages = index + 1
-            if num_blocked <= index + 1:
+            has_state = not self.states or self.states.find_snapshot(page_hash)
+            if num_blocked <= index + 1 and has_state:
                 num_usable = index + 1
         return num_usable
 
     def _holds(self, sequence: Sequence, position: int) -> bool:
         """Whether it has computed that position, and still has the pages that it sees."""
-        if sequence.num_computed_tokens <= position:
+        if sequence.num_computed_tokens <= position or self.states:  # a state has moved on
             return False
         own = self._window_starts(sequence.num_computed_tokens // self.page_tokens)
         return list(own) == list(self._window_starts(position // self.page_tokens))

@@ -76,3 +76,12 @@ class PagePool:
         if key not in self.published:
             self.published[key] = page
             self._key_by_page[page] = key
+
+    def forget(self, keys: Iterable[PageKey]) -> None:
+        """Withdraws pages that nobody will want, so that they are reused before any other."""
+        for key in keys:
+            if (page := self.published.pop(key, None)) is not None:
+                del self._key_by_page[page]
+                if not self.ref_counts[page]:
+                    del self._idle_cached[page]
+                    self._free.append(page)

@@ -78,7 +78,7 @@ class Llama:
         epsilon = self.options.number("rms_norm_eps", 1e-6)
         return Norm(module, width or self.hidden_size, "rms", epsilon, self._norm_weight_offset)
 
-    def block(self, attention: Attention, mlp: Branch, residual_scale: float = 1) -> Block:
+    def block(self, attention: Branch, mlp: Branch, residual_scale: float = 1) -> Block:
         return (
             Residual(attention, self.norm("input_layernorm"), scale=residual_scale),
             Residual(mlp, self.norm("post_attention_layernorm"), scale=residual_scale),

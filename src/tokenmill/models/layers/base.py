@@ -45,8 +45,9 @@ class Linear:
     input_size: int
     output_size: int
 
-    def forward(self, x: Op, scope: Scope) -> Op:
-        return Matmul(x, scope.matrix((self.module,), (self.output_size,), self.input_size))
+    def forward(self, x: Op, scope: Scope, residual: Op | None = None) -> Op:
+        matrix = scope.matrix((self.module,), (self.output_size,), self.input_size)
+        return Matmul(x, matrix, residual=residual)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tokenmill.models.layers.base import Scope
+from tokenmill.models.layers.base import Linear, Scope
 from tokenmill.models.layers.mlp import Mlp
 from tokenmill.models.ops import Experts, Matmul, MixExperts, Multiply, Op, RouterConfig
 from tokenmill.models.options import Options
@@ -63,6 +63,22 @@ class Moe:
                 stacked = replace(self.expert, up=("gate_up_proj",), down="down_proj")
                 return scope.nested(module), stacked
         return scope.nested(own), self.expert
+
+
+@dataclass(frozen=True)
+class LatentMoe:
+    """The routed experts work on narrower rows. The router and the shared MLP take whole ones."""
+
+    moe: Moe
+    down: Linear
+    up: Linear
+
+    def forward(self, x: Op, scope: Scope, residual: Op | None = None) -> Op:
+        if self.moe.shared:
+            residual = self.moe.shared.forward(x, scope, residual)
+        logits = self.moe.route(x, scope, self.down.input_size)
+        mixed = self.moe.mix(self.down.forward(x, scope), logits, scope)
+        return self.up.forward(mixed, scope, residual)
 
 
 def read_routing(options: Options, experts_key: str, default_num_experts: int) -> RouterConfig:

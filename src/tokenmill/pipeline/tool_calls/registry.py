@@ -11,12 +11,14 @@ from tokenmill.pipeline.tool_calls.formats.glm45 import GLM45, GLM47
 from tokenmill.pipeline.tool_calls.formats.granite import GRANITE
 from tokenmill.pipeline.tool_calls.formats.harmony import HARMONY
 from tokenmill.pipeline.tool_calls.formats.hermes import GENERIC, HERMES
+from tokenmill.pipeline.tool_calls.formats.lfm2 import LFM2
 from tokenmill.pipeline.tool_calls.formats.llama3 import LLAMA3
 from tokenmill.pipeline.tool_calls.formats.mistral import (
     MISTRAL_ARGS,
     MISTRAL_ARRAY,
     MISTRAL_WITH_IDS,
 )
+from tokenmill.pipeline.tool_calls.formats.nemotron import NEMOTRON
 from tokenmill.pipeline.tool_calls.formats.pythonic import PYTHONIC
 from tokenmill.pipeline.tool_calls.formats.qwen3_coder import QWEN3_CODER
 from tokenmill.pipeline.tool_calls.formats.react import REACT
@@ -37,6 +39,8 @@ FORMATS = (
     MISTRAL_ARGS,
     MISTRAL_ARRAY,
     GRANITE,
+    NEMOTRON,
+    LFM2,
     HERMES,
     PYTHONIC,
     LLAMA3,

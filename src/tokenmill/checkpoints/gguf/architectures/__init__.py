@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping
 
-from tokenmill.checkpoints.gguf.architectures import gemma, llama
+from tokenmill.checkpoints.gguf.architectures import (
+    gemma,
+    granite,
+    lfm2,
+    llama,
+    nemotron_h,
+    qwen3_5,
+)
 from tokenmill.checkpoints.gguf.architectures.base import Architecture
 
 # By `general.architecture`.
@@ -13,5 +20,14 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "qwen3moe": llama.QWEN3_MOE,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
+    "qwen35": qwen3_5.QWEN3_5,
+    "qwen35moe": qwen3_5.QWEN3_5_MOE,
+    "qwen3next": qwen3_5.QWEN3_NEXT,
+    "granite": granite.GRANITE,
+    "granitehybrid": granite.GRANITE_HYBRID,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
+    "nemotron_h_moe": nemotron_h.NEMOTRON_H,
+    "lfm2": lfm2.LFM2,
+    "lfm2moe": lfm2.LFM2_MOE,
     "phi3": llama.PHI3,
 }
