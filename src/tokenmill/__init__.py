@@ -15,6 +15,7 @@ from tokenmill.llm.outputs import (
     RequestOutput,
     ScoreOutput,
 )
+from tokenmill.llm.pooling import ClassifyOutput
 
 if TYPE_CHECKING:
     from tokenmill.server.app import create_app
@@ -25,6 +26,7 @@ __all__ = [
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "ClassifyOutput",
     "CompletionOutput",
     "GenerationError",
     "InvalidRequestError",

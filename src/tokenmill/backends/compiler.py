@@ -18,6 +18,7 @@ from tokenmill.models.ops import (
     Select,
     Slice,
 )
+from tokenmill.models.packed_ops import Pool, SelfAttend
 from tokenmill.models.recurrence import RecurrentOp
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
@@ -44,7 +45,10 @@ class SampledRows(Op):
 
 def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Graph]:
     """`backend_ops` has a method for each op that the device can compute."""
-    graphs = {name: _fuse(_drop_unsampled_rows(graph)) for name, graph in model.graphs.items()}
+    graphs = {
+        name: _fuse(_drop_unsampled_rows(_pool_early(graph)))
+        for name, graph in model.graphs.items()
+    }
     names = {op.name for graph in graphs.values() for op in graph.ops if not isinstance(op, Input)}
     if lacking := sorted(name for name in names if not hasattr(backend_ops, name)):
         cure = _UNFUSED if Attend.name in lacking else "Use another device or another model."
@@ -64,6 +68,22 @@ def _drop_unsampled_rows(graph: Graph) -> Graph:
     for op in graph.ops:
         if op not in for_all_rows:
             rewritten[op] = op.with_inputs(lambda read: rewritten.get(read) or sampled(read))
+    return Graph.trace(**{name: rewritten[op] for name, op in graph.outputs.items()})
+
+
+def _pool_early(graph: Graph) -> Graph:
+    """Likewise where pooling only picks one row of each sequence."""
+    pool = next((op for op in graph.ops if isinstance(op, Pool)), None)
+    attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, SelfAttend)}
+    if not (pool and attends and pool.modes in (("first",), ("last",))):
+        return graph
+    for_all_rows = set(Graph.trace(**attends).ops)
+    picked = functools.cache(lambda rows: Pool(rows, pool.modes))
+    rewritten: dict[Op, Op] = {}
+    for op in graph.ops:
+        if op not in for_all_rows:
+            changed = op.with_inputs(lambda read: rewritten.get(read) or picked(read))
+            rewritten[op] = changed.inputs[0] if op is pool else changed
     return Graph.trace(**{name: rewritten[op] for name, op in graph.outputs.items()})
 
 

@@ -91,7 +91,9 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
     def converted_format(matrix: Matrix, converted_types: list[str]) -> str:
         if matrix.role == "router":  # a small error there changes which experts run
             return "float32"
-        if matrix.role == "positions":
+        if matrix.role == "pooled":  # it costs next to nothing
+            return "float32"
+        if matrix.role == "table":
             return dtype_name
         if quantization != "none":  # errors in the head go straight into the logprobs
             return "int8" if matrix.role == "vocabulary" else quantization
@@ -124,7 +126,7 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
 
 
 def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:
-    if matrix.has_unit_rows or matrix.role == "router":
+    if matrix.has_unit_rows or matrix.role in ("router", "pooled"):
         return False
     return len(set(stored)) == 1 or can_stack_apart(matrix)
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from tokenmill.checkpoints import safetensors_file, torch_file
-from tokenmill.checkpoints.folder import Folder, damaged
+from tokenmill.checkpoints.folder import Folder, damaged, parse_json
 from tokenmill.checkpoints.overrides import override_config
 from tokenmill.checkpoints.quantized.entries import join_modules
 from tokenmill.checkpoints.quantized.schemes import Scheme, read_scheme
@@ -33,6 +34,7 @@ _RENAMED_STACKS = {
     "_moe.input_linear.weight": "_moe.experts.gate_up_proj",
     "_moe.output_linear.weight": "_moe.experts.down_proj",
 }
+_MODULE_FOLDER = re.compile(r"[-\w]*")
 
 
 class Checkpoint(Folder):
@@ -58,14 +60,31 @@ class Checkpoint(Folder):
     def read_quantization(self) -> Scheme | None:
         return read_scheme(self.read_config(), self.read_json)
 
+    def read_modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each module of sentence-transformers, in order."""
+        listed = parse_json(path) if (path := self.find("modules.json")) else []
+        if not isinstance(listed, list) or not all(map(_is_module, listed)):
+            raise damaged(
+                self.folder / "modules.json", "each module needs a type, and a folder here"
+            )
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
+
+    def list_module_weights(self, names: Container[str]) -> list[str]:
+        """Those among `names`."""
+        folders = [path for kind, path in self.read_modules() if kind in ("Dense", "LayerNorm")]
+        choices = ([f"{path}/{name}" for name in _WEIGHT_FILES[::2]] for path in folders)
+        return [next((name for name in own if name in names), own[0]) for own in choices]
+
     def build_tokenizer(self) -> tokenizers.Tokenizer | None:
         return build_tokenizer(self)
 
     def open_tensors(self, optional_prefix: str) -> StoredTensors:
         entries: dict[str, Entry] = {}
-        for name in self.list_shards():
+        for name in (*self.list_shards(), *self.list_module_weights(self)):
             reader = safetensors_file if name.endswith(".safetensors") else torch_file
-            entries |= reader.list_tensors(self.folder / name)
+            module = name.removesuffix(Path(name).name)  # such as "2_Dense/"
+            listed = reader.list_tensors(self.folder / name)
+            entries |= {module + _modern_name(key): entry for key, entry in listed.items()}
         if scheme := self.read_quantization():
             entries = join_modules(entries, scheme)
         return StoredTensors(self.folder, _unstack_experts(entries), optional_prefix)
@@ -98,6 +117,19 @@ class Checkpoint(Folder):
         return hashlib.sha256(
             ascii([(p, p.stat().st_mtime_ns) for p in paths]).encode()
         ).hexdigest()
+
+
+def _is_module(module: Any) -> bool:
+    if not isinstance(module, dict) or not isinstance(module.get("type"), str):
+        return False
+    return isinstance(path := module.get("path"), str) and bool(_MODULE_FOLDER.fullmatch(path))
+
+
+def _modern_name(name: str) -> str:
+    """The first BERT checkpoints have TensorFlow's."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
 
 
 def _unstack_experts(entries: dict[str, Entry]) -> dict[str, Entry]:

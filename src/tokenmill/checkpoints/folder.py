@@ -15,6 +15,9 @@ class Folder:
         self.folder = folder
         self._parsed: dict[str, dict[str, Any]] = {}
 
+    def __contains__(self, name: object) -> bool:
+        return self.find(str(name)) is not None
+
     def find(self, name: str) -> Path | None:
         path = self.folder / name
         return path if path.exists() else None
@@ -22,10 +25,7 @@ class Folder:
     def read_json(self, name: str) -> dict[str, Any]:
         """A file's top-level object, or an empty one if there is no such file. Parsed once."""
         if name not in self._parsed and (path := self.find(name)):
-            try:
-                content = json.loads(read_file(path))
-            except (ValueError, RecursionError) as error:
-                raise damaged(path, error) from error
+            content = parse_json(path)
             if not isinstance(content, dict):
                 raise damaged(path, "it does not hold a JSON object")
             if fault := find_wrong_type(name, content):
@@ -50,6 +50,13 @@ def open_file(path: Path) -> BinaryIO:
 def read_file(path: Path) -> bytes:
     with open_file(path) as file:
         return file.read()
+
+
+def parse_json(path: Path) -> Any:
+    try:
+        return json.loads(read_file(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from error
 
 
 def damaged(path: Path, cause: object) -> LoadError:

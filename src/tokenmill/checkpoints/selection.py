@@ -21,6 +21,11 @@ _TOKENIZER_SETTINGS = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
+_SENTENCE_SETTINGS = (
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_bert_config.json",
+)
 
 
 class Progress(NamedTuple):
@@ -98,9 +103,11 @@ def select(files: Files, needs: Needs) -> Checkpoint:
 
     checkpoint = Checkpoint(files.folder, files.commit, choose_weights(files.names))
     fetch_if_listed("config.json", MODELOPT_FILE, GPTQ_FILE)
-    needs.vet(checkpoint)
     if needs.model:
+        fetch_if_listed(*_SENTENCE_SETTINGS)
+        fetch_if_listed(*(f"{path}/config.json" for _, path in checkpoint.read_modules()))
         checkpoint.read_quantization()  # which may refuse it
+    needs.vet(checkpoint)
     fetch_if_listed("generation_config.json")
     if needs.tokenizer:
         fetch_if_listed(*_TOKENIZER_SETTINGS, *vocabulary)
@@ -115,7 +122,7 @@ def select(files: Files, needs: Needs) -> Checkpoint:
         _check_format(files, checkpoint.weights_name, needs)
         if checkpoint.weights_name.endswith(".json"):
             files.fetch(checkpoint.weights_name)
-        for name in checkpoint.list_shards():
+        for name in (*checkpoint.list_shards(), *checkpoint.list_module_weights(files.names)):
             files.fetch(name, is_large=True)
     return checkpoint
 

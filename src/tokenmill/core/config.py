@@ -38,6 +38,12 @@ class ModelConfig:
     hf_overrides: Mapping[str, Any] | None = setting(
         None, "Keys that replace those of config.json, as JSON."
     )
+    convert: Literal["auto", "none", "embed", "classify"] = setting(
+        "auto", "Use a language model as an embedder or a reranker. Default: as its files say."
+    )
+    pooler_config: Mapping[str, Any] | None = setting(
+        None, "An embedder's pooling_type (CLS, MEAN or LAST) and normalize, as JSON."
+    )
     served_model_name: str | None = setting(None, "Name in the API. Default: MODEL as typed.")
     chat_template: str | None = setting(
         None, "Jinja chat template, as a file or as text. Default: the checkpoint's."
@@ -63,7 +69,9 @@ class ModelConfig:
         None, "Seeds the requests that bring no seed, in order of arrival. Default: random."
     )
     truncate: bool = setting(
-        False, "Drop a chat's oldest turns, or a prompt's start, instead of refusing it."
+        False,
+        "Drop a chat's oldest turns, a prompt's start or the end of a text to embed, "
+        "instead of refusing it.",
     )
     tool_call_parser: str | None = setting(
         None, "Format of tool calls. Default: recognised from the chat template."
@@ -185,7 +193,12 @@ class ModelConfig:
                 raise LoadError(f"{flag(name)} must be a positive whole number, not {value!r}.")
         if self.seed is not None and type(self.seed) is not int:
             raise LoadError(f"--seed must be a whole number, not {self.seed!r}.")
-        for name in ("hf_overrides", "default_chat_template_kwargs", "override_generation_config"):
+        for name in (
+            "hf_overrides",
+            "pooler_config",
+            "default_chat_template_kwargs",
+            "override_generation_config",
+        ):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise LoadError(f"{flag(name)} takes a JSON object, or a dict in Python.")
         if (self.threads or 0) > _MAX_THREADS:

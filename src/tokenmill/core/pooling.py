@@ -1,5 +1,6 @@
 """Requests that generate nothing: each input gets a vector, or a score for each label."""
 
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -8,10 +9,20 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import TokenIds
 
 # What a model can do. "chat" stands for all generating.
 Task = Literal["chat", "embed", "rerank", "classify"]
+# The names of a pooling model's graphs.
+POOLED_GRAPH, PER_TOKEN_GRAPH = "pooled", "tokens"
+WRONG_TASK = "model_cannot_do_task"  # the code of that error
+_CHOICES = {"truncation_side": ("right", "left"), "activation": ("none", "probability", None)}
+
+
+def can_do(tasks: Sequence[Task], task: Task) -> bool:
+    """An embedder can also rerank, by cosines."""
+    return task in tasks or (task == "rerank" and "embed" in tasks)
 
 
 class Pair(NamedTuple):
@@ -21,15 +32,28 @@ class Pair(NamedTuple):
     second: str
 
 
+def pair_up(queries: Sequence[str], documents: Sequence[str]) -> list[Pair]:
+    """One query with every document, or each with its own."""
+    if len(queries) not in (1, len(documents)):
+        raise InvalidRequestError(
+            f"There are {len(queries)} queries for {len(documents)} documents. Send one query, or "
+            "one for each document.",
+            "queries",
+        )
+    return [Pair(*texts) for texts in zip(itertools.cycle(queries), documents, strict=False)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolingRequest:
     """What is None comes from the checkpoint, or from the model's settings."""
 
     inputs: Sequence[str | Pair | TokenIds]
     prompt_name: str | None = None  # one of the checkpoint's, which goes before each text
+    prompt: str | None = None  # in its place
     add_special_tokens: bool | None = None  # by default, to texts and not to ids
     truncate: bool | None = None  # or else an input over the limit is refused
     max_tokens: int | None = None  # lowers that limit
+    max_pair_tokens: tuple[int | None, int | None] = None, None  # each text is cut to its own
     truncation_side: Literal["right", "left"] = "right"
     is_per_token: bool = False  # a row for each token, as it is before pooling
     # Of vectors.
@@ -38,6 +62,12 @@ class PoolingRequest:
     # Of scores. "probability" is the sigmoid of one label, or the softmax of several.
     activation: Literal["none", "probability"] | None = None
     priority: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                listed = ", ".join(map(repr, choices))
+                raise InvalidRequestError(f"{name} is one of {listed}, not {value!r:.40}.", name)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tokenmill.core.errors import LoadError
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.llm import pooling
 from tokenmill.llm.executor import Executor
 from tokenmill.llm.inputs import (
     BeamSearchParams,
@@ -19,6 +20,10 @@ from tokenmill.llm.inputs import (
     Prompts,
 )
 from tokenmill.llm.outputs import BeamSearchOutput, CompletionOutput, RequestOutput, ScoreOutput
+from tokenmill.llm.pooling import ClassifyOutput, EmbedOptions, ScoreOptions, Texts, TextsOrPairs
+
+if TYPE_CHECKING:
+    from tokenmill.llm.pooling import Floats
 
 
 class _LoadedModel:
@@ -96,6 +101,28 @@ class LLM(_LoadedModel):
         """How likely each continuation is after its prompt; or, without any, each prompt itself."""
         return self._executor.run(self._calls.score(prompts, continuations, lora_request), use_tqdm)
 
+    def embed(
+        self, texts: Texts, *, use_tqdm: bool = True, **options: Unpack[EmbedOptions]
+    ) -> "Floats":
+        """A row for each text. One text alone gets one vector."""
+        return pooling.embed(self._executor.model, texts, options).run(use_tqdm)
+
+    def rerank(
+        self,
+        query: Texts,
+        documents: Texts,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[ScoreOptions],
+    ) -> "Floats":
+        """A score for each document, in their order. A higher one is a better match."""
+        return pooling.rerank(self._executor.model, query, documents, options).run(use_tqdm)
+
+    def classify(
+        self, texts: TextsOrPairs, *, use_tqdm: bool = True, **options: Unpack[ScoreOptions]
+    ) -> ClassifyOutput:
+        return pooling.classify(self._executor.model, texts, options).run(use_tqdm)
+
     def stream(
         self,
         prompt: PromptInput,
@@ -170,6 +197,28 @@ class AsyncLLM(_LoadedModel):
         return await self._executor.run_async(
             lambda: self._calls.score(prompts, continuations, lora_request), use_tqdm
         )
+
+    async def embed(
+        self, texts: Texts, *, use_tqdm: bool = False, **options: Unpack[EmbedOptions]
+    ) -> "Floats":
+        return await pooling.embed(self._executor.model, texts, options).run_async(use_tqdm)
+
+    async def rerank(
+        self,
+        query: Texts,
+        documents: Texts,
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[ScoreOptions],
+    ) -> "Floats":
+        return await pooling.rerank(self._executor.model, query, documents, options).run_async(
+            use_tqdm
+        )
+
+    async def classify(
+        self, texts: TextsOrPairs, *, use_tqdm: bool = False, **options: Unpack[ScoreOptions]
+    ) -> ClassifyOutput:
+        return await pooling.classify(self._executor.model, texts, options).run_async(use_tqdm)
 
     def stream(
         self,

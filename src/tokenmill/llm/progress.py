@@ -11,7 +11,8 @@ _QUIET_SECONDS = 2.0
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
-    def __init__(self, num_choices: int, is_wanted: bool) -> None:
+    def __init__(self, num_choices: int, is_wanted: bool, unit: str = "replies") -> None:
+        self._unit = unit
         self._num_choices = num_choices
         self._is_wanted = is_wanted and num_choices > 1
         self._num_finished = 0
@@ -29,18 +30,21 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
     def count(self, event: Event) -> Event:
         self._num_finished += isinstance(event, Finished)
         self._num_tokens += len(event.tokens) if isinstance(event, Delta) else 0
-        if self._is_wanted and (seconds := time.monotonic() - self._started_at) > _QUIET_SECONDS:
-            self._update = self._update or self._show()
-            self._update(self._num_finished, self._num_tokens / seconds)
+        self.show(self._num_finished, self._num_tokens)
         return event
 
-    def _show(self) -> Callable[[int, float], None]:
+    def show(self, num_finished: int, num_tokens: int) -> None:
+        if self._is_wanted and (seconds := time.monotonic() - self._started_at) > _QUIET_SECONDS:
+            self._update = self._update or self._open()
+            self._update(num_finished, num_tokens / seconds)
+
+    def _open(self) -> Callable[[int, float], None]:
         from rich import console, progress
 
         bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
-            progress.TextColumn("replies, {task.fields[rate]:.0f} tokens/s"),
+            progress.TextColumn(self._unit + ", {task.fields[rate]:.0f} tokens/s"),
             progress.TimeRemainingColumn(),
             console=console.Console(stderr=True),
             refresh_per_second=2,

@@ -23,15 +23,19 @@ from tokenmill.engine.adapters import AdapterStore
 from tokenmill.engine.cache.capacity import pages_per_sequence, plan_capacity, wanted_context
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.memory_budget import MemoryBudget
+from tokenmill.engine.pooling import PoolingEngine
 from tokenmill.loader import fallback
 from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.adapters import AdapterBinder
+from tokenmill.models.encoders import describe_encoder
 from tokenmill.models.families import describe
 from tokenmill.models.graph import ModelSpec
+from tokenmill.models.layers.encoder import Encoder
 from tokenmill.models.options import Options
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.pipeline.pooling.pooler import Pooler
 
 if TYPE_CHECKING:
     from tokenmill.backends.cpu.backend import CpuBackend
@@ -119,6 +123,13 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
 
 def find_spec(config: ModelConfig, checkpoint: Checkpoint) -> ModelSpec | UnsupportedModelError:
     """An error is returned if transformers can run the model instead, and else raised."""
+    if encoder := describe_encoder(checkpoint, config):
+        if config.is_replicated or config.uses_lora:
+            raise LoadError(
+                f"Replicas and LoRA adapters are for models that generate, and {config.model} is "
+                f"to {encoder.tasks[0]}. Leave out their settings for this model."
+            )
+        return encoder
     try:
         return describe(checkpoint.read_config(), config.max_model_len)
     except UnsupportedModelError as error:
@@ -150,6 +161,10 @@ def _load_engine(
     formats = plan_formats(model, tensors, config)
     layout = CacheLayout.plan(model.caches, context)
     text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
+    pooler = None
+    if isinstance(spec, Encoder):
+        pooler = Pooler.load(config, checkpoint, spec, text.tokenizer)
+        context = pooler.max_model_len
     for conversion in formats.describe_conversions():
         logger.info("%s.", conversion)
     if formats.widening:
@@ -169,6 +184,16 @@ def _load_engine(
             )
         )
         on_error.callback(backend.close)
+        summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
+        if pooler:
+            pipeline = text.join(PoolingEngine(backend, config, spec.vocab_size, context), pooler)
+            on_error.pop_all()
+            logger.info(
+                "Weights: %s in %s. It can %s. Context: %d tokens.",
+                *(format_bytes(backend.weight_bytes), backend.weight_format),
+                *(" and ".join(spec.tasks), context),
+            )
+            return LoadedEngine(pipeline, summary, backend)
         info = backend.info
         sizes = context, info.page_tokens, config.max_step_tokens, info.state_pages
         context_bytes = pages_per_sequence(layout.windows, *sizes) * info.page_bytes
@@ -192,7 +217,6 @@ def _load_engine(
         cache_bytes * -(-context // info.page_tokens) * info.page_tokens // context_bytes,
         capacity.max_model_len,
     )
-    summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
     pipeline = text.join(engine)
     adapters.attach(pipeline, store)
     return LoadedEngine(pipeline, summary, backend)

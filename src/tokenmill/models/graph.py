@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokenmill.checkpoints.tensors import Tensors
+from tokenmill.core.pooling import Task
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import CacheWrite, Embed, Experts, Input, MixExperts, Op
 from tokenmill.models.weights import Matrix, Weight
@@ -102,6 +103,10 @@ class ModelSpec(abc.ABC):
     max_positions: int
     optional_prefix: str  # a checkpoint may put any of its dotted parts before the tensors' names
     ignored: tuple[str, ...] = ()  # shell patterns of stored tensors that the model does not use
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return ("chat",)
 
     @abc.abstractmethod
     def trace(self, tensors: Tensors) -> Mapping[str, Graph]: ...

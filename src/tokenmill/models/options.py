@@ -19,6 +19,7 @@ class Options:
 
     values: Mapping[str, Any]
     context: int | None = None  # the one to be served, if the user chose it
+    origin: str = "config.json"  # for errors
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -51,13 +52,13 @@ class Options:
         return value
 
     def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
-        return _choose(key, self._get(key, default), choices)
+        return self._choose(key, self._get(key, default), choices)
 
     def optional(self, key: str, read: Callable[[str], T]) -> T | None:
         return read(key) if key in self else None
 
     def choices(self, key: str, choices: Mapping[str, T], length: int | None = None) -> list[T]:
-        return [_choose(key, value, choices) for value in self._list(key, length)]
+        return [self._choose(key, value, choices) for value in self._list(key, length)]
 
     def numbers(self, key: str, length: int) -> list[float]:
         if not all(map(_is_positive, values := self._list(key, length))):
@@ -78,14 +79,14 @@ class Options:
     def require(self, holds: bool, rule: str) -> None:
         """For a config that contradicts itself."""
         if not holds:
-            raise LoadError(f"Tokenmill cannot run this config.json: {rule}.")
+            raise LoadError(f"Tokenmill cannot run this {self.origin}: {rule}.")
 
     def refuse_unless(self, **supported: Any) -> None:
         """For options that the layers lack: each must be absent or have the given value."""
         for key, value in supported.items():
             if self._get(key, value) != value:
                 wanted = f"without {key}" if value is None else f"with {key} = {value!r}"
-                raise _unsupported(key, self.values[key], wanted)
+                raise self._unsupported(key, self.values[key], wanted)
 
     def _get(self, key: str, default: Any) -> Any:
         return self.values[key] if key in self else default
@@ -96,23 +97,21 @@ class Options:
             raise self._invalid(key, "a list" if length is None else f"a list of {length} items")
         return value
 
+    def _choose(self, key: str, value: Any, choices: Mapping[str, T]) -> T:
+        if not isinstance(value, str) or value not in choices:
+            raise self._unsupported(key, value, f"with one of: {', '.join(choices)}")
+        return choices[value]
+
+    def _unsupported(self, key: str, value: Any, wanted: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{self.origin} has {key} = {value!r:.80}, which Tokenmill does not support. "
+            f"Choose a model {wanted}."
+        )
+
     def _invalid(self, key: str, expected: str) -> LoadError:
         found = f"is {self.values[key]!r:.80}" if key in self else "is missing"
-        return LoadError(f"In config.json, {key} {found}. It must be {expected}.")
+        return LoadError(f"In {self.origin}, {key} {found}. It must be {expected}.")
 
 
 def _is_positive(value: Any) -> bool:
     return isinstance(value, int | float) and 0 < value < 2.0**127
-
-
-def _choose(key: str, value: Any, choices: Mapping[str, T]) -> T:
-    if not isinstance(value, str) or value not in choices:
-        raise _unsupported(key, value, f"with one of: {', '.join(choices)}")
-    return choices[value]
-
-
-def _unsupported(key: str, value: Any, wanted: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"config.json has {key} = {value!r:.80}, which Tokenmill does not support. "
-        f"Choose a model {wanted}."
-    )

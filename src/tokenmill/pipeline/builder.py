@@ -13,6 +13,7 @@ from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.input.template_source import find_chat_format
 from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.pipeline.pooling.pooler import Pooler
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class PipelineBuilder:
             tool_template=self.tool_template,
         )
 
-    def join(self, source: TokenSource) -> Pipeline:
+    def join(self, source: TokenSource, pooler: Pooler | None = None) -> Pipeline:
         config = self.config
         return Pipeline(
             source,
@@ -79,4 +80,5 @@ class PipelineBuilder:
             name=config.served_model_name or config.model,
             origin=config.model,
             commit=self.commit,
+            pooler=pooler,
         )

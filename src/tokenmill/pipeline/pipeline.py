@@ -5,12 +5,13 @@ import functools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Self, cast
 
 from tokenmill.core.adapters import Adapter, AdapterSource
 from tokenmill.core.budget import charge, charge_each_choice, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, Job, TokenSource
+from tokenmill.core.pooling import WRONG_TASK, PoolingRequest, PoolingSource, Task, can_do
 from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.pipeline.features import Features, find_features
@@ -19,6 +20,8 @@ from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder, tokenizing_bytes
 from tokenmill.pipeline.output.generation import Generation, Watch
 from tokenmill.pipeline.output.reply_cost import charge_echo
+from tokenmill.pipeline.pooling.pooler import Pooler
+from tokenmill.pipeline.pooling.run import PoolingRun
 from tokenmill.pipeline.prepared import PreparedRequest
 from tokenmill.pipeline.reply_structure import ReplyStructure, plan_reply_structure
 from tokenmill.pipeline.special_tokens import ids_of, specials_of
@@ -42,6 +45,7 @@ class Pipeline:
         name: str,
         origin: str,
         commit: str | None,
+        pooler: Pooler | None = None,
     ) -> None:
         self.source = source
         self.prompts = prompts
@@ -49,6 +53,8 @@ class Pipeline:
         self.name = name
         self.origin = origin  # the hub id or folder
         self.commit = commit
+        self.pooler = pooler  # of a model that generates nothing
+        self.tasks: tuple[Task, ...] = pooler.model.tasks if pooler else ("chat",)
         self._tokenizer = tokenizer
         self._specials = specials_of(tokenizer)
         self._defaults = defaults
@@ -79,6 +85,7 @@ class Pipeline:
 
         What the request has in common with the `previous` one is not built again.
         """
+        self.require("chat")
         request = self._with_default_stop(request)
         prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
         self._check(params)
@@ -142,6 +149,22 @@ class Pipeline:
     ) -> Generation:
         """Further requests wait while `max_running` choices are with the engine."""
         return Generation(self.source, self._tokenizer, requests, max_running or sys.maxsize, watch)
+
+    def require(self, task: Task) -> None:
+        if not can_do(self.tasks, task):
+            raise InvalidRequestError(
+                f"{self.name} cannot {task}. It can {' and '.join(self.tasks)}.",
+                "model",
+                WRONG_TASK,
+            )
+
+    def pool(
+        self, request: PoolingRequest, client_id: str = "", request_id: str = ""
+    ) -> PoolingRun:
+        """For a model that embeds, reranks or classifies. Nothing is tokenized yet."""
+        assert self.pooler, "`require` refuses any other"
+        source = cast(PoolingSource, self.source)
+        return PoolingRun(self.pooler, source, request, client_id, request_id)
 
     def close(self) -> None:
         self.source.close()

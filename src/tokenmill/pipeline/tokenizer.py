@@ -65,13 +65,19 @@ class Tokenizer:
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    return encode_all(backend, [text], add_special_tokens)[0]
+
+
+def encode_all(
+    backend: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool, field: str = "prompt"
+) -> list[list[int]]:
     try:
-        text.encode()
+        "".join(texts).encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(
             "The text holds half of a surrogate pair, so it is not Unicode. Send whole characters.",
-            "prompt",
+            field,
         ) from error
     # Only the batch calls release the GIL.
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]

@@ -14,7 +14,7 @@ from tokenmill.core.settings import flag
 
 _ENGINE_SETTINGS = (
     *("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens"),
-    *("tensor_parallel_size", "gpu_memory_utilization", "hf_overrides"),
+    *("tensor_parallel_size", "gpu_memory_utilization", "hf_overrides", "pooler_config"),
     *("enable_lora", "lora_modules"),
 )
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")

@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from tokenmill.checkpoints.folder import Folder, damaged, read_file
-from tokenmill.checkpoints.vocabularies import other_files
+from tokenmill.checkpoints.vocabularies import other_files, wordpiece
 from tokenmill.checkpoints.vocabularies.classes import apply_prefix_space
 from tokenmill.checkpoints.vocabularies.declared import mark_special_tokens, read_added_tokens
 from tokenmill.core.errors import LoadError
@@ -40,6 +40,7 @@ _READERS = {
     "tekken.json": (other_files.read_tekken, ()),
     "qwen.tiktoken": (other_files.read_qwen_ranks, ()),
     "merges.txt": (other_files.read_merges, ("vocab.json", "added_tokens.json")),
+    "vocab.txt": (wordpiece.read_wordpiece, ()),
 }
 
 

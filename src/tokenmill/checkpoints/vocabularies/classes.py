@@ -20,6 +20,7 @@ _IMPOSED = {
 _USUAL = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "roberta": "RobertaTokenizer",
 }
 
 

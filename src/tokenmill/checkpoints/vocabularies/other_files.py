@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, processors
 
 from tokenmill.checkpoints.folder import Folder, read_file
 from tokenmill.checkpoints.vocabularies import splitting
@@ -94,6 +94,10 @@ def read_merges(path: Path, files: Folder) -> tokenizers.Tokenizer:
     backend = pieces.build_byte_level(merges, patterns, takes_whole_words=False)
     backend.normalizer = normalizers.NFC() if is_qwen else None
     _surround_as_configured(backend, files)
+    if find_class(files) == "RobertaTokenizer":
+        backend.post_processor = processors.RobertaProcessing(
+            ("</s>", ids["</s>"]), ("<s>", ids["<s>"])
+        )
     return backend
 
 

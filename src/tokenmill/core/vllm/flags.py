@@ -63,6 +63,16 @@ _HONOURED = (
         "`gguf` is accepted. vLLM's other methods, such as `awq` and `fp8`, are refused.",
         values.quantization,
     ),
+    Honoured(
+        "task= runner=",
+        "`embed`, `classify` and `score` set `--convert`. Otherwise the model's files decide.",
+        values.task,
+    ),
+    Honoured(
+        "pooler_config= override_pooler_config=",
+        "Its keys can be `pooling_type` and `normalize`.",
+        lambda value: {"pooler_config": values.json_object(value)},
+    ),
     Honoured("hf_token=", "`True` means the stored token.", values.hf_token),
     Honoured(
         "hf_overrides=",
@@ -215,7 +225,7 @@ _IGNORED = (
 )
 
 _ONE_SPLIT = "Split a model over GPUs with `--tensor-parallel-size`."
-_ONLY_GENERATES = "Tokenmill only generates and scores text."
+_NO_SUCH_DATA = "Tokenmill has no such input or output."
 _NO_PLUGINS = "Tokenmill runs none of vLLM's plugins."
 _USE_PROXY = "Put a reverse proxy in front of the server."
 
@@ -241,12 +251,11 @@ _REFUSED = (
         "An engine shares its cache with no other.",
     ),
     Refused("default_mm_loras= enable_prompt_adapter", "Merge the adapter into the model."),
-    Refused("task= runner= convert=", _ONLY_GENERATES, ("auto", "generate")),
     Refused(
-        "pooler_config= override_pooler_config= diffusion_config= enable_prompt_embeds "
+        "diffusion_config= enable_prompt_embeds "
         "enable_return_routed_experts return_sampling_mask aux_output_config= enable_trace_replay "
         "watermark_config=",
-        _ONLY_GENERATES,
+        _NO_SUCH_DATA,
     ),
     Refused(
         "tokenizer_mode=",

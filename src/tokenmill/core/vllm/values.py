@@ -83,6 +83,13 @@ def quantization(value: Any) -> Values:
     return {"quantization": value}
 
 
+def task(value: Any) -> Values:
+    converts = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "classify"}
+    if value not in ("auto", "generate", "pooling", *converts):
+        raise ValueError("takes auto, generate, pooling, embed, classify or score")
+    return {"convert": converts[value]} if value in converts else {}
+
+
 def hf_token(value: Any) -> Values:
     """True asks for the token that is stored, which is the default."""
     return {} if str(value).lower() == "true" else {"hf_token": value}

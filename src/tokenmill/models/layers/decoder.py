@@ -22,7 +22,7 @@ class PositionEmbeddings:
 
     def forward(self, x: Op, scope: Scope) -> Op:
         num_rows = self.offset + self.max_positions
-        table = scope.matrix((self.module,), (num_rows,), self.width, role="positions")
+        table = scope.matrix((self.module,), (num_rows,), self.width, role="table")
         return Embed(Input("positions"), table, self.offset, residual=x)
 
 
@@ -46,10 +46,10 @@ class Decoder(ModelSpec):
         scope = Scope(tensors)
         table, head = self._table_and_head(tensors)
         x = _scale(Embed(Input("token_ids"), table), self.embedding_scale)
-        x = _forward(self.input_layers, x, scope)
+        x = forward_all(self.input_layers, x, scope)
         for number, block in enumerate(self.blocks):
-            x = _forward(block, x, scope.nested(self.block_prefix.format(number)))
-        x = _forward(self.output_layers, scope.normalize(x, self.final_norm), scope)
+            x = forward_all(block, x, scope.nested(self.block_prefix.format(number)))
+        x = forward_all(self.output_layers, scope.normalize(x, self.final_norm), scope)
         logits = Logits(_scale(x, self.logit_scale), head, self.logit_soft_cap)
         return {"decode": Graph.trace(logits=logits)}
 
@@ -77,7 +77,7 @@ class Decoder(ModelSpec):
         return table, head
 
 
-def _forward(layers: Block, x: Op, scope: Scope) -> Op:
+def forward_all(layers: Block, x: Op, scope: Scope) -> Op:
     for layer in layers:
         x = layer.forward(x, scope)
     return x

@@ -1,0 +1,1 @@
+"""Texts to pooling jobs, and their rows to vectors and scores."""
