@@ -38,6 +38,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp
   csrc/runtime/program_rowwise.cpp
+  csrc/runtime/program_images.cpp
   csrc/runtime/program_packed.cpp
   csrc/runtime/recurrence.cpp
   csrc/runtime/sampler.cpp

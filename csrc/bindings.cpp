@@ -130,17 +130,19 @@ template <class... Arrays>
 struct SamplingCalls {
   static void run_program(Program& program, size_t graph, Ints token_ids, Ints row_starts,
                           Ints first_positions, Ints slots, Ints page_writes, Ints page_copies,
-                          Ints state_pages, Ints num_kept_rows, Ints saved_rows,
-                          BatchSampler& sampler, Arrays... arrays) {
+                          Ints state_pages, Ints num_kept_rows, Ints saved_rows, Ints image_rows,
+                          Array<const float> features, BatchSampler& sampler, Arrays... arrays) {
     require(state_pages.ndim() == 2, "each state needs a row of pages");
-    const ForwardBatch forward{as_span(token_ids),
-                               as_span(row_starts),
-                               as_span(first_positions),
-                               as_span(slots),
-                               as_structs<PageWrite>(page_writes),
-                               as_structs<PageCopy>(page_copies),
-                               {as_span(state_pages), Index(state_pages.shape(1)),
-                                as_span(num_kept_rows), as_span(saved_rows)}};
+    const ForwardBatch forward{
+        as_span(token_ids),
+        as_span(row_starts),
+        as_span(first_positions),
+        as_span(slots),
+        as_structs<PageWrite>(page_writes),
+        as_structs<PageCopy>(page_copies),
+        {as_span(state_pages), Index(state_pages.shape(1)), as_span(num_kept_rows),
+         as_span(saved_rows)},
+        {as_structs<ImageRow>(image_rows), as_span(features), Index(features.shape(1))}};
     const Sampling sampling(arrays...);
     nb::gil_scoped_release release;
     program.run(graph, forward, sampler, sampling.batch, sampling.output);
@@ -263,6 +265,8 @@ NB_MODULE(_native, module) {
       .def("select", &Program::select)
       .def("scan", &Program::scan)
       .def("gated_convolution", &Program::gated_convolution)
+      .def("insert_features", &Program::insert_features)
+      .def("clamp", &Program::clamp)
       .def("sampled_rows", &Program::sampled_rows)
       .def("logits", &Program::logits)
       .def("input_rows", &Program::input_rows)

@@ -65,11 +65,15 @@ Value Program::embed(Input ids, const Matrix& table, Index offset, std::optional
   });
 }
 
-Value Program::rope_angles(std::vector<float> frequencies, float magnitude) {
+Value Program::rope_angles(std::vector<float> frequencies, float magnitude, std::vector<int> axes) {
+  axes.resize(frequencies.size());
+  require(all_below(axes, 3), "a pair has no such axis");
   return record(2 * std::ssize(frequencies), false, {}, [=, this](Rows output) {
     for_each_row(machine_, output.count, [&](Index row) {
+      const ImageRow image = forward_.images.of(row);
       for (size_t i = 0; i < frequencies.size(); ++i) {
-        const float angle = float(places_[size_t(row)].position) * frequencies[i];
+        const Index position = Index{places_[size_t(row)].position} + image.rope_offsets[axes[i]];
+        const float angle = float(position) * frequencies[i];
         output[row][i] = std::cos(angle) * magnitude;
         output[row][frequencies.size() + i] = std::sin(angle) * magnitude;
       }
@@ -241,11 +245,17 @@ void Program::place_rows(const Graph& graph) {
   for (const SampleRow& sample : sampling_.rows) {
     require(is_below(sample.row, num_rows), "a sample points outside the step");
   }
+  const ImageRows& images = forward_.images;
+  require(images.rows.empty() || std::ssize(images.rows) == num_rows, "the images lack rows");
   places_.clear();
   for (size_t s = 0; s < slots.size(); ++s) {
     const Index first = forward_.first_positions[s], end = first + starts[s + 1] - starts[s];
     require(is_range(first, end, max_positions), "a position is outside the context");
     for (Index position = first; position < end; ++position) {
+      const ImageRow image = images.of(std::ssize(places_));
+      require(is_below(image.num_ahead, end - position) &&
+                  (image.feature + Index{1}) * images.width <= std::ssize(images.features),
+              "an image's row points outside the step");
       places_.push_back({int32_t(position), slots[s]});
     }
   }

@@ -37,7 +37,7 @@ class Program {
 
   // The operations. tokenmill/models/ops.py and backends/compiler.py say what each computes.
   Value embed(Input ids, const Matrix& table, Index offset, std::optional<Value> residual);
-  Value rope_angles(std::vector<float> frequencies, float magnitude);
+  Value rope_angles(std::vector<float> frequencies, float magnitude, std::vector<int> axes = {});
   Value scale(Value input, float factor, std::optional<Value> residual);
   Value multiply(Value input, Value factors, Activation activation, std::optional<Value> residual);
   Value slice(Value input, Index start, Index stop);
@@ -51,6 +51,8 @@ class Program {
   Value mix_experts(Value input, Value logits, ExpertsLayer layer, std::optional<Value> residual);
   Value scan(Value projected, Value steps, ScanLayer layer);
   Value gated_convolution(Value projected, ConvLayer layer);
+  Value insert_features(Value input, Index start, bool is_added);
+  Value clamp(Value input, float lowest, float highest);
   Value sampled_rows(Value input);
   // Ends a graph, and returns its number. A soft cap of 0 is none.
   size_t logits(Value input, const Matrix& head, float soft_cap);

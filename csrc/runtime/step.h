@@ -25,6 +25,21 @@ struct StateBatch {
   Ids saved_rows{};
 };
 
+// Laid out as IMAGE_ROW in Python.
+struct ImageRow {
+  int32_t feature = -1;
+  int32_t num_ahead = 0;
+  int32_t rope_offsets[3] = {};
+};
+
+struct ImageRows {
+  std::span<const ImageRow> rows{};   // one for each row of the step, or none
+  std::span<const float> features{};  // [feature][width]
+  Index width = 0;
+
+  ImageRow of(Index row) const { return rows.empty() ? ImageRow{} : rows[size_t(row)]; }
+};
+
 struct ForwardBatch {
   Ids token_ids{};
   Ids row_starts{};
@@ -33,6 +48,7 @@ struct ForwardBatch {
   std::span<const PageWrite> page_writes{};
   std::span<const PageCopy> page_copies{};
   StateBatch states{};
+  ImageRows images{};
 };
 
 // Laid out as SAMPLE_ROW in Python.

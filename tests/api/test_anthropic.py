@@ -233,7 +233,7 @@ def test_models(served):
         ({"max_tokens": -1}, "max_tokens must be"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages is empty"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0].type: this model reads"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0]: this model reads"),
         ({"messages": [{"role": "user", "content": [{"type": "x" * 9999}]}]}, "content[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "role assistant"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context length"),

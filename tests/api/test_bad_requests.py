@@ -116,7 +116,7 @@ def test_messages_say_where_and_why(server):
     )
     response = server.post(CHAT, messages=[{"role": "user", "content": [IMAGE]}])
     assert response.json()["error"]["message"].startswith(
-        "messages[0].content[0].type: this model reads only text"
+        "messages[0].content[0]: this model reads only text"
     )
     response = server.post(CHAT, **VALID[CHAT], logprobs=True, top_logprobs=21)
     assert response.json()["error"]["message"].startswith("top_logprobs must be a whole number")

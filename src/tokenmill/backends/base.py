@@ -80,6 +80,22 @@ class StateBatch(NamedTuple):
 
 
 NO_STATES = StateBatch(np.empty((0, 0), np.int32), np.empty(0, np.int32), np.empty(0, np.int32))
+# The layout of `ImageRow` in csrc/runtime/step.h.
+IMAGE_ROW = np.dtype(
+    [
+        ("feature", np.int32),  # into `ImageRows.features`, or -1 for text
+        ("num_ahead", np.int32),  # later rows that it sees, in a layer that `sees_ahead`
+        ("rope_offsets", np.int32, 3),  # added to its position, by `Rope.axes`
+    ]
+)
+
+
+class ImageRows(NamedTuple):
+    rows: NDArray[np.void]  # [row] of IMAGE_ROW; empty if all are as in a prompt without images
+    features: Floats  # [feature, width]
+
+
+NO_IMAGES = ImageRows(np.empty(0, IMAGE_ROW), np.empty((0, 0), np.float32))
 
 
 @dataclass(slots=True)
@@ -99,6 +115,7 @@ class ForwardBatch:
     # [sequence]: what the backend's `pack_adapter` gave, or None. Empty if no sequence has one.
     adapters: Sequence[Any] = field(default=(), kw_only=True)
     states: StateBatch = field(default=NO_STATES, kw_only=True)
+    images: ImageRows = field(default=NO_IMAGES, kw_only=True)
 
 
 def _no_ints() -> Ints:

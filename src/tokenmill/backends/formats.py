@@ -96,7 +96,7 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         if matrix.role == "table":
             return dtype_name
         if quantization != "none":  # errors in the head go straight into the logprobs
-            return "int8" if matrix.role == "vocabulary" else quantization
+            return "int8" if matrix.role in ("vocabulary", "tower") else quantization
         is_widened = not converts_all and any(name not in DTYPES for name in converted_types)
         return (is_widened and device.widens_to) or dtype_name
 

@@ -16,6 +16,7 @@ from tokenmill.checkpoints.overrides import override_config
 from tokenmill.checkpoints.quantized.entries import join_modules
 from tokenmill.checkpoints.quantized.schemes import Scheme, read_scheme
 from tokenmill.checkpoints.tensors import Entry, StoredTensors, Tensor
+from tokenmill.checkpoints.vision_tensors import flatten_vision_tensors
 from tokenmill.checkpoints.vocabularies import build_tokenizer
 from tokenmill.core.errors import LoadError
 from tokenmill.core.request import Message
@@ -75,6 +76,11 @@ class Checkpoint(Folder):
         choices = ([f"{path}/{name}" for name in _WEIGHT_FILES[::2]] for path in folders)
         return [next((name for name in own if name in names), own[0]) for own in choices]
 
+    def read_processor_config(self) -> dict[str, Any]:
+        """The settings of its image processor, if it has one."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
+
     def build_tokenizer(self) -> tokenizers.Tokenizer | None:
         return build_tokenizer(self)
 
@@ -87,6 +93,7 @@ class Checkpoint(Folder):
             entries |= {module + _modern_name(key): entry for key, entry in listed.items()}
         if scheme := self.read_quantization():
             entries = join_modules(entries, scheme)
+        entries = flatten_vision_tensors(entries)
         return StoredTensors(self.folder, _unstack_experts(entries), optional_prefix)
 
     def can_list_tensors(self) -> bool:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _TOKENIZER_SETTINGS = (
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
+    "chat_template.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
@@ -108,7 +109,7 @@ def select(files: Files, needs: Needs) -> Checkpoint:
         fetch_if_listed(*(f"{path}/config.json" for _, path in checkpoint.read_modules()))
         checkpoint.read_quantization()  # which may refuse it
     needs.vet(checkpoint)
-    fetch_if_listed("generation_config.json")
+    fetch_if_listed("generation_config.json", "preprocessor_config.json", "processor_config.json")
     if needs.tokenizer:
         fetch_if_listed(*_TOKENIZER_SETTINGS, *vocabulary)
     if needs.code:

@@ -76,7 +76,8 @@ def assemble(config: ModelConfig, checkpoint: Checkpoint, cluster: Cluster) -> t
     text = PipelineBuilder.load(config, checkpoint, identities[0].vocab_size)
     cluster.open(identities, text.tokenizer)
     kinds = " ".join(dict.fromkeys(identity.summary for identity in identities))
-    return text.join(cluster), f"Replicas: {len(identities)}. {kinds}"
+    tower = text.find_tower(checkpoint) if identities[0].reads_images else None
+    return text.join(cluster, tower=tower), f"Replicas: {len(identities)}. {kinds}"
 
 
 def _divide(budget: MemoryBudget, num_replicas: int) -> MemoryBudget:

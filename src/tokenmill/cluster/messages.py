@@ -40,6 +40,7 @@ class Identity:
     vocab_size: int
     max_model_len: int
     summary: str
+    reads_images: bool = False
     load_s: float = 0.0  # that its model took to load
     memory_bytes: int = 0  # known only under a memory budget
 

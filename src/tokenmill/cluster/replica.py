@@ -49,6 +49,7 @@ class EngineReplica:
             vocab_size=self._source.vocab_size,
             max_model_len=self._source.max_model_len,
             summary=loaded.summary,
+            reads_images=loaded.model.reads_images,
             load_s=time.monotonic() - start_s,
             memory_bytes=self._memory_bytes,
         )

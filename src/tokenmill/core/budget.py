@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -38,6 +38,14 @@ class _Interrupted(BaseException):
         self.total_bytes = total_bytes
 
 
+class _Awaiting(BaseException):
+    """The work needs a result that the event loop is to wait for."""
+
+    def __init__(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self.key = key
+        self.start = start
+
+
 class RequestBudget:
     """One request's charges. It runs one piece of work at a time.
 
@@ -46,6 +54,7 @@ class RequestBudget:
 
     def __init__(self, pool: MemoryPool, workers: Workers, max_bytes: int) -> None:
         self.bytes_per_choice = 0
+        self.awaited: dict[Hashable, Any] = {}
         self._pool = pool
         self._workers = workers
         self._max_bytes = max_bytes
@@ -91,6 +100,11 @@ class RequestBudget:
             self._work = group.submit(in_context, total_bytes)
             try:
                 return await asyncio.wrap_future(self._work)  # type: ignore[no-any-return]
+            except _Awaiting as awaiting:
+                awaiting.__traceback__ = None
+                self._held_bytes = held_bytes
+                self.awaited[awaiting.key] = await awaiting.start()
+                needed_bytes = held_bytes = self._held_bytes
             except _Interrupted as interruption:
                 needed_bytes, total_bytes = interruption.held_bytes, interruption.total_bytes
                 interruption.__traceback__ = None  # it holds all that the attempt had made
@@ -188,6 +202,17 @@ def charge_each_choice(num_bytes: int, purpose: str, field: str | None = None) -
     if budget := current_budget.get():
         budget.check(num_bytes, purpose, field)
         budget.bytes_per_choice = max(budget.bytes_per_choice, num_bytes)
+
+
+def wait_for(key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Waits for the network. A request's worker is let go meanwhile, and its work is repeated."""
+    if (budget := current_budget.get()) is None:
+        from tokenmill.core import io_loop  # which starts a thread
+
+        return io_loop.wait_for(start())
+    if key not in budget.awaited:
+        raise _Awaiting(key, start)
+    return budget.awaited[key]  # type: ignore[no-any-return]
 
 
 def check_cancelled() -> None:

@@ -84,6 +84,24 @@ class ModelConfig:
     trust_remote_code: bool = setting(
         False, "Let transformers run a checkpoint's own code, for a family that we lack."
     )
+    language_model_only: bool = setting(
+        False, "Leave out a model's vision tower. It then reads only text."
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = setting(
+        None, "Keys that replace those of preprocessor_config.json, as JSON."
+    )
+    max_images: int = setting(100, "Most images in one prompt.")
+    max_image_size: str | int | None = setting(
+        None, "Largest file of an image, such as 5MB. Default: 20MiB."
+    )
+    max_image_pixels: int = setting(64_000_000, "Most pixels in an image, before it is resized.")
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "A host that images may be fetched from. Can be repeated. Default: none."
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "A folder whose images a request may name by a file:// URL. Default: none."
+    )
+    media_timeout: float = setting(10.0, "Seconds in which a prompt's images must be fetched.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs.")
     tensor_parallel_size: int = setting(1, "GPUs that the model is split over. Implies cuda.")
     gpu_memory_utilization: float = setting(
@@ -184,6 +202,8 @@ class ModelConfig:
             "max_loras",
             "max_lora_rank",
             "max_cpu_loras",
+            "max_images",
+            "max_image_pixels",
             "replicas",
             "max_replicas",
             "requests_per_replica",
@@ -201,6 +221,7 @@ class ModelConfig:
         ):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise LoadError(f"{flag(name)} takes a JSON object, or a dict in Python.")
+        self._check_images()
         if (self.threads or 0) > _MAX_THREADS:
             raise LoadError(f"--threads can be at most {_MAX_THREADS}; one per core is best.")
         if (self.max_lora_rank or 0) > MAX_RANK:
@@ -222,6 +243,25 @@ class ModelConfig:
             check_seconds(self, name)
         _check_sampling_defaults(self.override_generation_config or {})
         _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes
+
+    def _check_images(self) -> None:
+        check_seconds(self, "media_timeout")
+        _ = self.max_image_bytes
+        if not isinstance(self.mm_processor_kwargs, Mapping | None):
+            raise LoadError("--mm-processor-kwargs takes a JSON object, or a dict in Python.")
+        domains = self.allowed_media_domains
+        if not isinstance(domains, list | tuple) or any(set("/*") & set(str(d)) for d in domains):
+            raise LoadError(
+                "--allowed-media-domains takes a list of hosts, such as example.com or "
+                f"localhost:8080, not {domains!r}."
+            )
+        object.__setattr__(self, "allowed_media_domains", tuple(map(str, domains)))
+        if (folder := self.allowed_local_media_path) is not None and not folder:
+            raise LoadError("--allowed-local-media-path is empty. Name a folder.")
+
+    @property
+    def max_image_bytes(self) -> int:
+        return size_bytes(self, "max_image_size") or 20 * 2**20
 
     @property
     def is_replicated(self) -> bool:

@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from tokenmill.core.adapters import Adapter
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.sampling_params import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,15 @@ class ExtraKey(NamedTuple):
     digest: bytes  # of its content, such as an adapter's weights or an image's pixels
 
 
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """An image, or a part of one, that a vision tower encodes by itself."""
+
+    pixels: "NDArray[np.uint8]"  # [height, width, channel]
+    digest: bytes  # of those
+    positions: "NDArray[np.int32]"  # of its placeholders in the prompt, ascending
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Its ids are in the vocabulary, and the prompt and `max_tokens` together fit the context."""
@@ -88,6 +101,7 @@ class Job:
     tokens_per_update: int = 1
     cache_salt: str = ""  # jobs share cached pages only if their salts are equal
     extra_keys: Sequence[ExtraKey] = ()  # and only up to the first of these in which they differ
+    tiles: Sequence[Tile] = ()  # in the prompt's order; each needs an extra key too
     # The engine shares its work evenly among clients. Within a client, it serves a lower priority
     # sooner, and shares evenly among the requests of one priority.
     priority: int = 0

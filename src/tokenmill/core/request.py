@@ -43,11 +43,13 @@ class Text:
 
     text: str
     add_special_tokens: bool = True
+    images: Sequence[Image] = ()  # the text has the model's marker for each
 
 
 @dataclass(frozen=True)
 class TokenIds:
     ids: Sequence[int]
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,10 @@ class Chat:
             raise InvalidRequestError(
                 "thinking_token_budget must be 0 or more.", "thinking_token_budget"
             )
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def listed_tools(self) -> list[Tool]:

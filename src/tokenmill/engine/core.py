@@ -22,10 +22,12 @@ from tokenmill.core.jobs import Generated, Prefilled, Score, Stats, Update
 from tokenmill.engine.beams import Search
 from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.images import ImageEncoder
 from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Chunk, Scheduler, SchedulerOutput
 from tokenmill.engine.sequence import NO_SLOT, Sequence, SequenceGroup
 from tokenmill.engine.steps import SamplingSlots, build_forward, compute_masks
 from tokenmill.engine.watchdog import Watchdog
+from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +39,15 @@ class EngineCore:
         config: ModelConfig,
         capacity: Capacity,
         special_ids: Collection[int] = (),
+        tower: Tower | None = None,
     ) -> None:
         info, num_slots = backend.info, config.max_sequences
         self._backend, self._can_overlap = backend, info.can_overlap
         sizes = info.page_tokens, num_slots, config.max_step_tokens, info.state_pages
         self.cache = CacheManager(capacity, *sizes, special_ids)
-        self.scheduler = Scheduler(self.cache, config.max_step_tokens, config.max_running_adapters)
+        budget = config.max_step_tokens - (tower.max_joint_tokens if tower else 0)
+        self.scheduler = Scheduler(self.cache, budget, config.max_running_adapters)
+        self._images = ImageEncoder(backend, tower) if tower else None
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
@@ -74,6 +79,8 @@ class EngineCore:
         return self.scheduler.is_idle and not self._queued
 
     def step(self) -> None:
+        if self._images and self.scheduler.encoding:
+            self._encode(self._images)
         step = self._queued or self._schedule()
         self.watchdog.start_step(step.num_tokens)
         if not self._queued:
@@ -116,6 +123,16 @@ class EngineCore:
     def _may_draft(self) -> bool:
         """A step with drafts cannot overlap with the next, and a crowd would pay for that."""
         return not self._can_overlap or len(self.scheduler.running) <= MAX_ROWS_TO_DRAFT_FOR
+
+    def _encode(self, images: ImageEncoder) -> None:
+        encoding = self.scheduler.encoding
+        self.watchdog.start_step(1)
+        failed = images.advance(encoding, is_alone=len(encoding) == len(self.scheduler.running))
+        self.watchdog.end_step()
+        if failed:
+            self._fail(failed.group, GenerationError("There is no memory to encode this image."))
+        for sequence in [own for own in encoding if not own.missing_tiles]:
+            del encoding[sequence]
 
     def _schedule(self) -> SchedulerOutput:
         return self.scheduler.schedule(self._may_draft)

@@ -18,7 +18,9 @@ from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.grammar.compiler import GrammarCompiler
+from tokenmill.engine.prompt_images import PromptImages
 from tokenmill.engine.sequence import SequenceGroup
+from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Engine:
         vocab_size: int,
         vocabulary: Vocabulary | None = None,
         adapters: AdapterStore | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self._adapters = adapters
         self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
@@ -48,7 +51,8 @@ class Engine:
         self._shares_prefixes = config.enable_prefix_caching
         self._backend = backend
         special_ids = vocabulary.special_tokens if vocabulary else ()
-        self._core = EngineCore(backend, config, capacity, special_ids)
+        self._core = EngineCore(backend, config, capacity, special_ids, tower)
+        self._tower = tower
         backend.on_failure(self._stop)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
@@ -75,6 +79,8 @@ class Engine:
         search = Search(job, job.beams, self.vocab_size) if job.beams and job.max_tokens else None
         weights = self._adapter_weights(job)
         group = SequenceGroup(job, deliver, self._make_drafter, matcher, search, weights)
+        if job.tiles and self._tower:
+            group.images = PromptImages(job, self._tower)
         with self._stop_lock:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)

@@ -51,7 +51,8 @@ class Request:
         """The tokens that its running sequences could compute now."""
         num_tokens = 0
         for sequence in self.running:  # faster than sum() for one, which is the rule
-            num_tokens += len(sequence.token_ids) - sequence.num_computed_tokens
+            if not sequence.missing_tiles:
+                num_tokens += len(sequence.token_ids) - sequence.num_computed_tokens
         return num_tokens
 
 

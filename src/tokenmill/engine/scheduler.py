@@ -15,6 +15,7 @@ from tokenmill.engine.adapters import RunningAdapters
 from tokenmill.engine.beams import Branch
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.fairness import Client, Request, TokenSharer, admission_order, choose_victim
+from tokenmill.engine.prompt_images import PromptImages
 from tokenmill.engine.sequence import Sequence, SequenceGroup
 
 # Extra rows are nearly free while a step waits for memory, and cost their share beyond that.
@@ -54,6 +55,7 @@ class Scheduler:
         self.groups: dict[SequenceGroup, Request] = {}  # the unfinished ones
         self.running: set[Sequence] = set()
         self.waiting: set[Sequence] = set()  # these hold no slot or pages
+        self.encoding: dict[Sequence, None] = {}  # running, but for `missing_tiles`; oldest first
         self.num_preemptions = 0
         self._clients = weakref.WeakValueDictionary[str, Client]()
         self._requests = weakref.WeakValueDictionary[object, Request]()
@@ -61,6 +63,7 @@ class Scheduler:
         self._paused: set[SequenceGroup] = set()  # their sequences are neither running nor waiting
         self._is_full = False  # nothing can be admitted until a sequence comes or goes
         self._max_step_tokens = max_step_tokens
+        self._may_overrun = True  # in the step that is being scheduled
 
     @property
     def is_idle(self) -> bool:
@@ -121,6 +124,8 @@ class Scheduler:
             if not request.running:
                 del self._active[request]
             self.cache.free(sequence)
+            self.encoding.pop(sequence, None)
+            sequence.features = {}
         else:
             return False
         self._is_full = False
@@ -157,6 +162,7 @@ class Scheduler:
         if self.waiting and not self._is_full:
             self._admit_waiting()
         step, num_preemptions = SchedulerOutput(), self.num_preemptions
+        self._may_overrun = True
         for request, num_tokens in self.sharer.share(self._active).items():
             self._add_chunks(step.chunks, request, num_tokens)
         if self.num_preemptions > num_preemptions:
@@ -174,6 +180,8 @@ class Scheduler:
             first, end = sequence.num_computed_tokens, len(sequence.token_ids)
             if end > first + num_tokens:
                 end = first + num_tokens
+            if images := sequence.group.images:
+                end = self._end_among(images, sequence, end)
             while first < end and sequence in self.running:
                 if end <= sequence.num_reserved_tokens or self.cache.reserve(sequence, end):
                     chunks.append(Chunk(sequence, first, end))
@@ -183,8 +191,20 @@ class Scheduler:
                     break
                 self._preempt(choose_victim(reversed(self._active)) or sequence)
             # Without pages, a sequence that misses a step loses its cache.
-            if not num_tokens or (work_s > _MAX_REQUEST_WORK_S and self.cache.windows):
+            if num_tokens <= 0 or (work_s > _MAX_REQUEST_WORK_S and self.cache.windows):
                 break
+
+    def _end_among(self, images: PromptImages, sequence: Sequence, end: int) -> int:
+        """Tokens that see each other stay in one step. One chunk may exceed its share for that."""
+        first = sequence.num_computed_tokens
+        if sequence.missing_tiles:
+            return first
+        if not (span := images.joint_span(end)):
+            return end
+        if first < span[0] or not self._may_overrun:
+            return max(first, span[0])
+        self._may_overrun = False
+        return span[1]
 
     def _admit_waiting(self) -> None:
         prompts = [own for own in self.running if own.num_uncomputed_tokens > 1]
@@ -265,6 +285,11 @@ class Scheduler:
         self._adapters.add(sequence.group.job.adapter)
         request.running[sequence] = self._active[request] = None
         request.client.num_running += 1
+        if images := sequence.group.images:
+            sequence.features = {}
+            sequence.missing_tiles = images.tiles_from(sequence.num_computed_tokens)
+            if sequence.missing_tiles:
+                self.encoding[sequence] = None
 
     def _wait(self, sequence: Sequence, at_front: bool = False) -> None:
         request = self.groups[sequence.group]

@@ -10,12 +10,14 @@ from typing import Literal
 
 import numpy as np
 
+from tokenmill.backends.base import Floats
 from tokenmill.core.jobs import Job, Score, Update
 from tokenmill.engine.bans import Bans
 from tokenmill.engine.beams import Search
 from tokenmill.engine.cache.pages import chain_hash, root_hash
 from tokenmill.engine.drafts import Drafter, NoDrafts
 from tokenmill.engine.grammar.matcher import Matcher
+from tokenmill.engine.prompt_images import PromptImages
 
 NO_SLOT = -1
 
@@ -40,6 +42,7 @@ class SequenceGroup:
         self.deliver = deliver
         self.search = search
         self.adapter_weights = adapter_weights  # as the backend packed them
+        self.images: PromptImages | None = None
         self.is_prefilled = False
         self.submitted_at = time.monotonic()
         # Known once a choice is first admitted.
@@ -89,6 +92,9 @@ class Sequence:
         self.num_reserved_tokens = 0  # that have a place in its pages
         self.num_common_pages = 0  # with an earlier sequence, whether or not they could be reused
         self.num_counted_tokens = 0  # that its slot's penalties know of; 0 until the slot is reset
+        # While it runs: its job's tiles that are yet to be computed. None is, while one is missing.
+        self.missing_tiles: list[int] = []
+        self.features: dict[int, Floats] = {}
         self.extend(group.job.generated_ids[choice])
         self.num_delivered_tokens = len(self.token_ids)
         self.undelivered_scores: list[Score] = []

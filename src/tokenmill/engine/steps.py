@@ -16,6 +16,7 @@ from tokenmill.backends.base import (
     SlotReset,
 )
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.images import take_image_rows
 from tokenmill.engine.scheduler import Chunk
 from tokenmill.engine.sequence import Sequence
 
@@ -31,14 +32,16 @@ def build_forward(chunks: list[Chunk], cache: CacheManager) -> ForwardBatch:
         row_starts.append(len(token_ids))
     adapters = [chunk.sequence.group.adapter_weights for chunk in chunks]
     ends = ((chunk.sequence, chunk.end_position, len(chunk.draft_ids)) for chunk in chunks)
+    ids = np.array(token_ids, np.int32)
     return ForwardBatch(
-        np.array(token_ids, np.int32),
+        ids,
         np.array(row_starts, np.int32),
         np.array([chunk.first_position for chunk in chunks], np.int32),
         np.array([chunk.sequence.slot for chunk in chunks], np.int32),
         *cache.take_changes(),
         adapters=adapters if any(own is not None for own in adapters) else (),
         states=cache.states.plan_step(ends) if cache.states else NO_STATES,
+        images=take_image_rows(chunks, ids),
     )
 
 

@@ -109,6 +109,10 @@ def _join(
     context: Text | TokenIds, ending: Text | TokenIds, encoder: "PromptEncoder"
 ) -> tuple[TokenIds, int]:
     """Also how many of the ids are the context's. A token that spans both belongs to the ending."""
+    if context.images or ending.images:
+        raise InvalidRequestError(
+            "With images, score the prompt and its continuation as one prompt.", "continuations"
+        )
     context_ids = encoder.encode(context) if isinstance(context, Text) else context.ids
     if isinstance(ending, TokenIds):
         token_ids = [*context_ids, *ending.ids]

@@ -4,10 +4,10 @@ import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.request import Chat, Prompt, Request, Text, TokenIds
+from tokenmill.core.request import Chat, Image, Prompt, Request, Text, TokenIds
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.core.vllm.keywords import SAMPLING_KEYWORDS
 from tokenmill.pipeline.input.message_dicts import (
@@ -20,10 +20,12 @@ from tokenmill.pipeline.input.message_dicts import (
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 PromptInput = str | Sequence[int] | TextPrompt | TokensPrompt
@@ -163,21 +165,32 @@ def _to_request(prompt: Prompt, params: SamplingParams) -> Request:
     return Request(replace(prompt, thinking_budget_tokens=params.thinking_token_budget), params)
 
 
+def _to_images(data: Any) -> list[Image]:
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequestError("multi_modal_data takes only the key 'image'.", "prompt")
+    given = data.get("image", [])
+    sources = given if isinstance(given, list | tuple) else [given]
+    return [Image(source, f"multi_modal_data.image[{i}]") for i, source in enumerate(sources)]
+
+
 def _to_prompt(prompt: Any) -> Text | TokenIds:
+    images = []
     if isinstance(prompt, Mapping):
         if others := {key for key in prompt if prompt[key] is not None} - {
             "prompt",
             "prompt_token_ids",
+            "multi_modal_data",
         }:
             raise InvalidRequestError(
                 f"A prompt holds 'prompt' or 'prompt_token_ids', not {others.pop()!r}.", "prompt"
             )
         token_ids = prompt.get("prompt_token_ids")
+        images = _to_images(prompt.get("multi_modal_data") or {})
         prompt = prompt.get("prompt") if token_ids is None else token_ids
     if isinstance(prompt, str):
-        return Text(prompt)
+        return Text(prompt, images=images)
     try:
-        return TokenIds(list(prompt))
+        return TokenIds(list(prompt), images)
     except TypeError:
         raise InvalidRequestError(
             "A prompt is a string or a list of token ids.", "prompt"

@@ -47,4 +47,5 @@ def examine_features(config: ModelConfig) -> Features:
     else:
         vocab_size, context = spec.vocab_size, wanted_context(config, spec.max_positions)
     text = PipelineBuilder.load(config, checkpoint, vocab_size)
-    return find_features(text.prompt_encoder(vocab_size, context), text.defaults)
+    tower = None if isinstance(spec, UnsupportedModelError) else text.find_tower(checkpoint)
+    return find_features(text.prompt_encoder(vocab_size, context, tower), text.defaults)

@@ -31,6 +31,7 @@ from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.encoders import describe_encoder
 from tokenmill.models.families import describe
 from tokenmill.models.graph import ModelSpec
+from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.encoder import Encoder
 from tokenmill.models.options import Options
 from tokenmill.pipeline.builder import PipelineBuilder
@@ -157,10 +158,18 @@ def _load_engine(
     context = wanted_context(config, spec.max_positions)
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
     tensors = reopen()
-    model = spec.bind(tensors)
+    text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
+    tower = text.find_tower(checkpoint)
+    is_dummy = config.load_format == "dummy"
+    if tower and isinstance(spec, Decoder) and (is_dummy or tower.is_stored_in(tensors)):
+        model = tower.bind(spec, tensors)
+        # A step may run over its budget, to the end of an image whose tokens see each other.
+        step_tokens = config.max_step_tokens + tower.max_joint_tokens
+        config = replace(config, max_num_batched_tokens=step_tokens)
+    else:
+        model, tower = spec.bind(tensors), None
     formats = plan_formats(model, tensors, config)
     layout = CacheLayout.plan(model.caches, context)
-    text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
     pooler = None
     if isinstance(spec, Encoder):
         pooler = Pooler.load(config, checkpoint, spec, text.tokenizer)
@@ -205,7 +214,7 @@ def _load_engine(
         store = None
         if config.uses_lora:
             store = AdapterStore(config, AdapterBinder(spec, model, tensors), backend.pack_adapter)
-        engine = Engine(backend, config, capacity, spec.vocab_size, text.tokenizer, store)
+        engine = Engine(backend, config, capacity, spec.vocab_size, text.tokenizer, store, tower)
         on_error.pop_all()
 
     cache_bytes = capacity.num_pages * info.page_bytes
@@ -217,7 +226,7 @@ def _load_engine(
         cache_bytes * -(-context // info.page_tokens) * info.page_tokens // context_bytes,
         capacity.max_model_len,
     )
-    pipeline = text.join(engine)
+    pipeline = text.join(engine, tower=tower)
     adapters.attach(pipeline, store)
     return LoadedEngine(pipeline, summary, backend)
 

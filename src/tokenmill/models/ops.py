@@ -46,6 +46,7 @@ class AttentionConfig:
     alibi_slopes: tuple[float, ...] = ()  # per head: taken off a score for each token back
     # The nth token's queries are multiplied by log(n) / log(start), where that is above 1.
     log_scaling_start: int | None = None
+    sees_ahead: bool = False  # an image's token also sees the later ones of its image
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -111,6 +112,14 @@ class Embed(Op):
     table: Matrix
     offset: int = 0
     residual: Op | None = None
+
+
+class InsertFeatures(Op):
+    """An image's rows become their features' columns from `start`, or have them added."""
+
+    rows: Op
+    start: int
+    is_added: bool
 
 
 class Scale(Op):

@@ -52,6 +52,24 @@ class RelativeBias(Vector):
         return to_float32(tensors.read(*next(self.shapes())))[buckets].T.ravel()
 
 
+@dataclass(frozen=True)
+class Bounds(Vector):
+    """The lowest and the highest value, which are stored as two scalars."""
+
+    width: int = 2
+
+    def shapes(self) -> Iterator[tuple[str, Shape]]:
+        yield from ((f"{self.name}_{end}", ()) for end in ("min", "max"))
+
+    def read(self, tensors: Tensors) -> Tensor:
+        return np.hstack([to_float32(tensors.read(*item).reshape(1)) for item in self.shapes()])
+
+
+class Clamp(Op):
+    rows: Op
+    bounds: Bounds
+
+
 class InputRows(Op):
     """Floats that the batch supplies for each row."""
 

@@ -19,6 +19,7 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair; the rest of a head stays
     magnitude: float = 1  # multiplies the cosines and sines
     has_adjacent_pairs: bool = False  # or else dimension i pairs with i + len(frequencies)
+    axes: tuple[int, ...] = ()  # for each pair: in an image, it follows time, row or column
 
 
 def rope_options(options: Options) -> Options:

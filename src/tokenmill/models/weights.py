@@ -56,7 +56,7 @@ class Matrix:
     num_rows: tuple[int, ...]
     num_columns: int
     # A table is only looked up. What is pooled has a single row for each sequence.
-    role: Literal["layer", "router", "vocabulary", "table", "pooled"] = "layer"
+    role: Literal["layer", "router", "vocabulary", "table", "pooled", "tower"] = "layer"
     split: Split | None = None  # or else every GPU has all of it
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second

@@ -7,13 +7,19 @@ from typing import Self
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.config import ModelConfig
+from tokenmill.core.errors import UnsupportedModelError
 from tokenmill.core.jobs import TokenSource
+from tokenmill.core.settings import merge
+from tokenmill.models.vision import describe_tower
+from tokenmill.models.vision.tower import Tower
 from tokenmill.pipeline.input.chat_template import ChatTemplate
 from tokenmill.pipeline.input.defaults import GenerationDefaults
+from tokenmill.pipeline.input.images.reader import ImageReader
 from tokenmill.pipeline.input.prompts import PromptEncoder
 from tokenmill.pipeline.input.template_source import find_chat_format
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.pipeline.pooling.pooler import Pooler
+from tokenmill.pipeline.special_tokens import ids_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -59,7 +65,26 @@ class PipelineBuilder:
     def tool_format_name(self) -> str | None:
         return self.tool_template.tool_format.name if self.tool_template else None
 
-    def prompt_encoder(self, vocab_size: int, max_model_len: int) -> PromptEncoder:
+    def find_tower(self, checkpoint: Checkpoint) -> Tower | None:
+        """The vision tower that the checkpoint describes, if it is wanted and can be used."""
+        config = self.config
+        if config.language_model_only or self.tokenizer is None:
+            return None
+        processor = merge(checkpoint.read_processor_config(), config.mm_processor_kwargs or {})
+        try:
+            tower = describe_tower(checkpoint.read_config(), processor)
+        except UnsupportedModelError as error:
+            logger.warning("This model will read only text. %s", error)
+            return None
+        if tower and len(ids_of(self.tokenizer, tower.marker, tower.placeholder)) < 2:
+            logger.warning("This model will read only text: its tokenizer has no image tokens.")
+            return None
+        return tower
+
+    def prompt_encoder(
+        self, vocab_size: int, max_model_len: int, tower: Tower | None = None
+    ) -> PromptEncoder:
+        images = tower and self.tokenizer and ImageReader(tower, self.tokenizer, self.config)
         return PromptEncoder(
             self.tokenizer,
             self.template,
@@ -68,14 +93,18 @@ class PipelineBuilder:
             allow_control_tokens=self.config.allow_control_tokens,
             truncate=self.config.truncate,
             tool_template=self.tool_template,
+            images=images,
         )
 
-    def join(self, source: TokenSource, pooler: Pooler | None = None) -> Pipeline:
+    def join(
+        self, source: TokenSource, pooler: Pooler | None = None, tower: Tower | None = None
+    ) -> Pipeline:
+        """`tower` is the one that the source runs."""
         config = self.config
         return Pipeline(
             source,
             self.tokenizer,
-            self.prompt_encoder(source.vocab_size, source.max_model_len),
+            self.prompt_encoder(source.vocab_size, source.max_model_len, tower),
             self.defaults,
             name=config.served_model_name or config.model,
             origin=config.model,

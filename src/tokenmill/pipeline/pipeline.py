@@ -10,7 +10,7 @@ from typing import Self, cast
 from tokenmill.core.adapters import Adapter, AdapterSource
 from tokenmill.core.budget import charge, charge_each_choice, scratch
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.jobs import BeamSearch, Job, TokenSource
+from tokenmill.core.jobs import BeamSearch, ExtraKey, Job, TokenSource
 from tokenmill.core.pooling import WRONG_TASK, PoolingRequest, PoolingSource, Task, can_do
 from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
 from tokenmill.core.sampling_params import SamplingParams
@@ -90,7 +90,12 @@ class Pipeline:
         prompt, params, vocab_size = request.prompt, request.params, self.source.vocab_size
         self._check(params)
         _charge_job(params)
-        prompt_ids, is_cut = self.prompts.encode_to_fit(request)
+        encoded = self.prompts.encode_to_fit(request)
+        prompt_ids, is_cut, tiles = (
+            encoded.token_ids,
+            encoded.is_cut,
+            self.prompts.tiles_of(encoded),
+        )
         charge(_ID_BYTES * len(prompt_ids), "the prompt's tokens")
         charge_each_choice(_RUNNING_BYTES_PER_TOKEN * len(prompt_ids), "the prompt's tokens")
         structure = (
@@ -131,6 +136,8 @@ class Pipeline:
             beams=_beams_of(params),
             adapter=request.adapter or self.adapter,
             cache_salt=params.cache_salt or "",
+            extra_keys=[ExtraKey(int(tile.positions[0]), tile.digest) for tile in tiles],
+            tiles=tiles,
             priority=request.priority,
             client_id=client_id,
             request_id=request_id,

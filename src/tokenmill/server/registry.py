@@ -304,6 +304,7 @@ class ModelRegistry:
                 origin=model.origin,
                 commit=model.commit or entry.info.commit,
                 max_model_len=model.source.max_model_len,
+                reads_images=model.reads_images,
             )
             if model.commit:  # a branch that moves must not change the model between two requests
                 entry.config = replace(entry.config, revision=model.commit)

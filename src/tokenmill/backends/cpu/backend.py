@@ -88,6 +88,8 @@ class CpuBackend:
                 batch.page_writes,
                 batch.page_copies,
                 *batch.states,
+                batch.images.rows.view("i4"),
+                batch.images.features,
                 self._sampler,
                 *sampling_arrays,
             )

@@ -11,7 +11,7 @@ from tokenmill.backends.cpu.recurrence import conv_layer, scan_layer
 from tokenmill.backends.state_layout import StateLayout
 from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts
-from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
+from tokenmill.models.packed_ops import Bounds, Pooling, RelativeBias, SelfAttentionConfig
 from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Matrix, Norm, Scalar
@@ -34,7 +34,7 @@ class CpuOps:
         return self._program.embed(ids, self._pack(table), offset, residual)
 
     def rope_angles(self, rope: Rope) -> Value:
-        return self._program.rope_angles(rope.frequencies, rope.magnitude)
+        return self._program.rope_angles(rope.frequencies, rope.magnitude, rope.axes)
 
     def scale(self, rows: Value, factor: float | Scalar, residual: Value | None) -> Value:
         by = factor.read(self._tensors).item() if isinstance(factor, Scalar) else factor
@@ -125,6 +125,12 @@ class CpuOps:
     ) -> Value:
         layer = conv_layer(config, weights, self._tensors, self.states.offsets[weights])
         return self._program.gated_convolution(projected, layer)
+
+    def insert_features(self, rows: Value, start: int, is_added: bool) -> Value:
+        return self._program.insert_features(rows, start, is_added)
+
+    def clamp(self, rows: Value, bounds: Bounds) -> Value:
+        return self._program.clamp(rows, *bounds.read(self._tensors).tolist())
 
     def sampled_rows(self, rows: Value) -> Value:
         return self._program.sampled_rows(rows)

@@ -33,7 +33,7 @@ from tokenmill.backends.cuda.recurrence import RecurrentLayers
 from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.models.adapters import LowRank
-from tokenmill.models.ops import Attend, Logits
+from tokenmill.models.ops import Attend, InsertFeatures, Logits
 
 STEP_METHODS = "forward", "sample", "read", "encode", "write_adapter"
 _CHECKED_TOKENS = 300  # attention has two spans to merge
@@ -63,13 +63,20 @@ class ModelRunner(PackedRunner):
         self._cache = PagedCache(gpu, rank, config)
         self._recurrent = RecurrentLayers(gpu, rank, config, self._cache)
         self._page_bytes, self._state_pages = self._cache.page_bytes, self._recurrent.state_pages
+        num_inserts = sum(isinstance(op, InsertFeatures) for op in model.ops)
         self._buffers = {
-            size: InputBuffers(size, num_slots, self._cache.table_size, tile_tokens)
+            size: InputBuffers(
+                size, num_slots, self._cache.table_size, tile_tokens, num_inserts > 0
+            )
             for size in reversed(buckets)  # later graphs then fit in the first one's memory
         }
         num_words = self._buffers[buckets[-1]].num_words
         self._inputs = torch.zeros(num_words, dtype=torch.int32, device=gpu.device)
         held_rows = self._inputs.new_zeros(buckets[-1], head.num_columns, dtype=self._dtype)
+        # [feature, width]: each op takes as many columns as the head does.
+        self._features = held_rows.new_zeros(
+            buckets[-1], num_inserts * head.num_columns, dtype=torch.float32
+        )
         self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
         self._adapters = None
         if settings.uses_lora:
@@ -129,6 +136,10 @@ class ModelRunner(PackedRunner):
         self._cache.update(batch)
         if self._adapters:
             self._adapters.update(batch)
+        if len(features := batch.images.features):
+            self._gpu.upload(
+                features.view(np.int32).ravel(), into=self._features.view(torch.int32).view(-1)
+            )
         self._replay(batch, bucket_for(len(batch.token_ids)))
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
@@ -161,6 +172,6 @@ class ModelRunner(PackedRunner):
         inputs = buffers.view(self._inputs)
         adapters = self._adapters
         adapted = adapters and AdaptedRows(adapters, adapters.row_slots[: buffers.num_rows])
-        step = inputs, self._cache, self._sampler, adapted, self._recurrent
+        step = inputs, self._cache, self._sampler, adapted, self._recurrent, self._features
         ops = CudaOps(self._weights, self._dtype, self._rank, *step)
         self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)

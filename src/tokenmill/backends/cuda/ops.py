@@ -148,6 +148,7 @@ class CudaOps(RowOps):
     _sampler: Sampler
     _adapted: AdaptedRows | None
     _recurrent: RecurrentLayers
+    _features: torch.Tensor
 
     @property
     def positions(self) -> torch.Tensor:
@@ -163,6 +164,20 @@ class CudaOps(RowOps):
             return rows
         ids = torch.where(ids < 0, self._sampled_ids[(~ids).clamp(min=0)], ids)
         return self._adapted.add_to_embeddings(rows, ids, (table,))
+
+    def rope_angles(self, rope: Rope) -> Rows:
+        if not rope.axes:
+            return super().rope_angles(rope)
+        offsets = self._inputs.image_rows[2:, : len(self.positions)]
+        by_pair = (self.positions + offsets).index_select(
+            0, self._weights.constant(rope.axes).int()
+        )
+        frequencies = self._weights.constant(rope.frequencies)
+        return rowwise.rope_angles(by_pair.T.contiguous(), frequencies, rope.magnitude)
+
+    def insert_features(self, rows: Rows, start: int, is_added: bool) -> Rows:
+        indexes = self._inputs.image_rows[0]
+        return rowwise.insert_features(rows, indexes, self._features, start, is_added)
 
     def paged_attention(
         self,

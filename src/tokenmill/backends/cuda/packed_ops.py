@@ -11,7 +11,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels import packed
 from tokenmill.backends.cuda.kernels.cache import rotate_heads
 from tokenmill.backends.cuda.ops import RowOps, Rows
-from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
+from tokenmill.models.packed_ops import Bounds, Pooling, RelativeBias, SelfAttentionConfig
 from tokenmill.models.weights import Norm
 
 
@@ -27,6 +27,9 @@ class PackedOps(RowOps):
     def input_rows(self, index: int, width: int) -> Rows:
         words = self._batch.rows[index].reshape(-1, width).view(np.int32)
         return self._gpu.upload(words).view(torch.float32)
+
+    def clamp(self, rows: Rows, bounds: Bounds) -> Rows:
+        return rows.float().clamp(*self._weights.vectors[bounds])
 
     def self_attend(
         self,

@@ -89,7 +89,11 @@ class ReferenceBackend:
         self._caches.clear()
 
     def _forward_sequence(self, batch: ForwardBatch, index: int) -> Tensor:
-        token_ids = batch.token_ids[batch.row_starts[index] : batch.row_starts[index + 1]]
+        rows = slice(*batch.row_starts[index : index + 2])
+        token_ids, images = (
+            batch.token_ids[rows],
+            batch.images._replace(rows=batch.images.rows[rows]),
+        )
         first_position, slot = batch.first_positions[index], batch.slots[index]
         everything = np.arange(first_position + len(token_ids), dtype=np.int32)
         indexes, offsets = np.divmod(everything, _PAGE_TOKENS)
@@ -101,7 +105,9 @@ class ReferenceBackend:
         adapter = batch.adapters[index] if batch.adapters else None
         state, writes = self._open_state(batch, index)
         layers = {weights: state.skip(at) for weights, at in self._state_layout.offsets.items()}
-        ops = ReferenceOps(self._tensors, positions, self._caches, places, adapter or (), layers)
+        ops = ReferenceOps(
+            self._tensors, positions, self._caches, places, adapter or (), layers, images
+        )
         graph = self._config.model.graphs["decode"]
         logits = graph.run(ops, token_ids=token_ids, positions=positions)["logits"]
         for row, pages in writes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.backends.base import Ints
+from tokenmill.backends.base import NO_IMAGES, ImageRows, Ints
 from tokenmill.backends.reference import recurrence
 from tokenmill.checkpoints.tensors import Tensor, Tensors, to_float32
 from tokenmill.models.adapters import LowRank
@@ -61,6 +61,7 @@ class ReferenceOps:
     places: Mapping[KvCache, Ints]  # where each of the sequence's positions is in a cache
     adapter: Sequence[LowRank] = ()
     states: Mapping[ConvWeights | ScanWeights, recurrence.LayerState] = field(default_factory=dict)
+    images: ImageRows = NO_IMAGES  # of these rows
 
     def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
         return _add(self._read(table, is_table=True)[0][ids + offset], residual)
@@ -96,6 +97,13 @@ class ReferenceOps:
         gates, values = np.split(x, 2, axis=-1)
         return _add(_gate(activation, gates, values), residual)
 
+    def insert_features(self, rows: Tensor, start: int, is_added: bool) -> Tensor:
+        indexes, rows = self.images.rows["feature"], rows.copy()
+        if len(own := np.flatnonzero(indexes >= 0)):
+            features = self.images.features[indexes[own], start : start + rows.shape[1]]
+            rows[own] = rows[own] + features if is_added else features
+        return rows
+
     def slice(self, rows: Tensor, start: int, stop: int) -> Tensor:
         return rows[:, start:stop]
 
@@ -119,7 +127,10 @@ class ReferenceOps:
 
     def rotate(self, rows: Tensor, rope: Rope, head_size: int) -> Tensor:
         frequencies = np.array(rope.frequencies, np.float32)
-        angles = self.positions.astype(np.float32)[:, None, None] * frequencies
+        positions = self.positions[:, None]
+        if rope.axes and len(self.images.rows):
+            positions = positions + self.images.rows["rope_offsets"][:, rope.axes]
+        angles = positions.astype(np.float32)[:, None] * frequencies
         cosines, sines = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
         pairs = np.arange(len(frequencies))
         i, j = (
@@ -151,7 +162,9 @@ class ReferenceOps:
         scores = _soft_cap(scores, config.soft_cap)
         if config.alibi_slopes:
             scores -= np.array(config.alibi_slopes)[:, None, None] * distances
-        weights = _softmax(np.where((distances >= 0) & (distances < window), scores, -np.inf))
+        sees_ahead = config.sees_ahead and len(self.images.rows)
+        nearest = -self.images.rows["num_ahead"][:, None] if sees_ahead else 0
+        weights = _softmax(np.where((distances >= nearest) & (distances < window), scores, -np.inf))
         return np.asarray(weights @ values).transpose(1, 0, 2).reshape(queries.shape)
 
     def mix_experts(

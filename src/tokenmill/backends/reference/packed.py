@@ -9,7 +9,7 @@ from tokenmill.backends.base import Floats, PackedBatch
 from tokenmill.backends.reference.ops import ReferenceOps
 from tokenmill.checkpoints.tensors import Tensor, Tensors
 from tokenmill.models.graph import Graph
-from tokenmill.models.packed_ops import Pooling, RelativeBias, SelfAttentionConfig
+from tokenmill.models.packed_ops import Bounds, Pooling, RelativeBias, SelfAttentionConfig
 from tokenmill.models.rope import Rope
 from tokenmill.models.weights import Norm
 
@@ -26,6 +26,9 @@ class _PackedOps(ReferenceOps):
 
     def input_rows(self, index: int, width: int) -> Tensor:
         return self.batch.rows[index]
+
+    def clamp(self, rows: Tensor, bounds: Bounds) -> Tensor:
+        return rows.clip(*bounds.read(self.tensors))
 
     def rope_angles(self, rope: Rope) -> Tensor:
         angles = np.outer(self.batch.positions.astype(np.float32), np.float32(rope.frequencies))

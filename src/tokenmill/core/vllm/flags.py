@@ -47,6 +47,16 @@ _HONOURED = (
         "Each may be JSON with a `name` and a `path`. One flag takes several.",
         values.lora_modules,
     ),
+    Honoured(
+        "allowed_media_domains=...",
+        "It takes several hosts at once. Unlike in vLLM, without it nothing is fetched.",
+        lambda value: {"allowed_media_domains": [value] if isinstance(value, str) else value},
+    ),
+    Honoured(
+        "limit_mm_per_prompt=",
+        "Its `image` sets `--max-images`, or if 0, `--language-model-only`.",
+        values.image_limit,
+    ),
     Honoured("allowed_origins=", "It takes a JSON list too.", values.origins),
     Honoured(
         "dtype=",
@@ -191,16 +201,15 @@ _IGNORED = (
         "The HTTP server has its own pages and limits.",
     ),
     Ignored(
-        "language_model_only limit_mm_per_prompt= allowed_local_media_path= "
-        "allowed_media_domains=... media_io_kwargs= interleave_mm_strings enable_mm_embeds "
+        "media_io_kwargs= interleave_mm_strings enable_mm_embeds "
         "skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache "
-        "enable_mm_processor_stats mm_processor_kwargs= mm_processor_cache_gb= "
+        "enable_mm_processor_stats mm_processor_cache_gb= "
         "mm_processor_cache_type= mm_processor_device= mm_hasher_algorithm= "
         "mm_shm_cache_max_object_size_mb= mm_encoder_tp_mode= mm_encoder_attn_backend= "
         "mm_encoder_attn_dtype= mm_encoder_fp8_scale_path= mm_encoder_fp8_scale_save_path= "
         "mm_encoder_fp8_scale_save_margin= mm_tensor_ipc= mm_ipc_gpu_memory_gb= "
         "mm_device_do_normalize video_pruning_rate= video_pruning_method=",
-        "Models take only text.",
+        "Tokenmill has one way to prepare and encode images, and reads no video or audio.",
     ),
     Ignored(
         "mamba_config= mamba_backend= mamba_block_size= mamba_cache_mode= mamba_cache_dtype= "

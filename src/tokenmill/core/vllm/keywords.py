@@ -43,7 +43,7 @@ STRUCTURED_OUTPUT_KEYWORDS = Table(
 METHOD_KEYWORDS = Table(
     InvalidRequestError,
     Ignored("concurrency_limit=", "`max_num_seqs` limits what runs at once."),
-    Ignored("mm_processor_kwargs=", "Models take only text."),
+    Refused("mm_processor_kwargs=", "Give it to `LLM`."),
     Refused("tokenization_kwargs=", "Use `truncate_prompt_tokens`, or give token ids."),
     Refused("chat_template=", "Give it to `LLM`."),
     Refused("chat_template_content_format=", "Give it to `LLM`.", ("auto",)),

@@ -68,6 +68,14 @@ def lora_modules(value: Any) -> Values:
     return {"lora_modules": tuple(to_text(item) for item in items if item != "")}
 
 
+def image_limit(value: Any) -> Values:
+    limit = json_object(value).get("image")
+    limit = count(limit.get("count") if isinstance(limit, Mapping) else limit)
+    if limit is None:
+        return {}
+    return {"language_model_only": True} if limit == 0 else {"max_images": limit}
+
+
 def load_format(value: Any) -> Values:
     return {"load_format": "auto" if value in _LOADERS else value}
 

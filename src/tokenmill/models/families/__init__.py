@@ -21,6 +21,7 @@ from tokenmill.models.families import (
     qwen3_5,
     qwen_v1,
     smollm3,
+    with_vision,
 )
 from tokenmill.models.graph import ModelSpec
 from tokenmill.models.options import Options
@@ -38,6 +39,7 @@ FAMILIES: Mapping[str, Callable[[Options], ModelSpec]] = {
     "gpt2": gpt2.describe,
     "granite": granite.describe,
     "granitemoehybrid": granite4.describe,
+    "idefics3": with_vision.describe_idefics3,
     "lfm2": lfm2.describe_lfm2,
     "lfm2_moe": lfm2.describe_lfm2_moe,
     "llama": llama.describe,
@@ -55,7 +57,10 @@ FAMILIES: Mapping[str, Callable[[Options], ModelSpec]] = {
     "qwen3_5_text": qwen3_5.describe_qwen3_5_text,
     "qwen3_moe": qwen.describe_qwen3_moe,
     "qwen3_next": qwen3_5.describe_qwen3_next,
+    "qwen3_vl": with_vision.describe_qwen3_vl,
+    "qwen3_vl_moe": with_vision.describe_qwen3_vl_moe,
     "smollm3": smollm3.describe,
+    "smolvlm": with_vision.describe_idefics3,
     "xverse": llama.describe_xverse,
 }
 

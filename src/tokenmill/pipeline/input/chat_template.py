@@ -1,6 +1,7 @@
 """Renders a chat into a prompt."""
 
 import functools
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Message, Tool, ToolCall
 from tokenmill.pipeline.input.chat_adapter import adapt
 from tokenmill.pipeline.input.chat_shapes import PROBE_TOOL, probe_chat
+from tokenmill.pipeline.input.images.parts import IMAGE_PART
 from tokenmill.pipeline.input.jinja import compile_template
 from tokenmill.pipeline.reasoning import (
     declines_thinking,
@@ -102,6 +104,11 @@ class ChatTemplate:
         opening = [m for m in self.opening if not (own and m.role in INSTRUCTION_ROLES)]
         return replace(chat, messages=[*own, *opening, *chat.messages[len(own) :]])
 
+    def writes_images(self, marker: str) -> bool:
+        """Whether it writes that once for an image among the user's parts."""
+        probe = self._to_dict(Message("user", [IMAGE_PART, "question"]))
+        return self._content_format != "string" and self._try([probe]).count(marker) == 1
+
     def _write_in_tools(self, chat: Chat) -> Chat:
         """As text, whatever of the tools and the calls the template would leave out."""
         format = self.tool_format
@@ -173,7 +180,7 @@ class ChatTemplate:
     def _to_dict(self, message: Message, argument_form: _Form | None = None) -> dict[str, Any]:
         is_renamed = message.role == "developer" and not self._names_developer
         role = "system" if is_renamed else message.role
-        as_parts = self._takes_parts(role, message)
+        as_parts = self._takes_parts(role, message) or any(IMAGE_PART in t for t in message.texts)
         fields = {**message.extras, "role": role, "content": _content(message.texts, as_parts)}
         if message.tool_call_id is not None:
             fields["tool_call_id"] = message.tool_call_id
@@ -282,4 +289,9 @@ def _call_to_dict(call: ToolCall, form: _Form | None) -> dict[str, Any]:
 
 
 def _content(texts: list[str], as_parts: bool) -> str | list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+    return [part for text in texts for part in _to_parts(text)] if as_parts else "\n".join(texts)
+
+
+def _to_parts(text: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE_PART})", text)) if text else [text]
+    return [{"type": "image"} if p == IMAGE_PART else {"type": "text", "text": p} for p in pieces]

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from tokenmill.core.budget import scratch
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.jobs import Tile
 from tokenmill.core.request import INSTRUCTION_ROLES, Chat, Infill, Prompt, Request, Text, TokenIds
 from tokenmill.pipeline.input.chat_template import ChatTemplate
 from tokenmill.pipeline.input.control_tokens import ControlTokenGuard
-from tokenmill.pipeline.input.images.parts import leave_out, replace_images
+from tokenmill.pipeline.input.images.parts import WithImages, without_images
+from tokenmill.pipeline.input.images.reader import ImageReader, Picture
 from tokenmill.pipeline.input.infill import InfillEncoder
 from tokenmill.pipeline.tokenizer import Tokenizer
 
@@ -32,6 +34,7 @@ _MAX_CHARACTERS_PER_TOKEN = 16
 class Encoded(NamedTuple):
     token_ids: list[int]
     is_cut: bool = False  # the prompt's start is missing
+    pictures: Sequence[Picture] = ()
 
 
 class PromptEncoder:
@@ -45,9 +48,11 @@ class PromptEncoder:
         allow_control_tokens: bool,
         truncate: bool,
         tool_template: ChatTemplate | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template
+        self._images = images
         self._tool_template = tool_template or template
         self._guard = (
             ControlTokenGuard(tokenizer) if tokenizer and not allow_control_tokens else None
@@ -58,7 +63,7 @@ class PromptEncoder:
 
     @property
     def reads_images(self) -> bool:
-        return False
+        return self._images is not None
 
     @property
     def max_model_len(self) -> int:
@@ -96,9 +101,15 @@ class PromptEncoder:
 
     def encode(self, prompt: Text | Chat) -> list[int]:
         """All of it, even if it does not fit the context."""
-        text = self._to_text(prompt)
+        prompt = self._open_images(prompt)
+        text, pictures = self._to_text(prompt)
         self._check_size(prompt, len(text))
-        return self._tokenize(prompt, text)
+        return self._expand(Encoded(self._tokenize(prompt, text), False, pictures)).token_ids
+
+    def tiles_of(self, encoded: Encoded) -> list[Tile]:
+        if not (self._images and encoded.pictures):
+            return []
+        return self._images.tiles(encoded.token_ids, encoded.pictures)
 
     def encode_to_fit(self, request: Request) -> Encoded:
         """Cuts the prompt only if the request or the operator has asked for that."""
@@ -110,6 +121,7 @@ class PromptEncoder:
         )
         cut_length = min(longest, context - reply_tokens)
 
+        prompt = prompt if isinstance(prompt, Infill) else self._open_images(prompt)
         encoded = self._encode_ending(prompt)
         may_cut = self._truncate if request.truncate is None else request.truncate
         is_too_long = len(encoded.token_ids) > longest
@@ -161,26 +173,46 @@ class PromptEncoder:
         if isinstance(prompt, TokenIds):
             with scratch(_BYTES_PER_TEXT_BYTE * len(prompt.ids), "checking its ids", "prompt"):
                 self.check_ids(prompt.ids, "prompt")
+                if self._images and prompt.images:
+                    token_ids, pictures = self._images.fill_in_ids(prompt)
+                    return self._expand(Encoded(token_ids, False, pictures))
                 return Encoded([int(token_id) for token_id in prompt.ids])
         if isinstance(prompt, Infill):
             self._check_size(prompt, len(prompt.prefix) + len(prompt.suffix))
             with scratch(tokenizing_bytes(prompt.prefix + prompt.suffix), "tokenizing", "prompt"):
                 return Encoded(self.infill.encode(prompt))
-        text = self._to_text(prompt)
+        text, pictures = self._to_text(prompt)
         start, num_tokens = len(text), 0
         while start > _PIECE_CHARACTERS and num_tokens <= 2 * self._max_model_len + 64:
             start -= _PIECE_CHARACTERS
             num_tokens += len(self._tokenize(prompt, text[start : start + _PIECE_CHARACTERS]))
         is_cut = num_tokens > 2 * self._max_model_len + 64
-        return Encoded(self._tokenize(prompt, text[start:] if is_cut else text), is_cut)
+        token_ids = self._tokenize(prompt, text[start:] if is_cut else text)
+        return self._expand(Encoded(token_ids, is_cut, pictures))
 
-    def _to_text(self, prompt: Text | Chat) -> str:
+    def _open_images(self, prompt: WithImages) -> WithImages:
+        if not prompt.images:
+            return prompt
+        return self._images.open(prompt) if self._images else without_images(prompt)
+
+    def _expand(self, encoded: Encoded) -> Encoded:
+        if not (self._images and encoded.pictures):
+            return encoded
+        token_ids = self._images.expand(encoded.token_ids, encoded.pictures, encoded.is_cut)
+        return encoded._replace(token_ids=token_ids)
+
+    def _to_text(self, prompt: Text | Chat) -> tuple[str, list[Picture]]:
+        if not (self._images and prompt.images):
+            return prompt.text if isinstance(prompt, Text) else self._render(prompt), []
         if isinstance(prompt, Text):
-            return prompt.text
+            return self._images.fill_in(prompt.text, prompt.images)
+        takes_parts = self.template_for(prompt).writes_images(self._images.marker)
+        return self._images.render(prompt, self._render, takes_parts)
+
+    def _render(self, prompt: Chat) -> str:
         render = self.template_for(prompt).render
         if not prompt.messages:
             raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-        prompt = replace_images(prompt, leave_out)
         try:
             with scratch(_rendering_bytes(prompt), "the chat template", "messages"):
                 return self._guard.render(prompt, render) if self._guard else render(prompt)
@@ -208,19 +240,22 @@ class PromptEncoder:
             )
         added = self._tokenize(prompt, "") if isinstance(prompt, Text) and limit > 1 else []
         kept = token_ids[:1] if token_ids[:1] == added[:1] else []
-        return Encoded(kept + token_ids[len(token_ids) - limit + len(kept) :], is_cut=True)
+        kept += token_ids[len(token_ids) - limit + len(kept) :]
+        return encoded._replace(token_ids=kept, is_cut=True)
 
     def _drop_oldest_turns(self, chat: Chat, limit: int) -> Encoded:
         """A turn starts at a user's message. Instructions and the last turn always stay."""
 
-        def encode_from(start: int) -> list[int]:
+        def encode_from(start: int) -> Encoded:
             instructions = [m for m in chat.messages[:start] if m.role in INSTRUCTION_ROLES]
             shorter = replace(chat, messages=[*instructions, *chat.messages[start:]])
-            return self._encode_ending(shorter).token_ids
+            return self._encode_ending(shorter)
 
         starts = [i for i, message in enumerate(chat.messages) if message.role == "user"] or [0]
-        first_to_fit = bisect.bisect_left(starts, True, key=lambda i: len(encode_from(i)) <= limit)
-        return Encoded(encode_from(starts[min(first_to_fit, len(starts) - 1)]), is_cut=True)
+        first_to_fit = bisect.bisect_left(
+            starts, True, key=lambda i: len(encode_from(i).token_ids) <= limit
+        )
+        return encode_from(starts[min(first_to_fit, len(starts) - 1)])._replace(is_cut=True)
 
 
 def tokenizing_bytes(text: str) -> int:

@@ -76,6 +76,7 @@ def _read_override(override: str) -> ChatFormat:
 
 def _read_own(home: Checkpoint) -> ChatFormat | None:
     listed = home.read_json("tokenizer_config.json").get("chat_template", "")
+    listed = home.read_json("chat_template.json").get("chat_template", listed)  # which has images
     is_list = isinstance(listed, list)
     named = {t["name"]: t["template"] for t in listed} if is_list else {"default": listed}
 

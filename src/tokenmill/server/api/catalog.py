@@ -22,6 +22,7 @@ class ModelInfo:
     max_model_len: int | None
     is_loaded: bool
     is_ready: bool  # it answers, at once or after loading
+    reads_images: bool | None = None  # None until it has been loaded once
     # While it is loaded.
     memory_bytes: int = 0  # of the weights
     is_on_gpu: bool = False

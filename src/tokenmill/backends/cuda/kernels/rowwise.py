@@ -193,14 +193,62 @@ def _multiply(
     tl.store(output + places, values, is_inside)
 
 
+def insert_features(
+    rows: torch.Tensor, indexes: torch.Tensor, features: torch.Tensor, start: int, is_added: bool
+) -> torch.Tensor:
+    """A row with an index from 0 becomes those features from column `start`, or adds them."""
+    output = torch.empty_like(rows, dtype=torch.float32)
+    grid, options = _shape_for(*rows.shape)
+    tensors, sizes = (rows, indexes, features, output), (start, features.shape[1], *rows.shape)
+    launch(_insert_features, grid, *tensors, *sizes, IS_ADDED=is_added, **options)
+    return output
+
+
+@triton.jit(do_not_specialize=["start", "num_rows"])
+def _insert_features(
+    inputs,
+    indexes,
+    features,
+    output,
+    start,
+    feature_width,
+    num_rows,
+    width,
+    IS_ADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    IS_DEPENDENT: tl.constexpr,
+):
+    wait_for_inputs(IS_DEPENDENT)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    is_inside = (rows < num_rows) & (columns < width)
+    values = tl.load(inputs + rows * width + columns, is_inside, 0.0).to(tl.float32)
+    index = tl.load(indexes + rows, rows < num_rows, -1).to(tl.int64)
+    own = tl.load(features + index * feature_width + start + columns, is_inside & (index >= 0), 0.0)
+    if IS_ADDED:
+        own += values
+    tl.store(output + rows * width + columns, tl.where(index >= 0, own, values), is_inside)
+
+
 def rope_angles(
     positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float
 ) -> torch.Tensor:
-    """[row, the cosines and then the sines]"""
+    """[row, the cosines and then the sines]. `positions` is [row], or [row, pair]."""
     shape = len(positions), len(frequencies)
     output = frequencies.new_empty(shape[0], 2 * shape[1])
     grid, options = _shape_for(*shape)
-    launch(_rope_angles, grid, positions, frequencies, output, float(magnitude), *shape, **options)
+    launch(
+        _rope_angles,
+        grid,
+        positions,
+        frequencies,
+        output,
+        float(magnitude),
+        *shape,
+        IS_BY_PAIR=positions.ndim == 2,
+        **options,
+    )
     return output
 
 
@@ -212,6 +260,7 @@ def _rope_angles(
     magnitude,
     num_rows,
     width,
+    IS_BY_PAIR: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     IS_DEPENDENT: tl.constexpr,
@@ -220,7 +269,10 @@ def _rope_angles(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     is_inside = (rows < num_rows) & (columns < width)
-    angles = tl.load(positions + rows, rows < num_rows, 0).to(tl.float32)
+    if IS_BY_PAIR:
+        angles = tl.load(positions + rows * width + columns, is_inside, 0).to(tl.float32)
+    else:
+        angles = tl.load(positions + rows, rows < num_rows, 0).to(tl.float32)
     angles *= tl.load(frequencies + columns, columns < width, 0.0)
     output += rows * 2 * width + columns
     tl.store(output, tl.cos(angles) * magnitude, is_inside)

@@ -1,28 +1,50 @@
-"""Puts text in the place of a chat's images."""
+"""Puts something else in the place of a prompt's images."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log_once import warn_once
-from tokenmill.core.request import Chat, Image, Message
+from tokenmill.core.request import Chat, Image, Message, Part, Text, TokenIds
+
+WithImages = TypeVar("WithImages", bound=Text | TokenIds | Chat)
 
 
-def replace_images(chat: Chat, to_text: Callable[[Image, Message], str]) -> Chat:
+def secret_digits() -> str:
+    """They pass through any template as they are, and nobody can guess them."""
+    return str(10**38 + secrets.randbits(126))
+
+
+IMAGE_PART = secret_digits()  # in a message's text: here the template is to get an image's part
+
+
+def replace_images(prompt: WithImages, convert_image: Callable[[Image, str], Part]) -> WithImages:
+    """`convert_image` also takes the role. Outside a chat, it must give an image."""
+
     def convert(message: Message) -> Message:
         if not message.images:
             return message
-        parts = [p if isinstance(p, str) else to_text(p, message) for p in message.content]
+        parts = [
+            p if isinstance(p, str) else convert_image(p, message.role) for p in message.content
+        ]
         return replace(message, content=parts)
 
-    return replace(chat, messages=list(map(convert, chat.messages)))
+    if isinstance(prompt, Chat):
+        return replace(prompt, messages=list(map(convert, prompt.messages)))
+    return replace(prompt, images=[convert_image(image, "user") for image in prompt.images])
 
 
-def leave_out(image: Image, message: Message | None = None) -> str:
+def without_images(prompt: WithImages) -> WithImages:
     """For a model that reads only text."""
+    return replace_images(prompt, _leave_out)
+
+
+def _leave_out(image: Image, role: str) -> str:
     if not image.is_optional:
         raise InvalidRequestError(
-            f"{image.place}.type: this model reads only text. Leave the image out, or choose a "
+            f"{image.place}: this model reads only text. Leave the image out, or choose a "
             "model that reads images.",
             image.field,
         )

@@ -6,6 +6,8 @@ from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.api.http import catalog_of
 from tokenmill.server.api.wire import Json
 
+_INPUT_MODALITIES = {True: ["text", "image"], False: ["text"], None: None}
+
 
 async def list_models(http: HttpRequest) -> Json:
     return {
@@ -28,6 +30,7 @@ def _model_object(info: ModelInfo) -> Json:
         "parent": None,
         "revision": info.commit,
         "max_model_len": info.max_model_len,
+        "input_modalities": _INPUT_MODALITIES[info.reads_images],
         "aliases": info.aliases,
         "loaded": info.is_loaded,
     }
