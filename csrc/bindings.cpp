@@ -92,6 +92,10 @@ std::span<const Struct> as_structs(const Array<const Word>& words) {
   return {reinterpret_cast<const Struct*>(words.data()), words.nbytes() / sizeof(Struct)};
 }
 
+nb::ndarray<nb::numpy, uint8_t> view_page(const Program& program, Index page) {
+  return {program.page(page), {size_t(program.page_bytes())}};
+}
+
 nb::ndarray<nb::numpy, float> encode(Program& program, size_t graph, Ints row_starts,
                                      Ints positions, Ints token_ids, Ints token_types,
                                      const std::vector<Array<const float>>& rows,
@@ -275,6 +279,7 @@ NB_MODULE(_native, module) {
       .def("output_rows", &Program::output_rows)
       .def("encode", encode, nb::rv_policy::reference_internal)
       .def_prop_ro("page_bytes", &Program::page_bytes)
+      .def("page", view_page, nb::rv_policy::reference_internal)
       .def("allocate_cache", &Program::allocate_cache)
       .def("use_adapters", &Program::use_adapters)
       .def("run", Calls::run_program);

@@ -67,6 +67,10 @@ class Program {
   std::pair<Rows, Index> encode(size_t graph, const PackedBatch& batch);
 
   Index page_bytes() const { return cache_.page_bytes(); }
+  std::byte* page(Index id) const {
+    require(is_below(id, cache_.num_pages()), "the page is outside the cache");
+    return cache_.page(id);
+  }
   void allocate_cache(Index num_pages, Index num_slots, Index max_tokens) {
     cache_.allocate(num_pages, num_slots, max_tokens);
   }

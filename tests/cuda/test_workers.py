@@ -14,7 +14,7 @@ import torch
 from tests.support.checkpoints import make_tiny
 from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, TooLargeBatch, cases, load
 from tests.support.interpreter import SITE_SCRIPT
-from tests.support.scoring import TOKEN_IDS, model_scores, our_scores
+from tests.support.scoring import TOKEN_IDS, model_scores, our_scores, random_ids
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.checkpoints.tensors import RandomTensors
@@ -122,3 +122,26 @@ def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
     monkeypatch.setattr("tokenmill.loader.load.check_gpus", lambda count: None)
     with pytest.raises(LoadError, match=r"--tensor-parallel-size can be 1, 2, 6\."):
         load(tiny("mistral"), tensor_parallel_size=3)
+
+
+@needs_two
+@pytest.mark.parametrize("num_gpus", cases([1], [2]))
+def test_pages_come_back_from_disk_with_the_same_bits(tmp_path, monkeypatch, num_gpus):
+    make_tiny(
+        "llama",
+        num_hidden_layers=2,
+        hidden_size=32,
+        intermediate_size=32,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+    ).save_pretrained(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("tokenmill.engine.cache.disk.MIN_TOKENS", 1)
+    results = []
+    for _ in range(2):
+        with load(tmp_path, tensor_parallel_size=num_gpus, prefix_cache_dir=tmp_path) as llm:
+            params = SamplingParams(max_tokens=1, seed=1, logprobs=1)
+            results += llm.generate([random_ids(34)], params)
+    cold, warm = results
+    assert warm.num_cached_tokens == 32 and warm.outputs == cold.outputs

@@ -21,6 +21,7 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # [sample, ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 allows token i.
 Masks = NDArray[np.uint32]
+PageContent = NDArray[np.uint8]  # [byte]; with several GPUs, their parts in turn
 
 
 class SampleRow(NamedTuple):
@@ -218,3 +219,11 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads, whoever still refers to the backend."""
+
+
+class PageStore(Protocol):
+    """A backend whose pages can be copied out and in, between steps and after all queued work."""
+
+    def read_page(self, page: int) -> PageContent: ...
+
+    def write_page(self, page: int, content: PageContent) -> None: ...

@@ -101,6 +101,9 @@ class Checkpoint(Folder):
         is_started = self.weights_name is not None and self.find(self.weights_name) is not None
         return is_started and (self.commit is None or all(map(self.find, self.list_shards())))
 
+    def list_weight_files(self) -> list[Path]:
+        return [self.folder / name for name in self.list_shards()]
+
     def list_shards(self) -> list[str]:
         weights_name = self.weights_name or _WEIGHT_FILES[0]
         if not weights_name.endswith(".json"):

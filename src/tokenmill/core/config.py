@@ -135,6 +135,10 @@ class ModelConfig:
     enable_prefix_caching: bool = setting(
         True, "Reuse the KV cache of earlier requests. The output is the same."
     )
+    prefix_cache_dir: str | None = setting(
+        None, "Folder that keeps the KV cache of long prompts across restarts. Default: none."
+    )
+    prefix_cache_size: str | int = setting("10GiB", "Most that the cache in that folder takes.")
     speculation: Literal["off", "lookup"] = setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
@@ -241,7 +245,10 @@ class ModelConfig:
             raise LoadError("--max-replicas cannot be below --replicas, which is the fewest.")
         for name in ("step_timeout", "upstream_timeout", "scale_down_delay", "cluster_timeout"):
             check_seconds(self, name)
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            raise LoadError("--prefix-cache-dir needs --enable-prefix-caching. Drop one of them.")
         _check_sampling_defaults(self.override_generation_config or {})
+        _ = self.prefix_cache_bytes
         _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes
 
     def _check_images(self) -> None:
@@ -304,6 +311,10 @@ class ModelConfig:
     @property
     def kv_cache_bytes(self) -> int | None:
         return size_bytes(self, "kv_cache_memory")
+
+    @property
+    def prefix_cache_bytes(self) -> int:
+        return size_bytes(self, "prefix_cache_size") or 0
 
     @property
     def min_memory_bytes(self) -> int | None:

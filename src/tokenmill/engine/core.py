@@ -21,6 +21,7 @@ from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import Generated, Prefilled, Score, Stats, Update
 from tokenmill.engine.beams import Search
 from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.disk import DiskCache
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.images import ImageEncoder
 from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Chunk, Scheduler, SchedulerOutput
@@ -48,6 +49,7 @@ class EngineCore:
         budget = config.max_step_tokens - (tower.max_joint_tokens if tower else 0)
         self.scheduler = Scheduler(self.cache, budget, config.max_running_adapters)
         self._images = ImageEncoder(backend, tower) if tower else None
+        self.disk: DiskCache | None = None
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
@@ -77,6 +79,15 @@ class EngineCore:
     @property
     def is_idle(self) -> bool:
         return self.scheduler.is_idle and not self._queued
+
+    def add(self, group: SequenceGroup) -> None:
+        if self.disk:
+            self.scheduler.register(group)
+            self.disk.restore(
+                next(iter(group.sequences.values())), lambda: self.scheduler.start(group)
+            )
+        else:
+            self.scheduler.add(group)
 
     def step(self) -> None:
         if self._images and self.scheduler.encoding:
@@ -231,6 +242,8 @@ class EngineCore:
         self._outbox.append((sequence.group, update))
         if sequence.ended_by:
             self.scheduler.remove(sequence)
+            if self.disk:
+                self.disk.save(sequence)
 
     def _verify_drafts(self, chunk: Chunk, token_ids: list[int], logprobs: list[float]) -> int:
         """Returns how many of them the sampler confirmed."""
@@ -254,6 +267,8 @@ class EngineCore:
         if chunk.end_position >= len(group.prompt_ids):
             group.is_prefilled = True
             self.scheduler.add_other_choices(chunk.sequence)
+            if self.disk:
+                self.disk.save(chunk.sequence)
             update = Prefilled(group.num_cached_tokens or 0, group.prompt_scores, group.queued_s)
             self._outbox.append((group, update))
         return group.is_prefilled

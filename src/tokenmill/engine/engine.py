@@ -1,8 +1,10 @@
 """The engine's thread, and the only way into it from others."""
 
+import contextlib
 import logging
 import queue
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from tokenmill.core.jobs import Job, Stats, Update, Vocabulary
 from tokenmill.engine.adapters import AdapterStore
 from tokenmill.engine.beams import Search, check_beams
 from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.disk import DiskCache, DiskStorage
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.grammar.compiler import GrammarCompiler
@@ -23,6 +26,8 @@ from tokenmill.engine.sequence import SequenceGroup
 from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
+
+_MAX_SAVING_S = 10  # that closing waits for the prefix cache to reach the disk
 
 
 class Engine:
@@ -37,6 +42,7 @@ class Engine:
         vocabulary: Vocabulary | None = None,
         adapters: AdapterStore | None = None,
         tower: Tower | None = None,
+        storage: DiskStorage | None = None,
     ) -> None:
         self._adapters = adapters
         self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
@@ -53,6 +59,8 @@ class Engine:
         special_ids = vocabulary.special_tokens if vocabulary else ()
         self._core = EngineCore(backend, config, capacity, special_ids, tower)
         self._tower = tower
+        if storage:
+            self._core.disk = DiskCache(storage, self._core.cache, self._commands.put)
         backend.on_failure(self._stop)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
@@ -85,7 +93,7 @@ class Engine:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
             self._submitted.add(group)
-            self._commands.put(lambda: self._core.scheduler.add(group))
+            self._commands.put(lambda: self._core.add(group))
         return _Handle(self._commands.put, self._core, group)
 
     def close(self) -> None:
@@ -118,14 +126,25 @@ class Engine:
                     self._commands.get()()
                 else:
                     self._core.step()
+            if self._core.disk:
+                self._finish_saving(self._core.disk)
         except EngineStoppedError as error:  # the backend knows why
             self._stop(str(error))
         except Exception as error:
             logger.exception("The engine has stopped.")
             self._stop(f"The engine has stopped ({type(error).__name__}); see the log.")
+        if self._core.disk:
+            self._core.disk.close()
         while not self._commands.empty():
             self._commands.get()()
         self._core.close(EngineStoppedError(self._stop_message))
+
+    def _finish_saving(self, disk: DiskCache) -> None:
+        is_saved, deadline_s = threading.Event(), time.monotonic() + _MAX_SAVING_S
+        disk.after_saves(is_saved.set)
+        with contextlib.suppress(queue.Empty):
+            while not is_saved.is_set() and (left_s := deadline_s - time.monotonic()) > 0:
+                self._commands.get(timeout=left_s)()
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,21 @@ class Scheduler:
         return not self.running and not self.waiting
 
     def add(self, group: SequenceGroup) -> None:
+        self.register(group)
+        self.start(group)
+
+    def register(self, group: SequenceGroup) -> None:
+        """Until it is started, it can only be removed."""
         job = group.job
         client = self._clients.setdefault(job.client_id, Client())
         self.groups[group] = self._requests.setdefault(
             (client, job.request_id or object(), job.priority),
             Request(client, job.priority, served_at=self.sharer.num_contended_steps - 1),
         )
-        self._wait(next(iter(group.sequences.values())))
+
+    def start(self, group: SequenceGroup) -> None:
+        if group.sequences:
+            self._wait(next(iter(group.sequences.values())))
 
     def add_other_choices(self, first: Sequence) -> None:
         """Called once `first` has computed the prompt. In its request, the others go next."""

@@ -26,6 +26,7 @@ from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.engine.pooling import PoolingEngine
 from tokenmill.loader import fallback
 from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
+from tokenmill.loader.disk_cache import plan_storage
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.encoders import describe_encoder
@@ -157,6 +158,7 @@ def _load_engine(
     """Everything that can be refused quickly is checked before the weights are read."""
     context = wanted_context(config, spec.max_positions)
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
+    open_storage = plan_storage(config, checkpoint)
     tensors = reopen()
     text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
     tower = text.find_tower(checkpoint)
@@ -214,7 +216,8 @@ def _load_engine(
         store = None
         if config.uses_lora:
             store = AdapterStore(config, AdapterBinder(spec, model, tensors), backend.pack_adapter)
-        engine = Engine(backend, config, capacity, spec.vocab_size, text.tokenizer, store, tower)
+        extras = text.tokenizer, store, tower, open_storage(backend)
+        engine = Engine(backend, config, capacity, spec.vocab_size, *extras)
         on_error.pop_all()
 
     cache_bytes = capacity.num_pages * info.page_bytes

@@ -22,7 +22,7 @@ _ANY_VOCAB_SIZE = 2**31  # until the tokenizer has told
 # These choose how a model runs, which is the upstream's affair.
 _ENGINE_SETTINGS = (
     "load_format", "dtype", "quantization", "kernels", "kv_cache_memory",
-    "replicas", "max_replicas", "ray_address", "enable_lora", "lora_modules",
+    "replicas", "max_replicas", "ray_address", "enable_lora", "lora_modules", "prefix_cache_dir",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Loads a model onto the CPU and runs its steps."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tokenmill.backends.base import (
     BackendConfig,
@@ -9,6 +10,7 @@ from tokenmill.backends.base import (
     ForwardBatch,
     Masks,
     PackedBatch,
+    PageContent,
     SamplingBatch,
     StepOutput,
 )
@@ -107,6 +109,15 @@ class CpuBackend:
                 batch.segment_starts,
                 batch.num_unpooled,
             ).copy()
+
+    def read_page(self, page: int) -> PageContent:
+        return self._program.page(page).copy()
+
+    def write_page(self, page: int, content: PageContent) -> None:
+        self._program.page(page)[:] = content
+
+    def identify_build(self) -> list[str | Path]:
+        return [self.kernel_set, Path(_native.__file__)]
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """It can fail only in a call."""

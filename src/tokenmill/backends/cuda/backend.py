@@ -4,7 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
+import triton
 
 from tokenmill.backends.base import (
     BackendConfig,
@@ -13,6 +18,7 @@ from tokenmill.backends.base import (
     ForwardBatch,
     Masks,
     PackedBatch,
+    PageContent,
     SamplingBatch,
     StepOutput,
 )
@@ -88,6 +94,15 @@ class CudaBackend:
     def encode(self, graph: str, batch: PackedBatch) -> Floats:
         rows: Floats = self._runners.ask("encode", graph, batch)[0]
         return rows
+
+    def read_page(self, page: int) -> PageContent:
+        return np.concatenate(self._runners.ask("read_page", page))
+
+    def write_page(self, page: int, content: PageContent) -> None:
+        self._runners.tell("write_page", page, content)
+
+    def identify_build(self) -> list[str | Path]:
+        return [self.kernel_set, torch.__version__, triton.__version__]
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         self._runners.on_failure(report)

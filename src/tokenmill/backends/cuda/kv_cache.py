@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tokenmill.backends.base import BackendConfig, ForwardBatch
+from tokenmill.backends.base import BackendConfig, ForwardBatch, PageContent
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS, copy_pages
 from tokenmill.backends.cuda.kernels.common import divide_up
@@ -50,6 +50,14 @@ class PagedCache:
     def as_floats(self) -> torch.Tensor:
         """The pool, for the pages that hold recurrent states."""
         return self._pool.view(torch.float32)
+
+    def read_page(self, page: int) -> PageContent:
+        words = self._gpu.download(self._pool[:, page].contiguous().view(torch.int32))()
+        return words.view(np.uint8).ravel()
+
+    def write_page(self, page: int, content: PageContent) -> None:
+        words = self._gpu.upload(content.view(np.int32))
+        self._pool[:, page] = words.view(self._pool.dtype).view(len(self._pool), -1)
 
     def update(self, batch: ForwardBatch) -> None:
         if len(batch.page_writes):

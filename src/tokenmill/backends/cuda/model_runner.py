@@ -12,6 +12,7 @@ from tokenmill.backends.base import (
     BackendConfig,
     ForwardBatch,
     Masks,
+    PageContent,
     SampleRow,
     SamplingBatch,
     SlotReset,
@@ -35,7 +36,7 @@ from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.models.adapters import LowRank
 from tokenmill.models.ops import Attend, InsertFeatures, Logits
 
-STEP_METHODS = "forward", "sample", "read", "encode", "write_adapter"
+STEP_METHODS = "forward", "sample", "read", "encode", "write_adapter", "read_page", "write_page"
 _CHECKED_TOKENS = 300  # attention has two spans to merge
 _NO_IDS, _ZEROS = np.empty(0, np.int32), np.zeros((1, 4), np.int32)
 # It has no rows, writes page 0 where page 0 is, and copies that page onto itself.
@@ -147,6 +148,12 @@ class ModelRunner(PackedRunner):
 
     def read(self) -> StepOutput:
         return self._read()
+
+    def read_page(self, page: int) -> PageContent:
+        return self._cache.read_page(page)
+
+    def write_page(self, page: int, content: PageContent) -> None:
+        self._cache.write_page(page, content.reshape(self._rank.count, -1)[self._rank.index])
 
     def close(self) -> None:
         """The graphs refer back to the runner, which would keep it until the next collection."""

@@ -62,6 +62,9 @@ class GgufCheckpoint(Checkpoint):
         entries = list_tensors(ARCHITECTURES[self._architecture], self._header.tensors, config)
         return StoredTensors(self._parts[0], entries, optional_prefix)
 
+    def list_weight_files(self) -> list[Path]:
+        return list(self._parts)
+
     def can_list_tensors(self) -> bool:
         return True
 

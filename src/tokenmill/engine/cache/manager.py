@@ -4,13 +4,13 @@ import bisect
 import itertools
 import sys
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 import numpy as np
 
 from tokenmill.backends.base import Ints
 from tokenmill.engine.cache.capacity import Capacity, pages_per_sequence, window_pages
-from tokenmill.engine.cache.pages import PagePool
+from tokenmill.engine.cache.pages import PageKey, PagePool
 from tokenmill.engine.cache.states import StateManager
 from tokenmill.engine.sequence import NO_SLOT, Sequence
 
@@ -58,9 +58,7 @@ class CacheManager:
         sibling = next((s for s in group.sequences.values() if self._holds(s, prompt_end)), None)
         if sibling and length == len(group.prompt_ids):
             return self.fork(sibling, sequence, prompt_end)
-        # Logits are not cached, so the rows that need them are computed again.
-        max_reused = group.rows_to_score.start if group.rows_to_score else length - 1
-        num_pages = self._find_prefix(sequence, max_reused // self.page_tokens)
+        num_pages = self._find_prefix(sequence, self.pool.published)
         if sibling and num_pages * self.page_tokens < prompt_end:
             return self.fork(sibling, sequence, prompt_end)
         hashes, published = sequence.page_hashes, self.pool.published
@@ -68,8 +66,8 @@ class CacheManager:
             [published[cache_group, hashes[index]] for index in range(first, num_pages)]
             for cache_group, first in enumerate(self._window_starts(num_pages))
         ]
-        snapshot = self.states and num_pages and self.states.find_snapshot(hashes[num_pages - 1])
-        return self._start(sequence, shared, num_pages * self.page_tokens, snapshot or [])
+        snapshot = [published[key] for key in self._snapshot_keys(hashes[:num_pages])]
+        return self._start(sequence, shared, num_pages * self.page_tokens, snapshot)
 
     def fork(self, parent: Sequence, child: Sequence, num_tokens: int) -> bool:
         """Starts `child` from the first `num_tokens` of a running sequence, if there is space."""
@@ -168,9 +166,31 @@ class CacheManager:
                 places = itertools.repeat(sequence.slot), itertools.repeat(cache_group)
                 pages = sequence.page_tables[cache_group][first:]
                 writes.extend(itertools.chain(*zip(*places, itertools.count(first), pages)))
-        changes = _take(writes, 4), _take(self._page_copies, 2), _take(self._slot_copies, 2)
+        changes = _take(writes, 4), self.take_page_copies(), _take(self._slot_copies, 2)
         self._num_sent_pages.clear()
         return changes
+
+    def take_page_copies(self) -> Ints:
+        return _take(self._page_copies, 2)
+
+    def keys_to_start_from(self, sequence: Sequence, cached: Container[PageKey]) -> list[PageKey]:
+        """Of the pages that `admit` would use, were all of `cached` in the pool. In their order."""
+        num_pages = self._find_prefix(sequence, cached)
+        hashes, starts = sequence.page_hashes[:num_pages], list(self._window_starts(num_pages))
+        return [
+            (cache_group, page_hash)
+            for index, page_hash in enumerate(hashes)
+            for cache_group, first in enumerate(starts)
+            if index >= first
+        ] + self._snapshot_keys(hashes)
+
+    def keys_along(self, page_hashes: list[bytes], cached: Container[PageKey]) -> Iterator[PageKey]:
+        """Of all that is cached for a sequence with these pages, in their order."""
+        for page_hash in page_hashes:
+            keys = ((cache_group, page_hash) for cache_group in range(len(self.windows)))
+            yield from (key for key in keys if key in cached)
+            if self.states and self.states.has_snapshot(page_hash, cached):
+                yield from self.states.snapshot_keys(page_hash)
 
     def _start(
         self,
@@ -202,18 +222,25 @@ class CacheManager:
             self.pool.release(state)  # copies are made in order, before any page is written
         return True
 
-    def _find_prefix(self, sequence: Sequence, max_pages: int) -> int:
+    def _snapshot_keys(self, page_hashes: list[bytes]) -> list[PageKey]:
+        """Of the state after these pages, if the model has one."""
+        return self.states.snapshot_keys(page_hashes[-1]) if self.states and page_hashes else []
+
+    def _find_prefix(self, sequence: Sequence, cached: Container[PageKey]) -> int:
         """The most pages after which every group has its window in the cache, and any state too."""
+        # Logits are not cached, so the rows that need them are computed again.
+        scored = sequence.group.rows_to_score
+        max_pages = (scored.start if scored else len(sequence.token_ids) - 1) // self.page_tokens
         num_usable = num_blocked = 0  # no prefix shorter than `num_blocked` pages can be used
         for index in range(max_pages if self._reaches else 0):
             page_hash = sequence.page_hash(index, self.page_tokens)
             for cache_group, reach in enumerate(self._reaches):
-                if (cache_group, page_hash) not in self.pool.published:
+                if (cache_group, page_hash) not in cached:
                     num_blocked = max(num_blocked, index + reach + 1)
             if num_blocked > _ALL_PAGES:
                 break
             sequence.num_common_pages = index + 1
-            has_state = not self.states or self.states.find_snapshot(page_hash)
+            has_state = not self.states or self.states.has_snapshot(page_hash, cached)
             if num_blocked <= index + 1 and has_state:
                 num_usable = index + 1
         return num_usable

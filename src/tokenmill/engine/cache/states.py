@@ -4,7 +4,7 @@ A state sums up all the tokens so far and cannot be cut back. So a prompt can st
 prefix only where a step has saved a copy. States and snapshots are pages of the one pool.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,12 +53,9 @@ class StateManager:
         """Of the state at that page's end. Its pages count as groups after those of the KV."""
         return [(self._num_groups + index, page_hash) for index in range(self.state_pages)]
 
-    def find_snapshot(self, page_hash: bytes) -> list[int] | None:
-        published = self._pool.published
-        if (self._num_groups, page_hash) not in published:
-            return None
-        pages = [published[key] for key in self.snapshot_keys(page_hash) if key in published]
-        return pages if len(pages) == self.state_pages else None
+    def has_snapshot(self, page_hash: bytes, cached: Container[PageKey]) -> bool:
+        is_begun = (self._num_groups, page_hash) in cached
+        return is_begun and all(key in cached for key in self.snapshot_keys(page_hash))
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         pages: list[int] = self._states[sequence].pages.tolist()
