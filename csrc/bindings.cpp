@@ -189,6 +189,10 @@ NB_MODULE(_native, module) {
       .value("bfloat16", Number::bf16)
       .value("e4m3", Number::e4m3)
       .value("e8m0", Number::e8m0);
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("float32", CacheFormat::f32)
+      .value("int16", CacheFormat::int16)
+      .value("int8", CacheFormat::int8);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -221,10 +225,12 @@ NB_MODULE(_native, module) {
   nb::class_<CachePlace>(module, "CachePlace").def(nb::init<Index, Index>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<Index, Index, Index, float, Index, float, Floats, Index, bool, Floats, Floats,
-                    float, CachePlace>(),
+                    float, CachePlace, Index, Floats, bool, Index, bool, bool>(),
            "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "soft_cap"_a,
            "alibi_slopes"_a, "log_scaling_start"_a, "has_adjacent_pairs"_a, "query_norm"_a,
-           "key_norm"_a, "norm_epsilon"_a, "cache_place"_a);
+           "key_norm"_a, "norm_epsilon"_a, "cache_place"_a, "value_size"_a = 0,
+           "sinks"_a = Floats{}, "values_are_keys"_a = false, "rope_offset"_a = 0,
+           "is_cache_shared"_a = false, "sees_ahead"_a = false);
   nb::class_<RouterConfig>(module, "RouterConfig")
       .def(nb::init<Index, bool, bool, float, Index, Index, Floats, Floats>(), "num_chosen"_a,
            "is_sigmoid"_a, "is_normalized"_a, "scale"_a, "num_groups"_a, "num_chosen_groups"_a,
@@ -254,7 +260,7 @@ NB_MODULE(_native, module) {
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
   nb::class_<Adapter>(module, "Adapter").def(nb::init<Format>()).def("add", add_low_rank);
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const std::string&, int, Format>())
+      .def(nb::init<const std::string&, int, CacheFormat>())
       .def("pack", pack, nb::rv_policy::reference_internal)
       .def("embed", &Program::embed, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("rope_angles", &Program::rope_angles)

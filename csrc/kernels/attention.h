@@ -1,228 +1,306 @@
 // Paged attention: one kernel for prefill and decode.
 //
-// A query's result depends only on its own position. Each score is one run along the head, each
-// output one run along the visible keys, and the rest of a page never enters a sum.
+// A query's result depends only on the keys that it sees. Each score is one run along the head, and
+// each output one run along the span, in which every other key has a weight of exactly zero.
 #pragma once
 
+#include "kernels/cache_formats.h"
 #include "kernels/elementwise.h"
-#include "kernels/float_formats.h"
 
 namespace tokenmill {
 namespace {
 
 inline constexpr int kPageVectors = kPageTokens / kLanes;
-
-using SpanScores = float[kTileRows][kSpanTokens];
+inline constexpr Index kSpanPages = kSpanTokens / kPageTokens;
+// Pages are scattered, so they are fetched by hand, this many ahead.
+inline constexpr Index kPrefetchPages = 4;
 
 // Vectors per row of a tile: few rows need more of them to hide the multiplier's latency.
 template <int kRows>
-inline constexpr int kAttentionVectors = kRows <= 3 ? 4 : kPanelVectors;
+inline constexpr int kAttentionVectors = kRows <= 2 ? 4 : kPanelVectors;
 
 // Keys, counted from the start of a span.
 struct KeyRange {
   Index first, end;
+
+  bool is_empty() const { return first >= end; }
 };
 
-TOKENMILL_INLINE KeyRange visible_keys(const AttentionTask& task, Index query) {
-  const Index end = task.positions[query] + 1 - task.span * kSpanTokens;
-  return {max(end - task.window, Index{0}), min(end, kSpanTokens)};
+TOKENMILL_INLINE KeyRange visible_keys(const AttentionQuery& query, Index span) {
+  const Index start = span * kSpanTokens;
+  return {max(query.first_key - start, Index{0}), min(query.end_key - start, kSpanTokens)};
+}
+
+// The whole pages in which any of the queries sees a key.
+KeyRange visible_pages(const AttentionQuery* queries, Index count, Index span) {
+  KeyRange all{kSpanTokens, 0};
+  for (Index r = 0; r < count; ++r) {
+    const KeyRange own = visible_keys(queries[r], span);
+    if (!own.is_empty()) all = {min(all.first, own.first), max(all.end, own.end)};
+  }
+  return {all.first / kPageTokens * kPageTokens,
+          (all.end + kPageTokens - 1) / kPageTokens * kPageTokens};
 }
 
 // Applies the soft cap and the slope, in the few models that have them.
-void adjust_scores(const AttentionTask& task, Index query, float* scores) {
-  const float slope = task.slopes[query];
-  if (task.soft_cap == 0 && slope == 0) return;
-  const KeyRange keys = visible_keys(task, query);
-  const I32 offsets = lane_ids() + int32_t(task.span * kSpanTokens - task.positions[query]);
-  for (Index at = keys.first / kLanes * kLanes; at < keys.end; at += kLanes) {
+void adjust_scores(const AttentionTask& task, const AttentionQuery& query, KeyRange keys,
+                   float* scores) {
+  const I32 offsets = lane_ids() + int32_t(task.span * kSpanTokens - query.position);
+  for (Index at = keys.first; at < keys.end; at += kLanes) {
     F32 score = load<F32>(scores + at);
-    if (task.soft_cap != 0) score = soft_capped(score, task.soft_cap);
-    store(scores + at, multiply_add(to_float(offsets + int32_t(at)), splat(slope), score));
+    if (task.soft_cap != 0) score = soft_capped(score, task.soft_cap * kLog2E);
+    const F32 distances = to_float(offsets + int32_t(at));
+    store(scores + at, multiply_add(distances, splat(query.slope * kLog2E), score));
   }
 }
 
-// Turns scores into weights in place, and records their maximum and sum.
-void soften(float* scores, KeyRange keys, float* state) {
-  const Index first = keys.first / kLanes * kLanes, last = (keys.end - 1) / kLanes * kLanes;
-  const auto mask = [&](Index at, I32 is_visible) {
+// Among `keys`, gives those outside `visible` a score that weighs nothing.
+void mask_scores(KeyRange keys, KeyRange visible, float* scores) {
+  for (Index at = keys.first; at < keys.end; at += kLanes) {
+    const I32 ids = lane_ids() + int32_t(at);
+    const I32 is_visible = (ids >= int32_t(visible.first)) & (ids < int32_t(visible.end));
     store(scores + at, is_visible ? load<F32>(scores + at) : splat(-kInfinity));
-  };
-  mask(first, lane_ids() >= int32_t(keys.first - first));
-  mask(last, lane_ids() < int32_t(keys.end - last));
-  F32 peaks = load<F32>(scores + last);
-  for (Index at = first; at < last; at += kLanes) peaks = max(load<F32>(scores + at), peaks);
-  const float peak = max_of_lanes(peaks);
-  F32 total{};
-  for (Index at = first; at <= last; at += kLanes) {
-    const F32 weights = exp(load<F32>(scores + at) - peak);
-    store(scores + at, weights);
-    total += weights;
   }
-  state[0] = peak;
-  state[1] = sum_of_lanes(total);
 }
 
-template <class Storage>
-struct Attention {
-  using Scalar = typename Storage::Scalar;
-
-  static Scalar* keys_of(const HeadCache& cache, Index page) {
-    return reinterpret_cast<Scalar*>(cache.first_slot +
-                                     cache.page_ids[page] * cache.page_stride_bytes);
-  }
-
-  static Scalar* values_of(const HeadCache& cache, Index page) {
-    return keys_of(cache, page) + cache.head_size * kPageTokens;
-  }
-
-  static void store_token(const HeadCache& cache, Index position, const float* key,
-                          const float* value) {
-    const Index page = position / kPageTokens, slot = position % kPageTokens;
-    Scalar* keys = keys_of(cache, page) + slot;
-    Scalar* values = values_of(cache, page) + slot * cache.padded_head_size;
-    for (Index start = 0; start < cache.padded_head_size; start += kLanes) {
-      const Index count = max(Index{0}, min(Index{kLanes}, cache.head_size - start));
-      const auto read_part = [&](const float* head) {
-        if (count == kLanes) return load<F32>(head + start);
-        return from_lanes<F32>([&](int lane) { return lane < count ? head[start + lane] : 0.0f; });
-      };
-      Storage::write(values + start, read_part(value));
-      Scalar narrowed[kLanes];
-      Storage::write(narrowed, read_part(key));
-      for (Index i = 0; i < count; ++i) keys[(start + i) * kPageTokens] = narrowed[i];
+// One task on its way: scores, then weights, then values, for one tile of queries after another.
+template <class Cache>
+class SpanAttention {
+ public:
+  static void attend(const AttentionTask& task) {
+    SpanAttention span(task);
+    const Index num_tiles = (task.num_queries + kTileRows - 1) / kTileRows;
+    for (Index tile = 0, first = 0; tile < num_tiles; ++tile) {
+      const Index count = (task.num_queries - first) / (num_tiles - tile);
+      span.attend_tile(first, count);
+      first += count;
     }
   }
 
-  // Scores whole tiles of keys. Those past the last page repeat it; nothing reads their scores.
+ private:
+  using Code = typename Cache::Code;
+  using Operand = typename Cache::Operand;
+  using Words = typename Cache::Words;
+  using Slot = CacheSlot<Cache>;
+  static constexpr Index kWordCodes = Cache::kWordCodes;
+  static constexpr Index kVectorCodes = kLanes * kWordCodes;
+
+  // For a page that no query sees, the nearest that one does stands in, so tiles need no tails.
+  explicit SpanAttention(const AttentionTask& task)
+      : task_(task), state_size_(kStateHeader + task.cache.value_width) {
+    const HeadCache& cache = task.cache;
+    const KeyRange keys = visible_pages(task.queries, task.num_queries, task.span);
+    if (keys.is_empty()) return;
+    const Index first_page = task.span * kSpanPages;
+    const Index last_page = (task.queries[task.num_queries - 1].end_key - 1) / kPageTokens;
+    for (Index p = 0; p < kSpanPages + kPrefetchPages; ++p) {
+      const Index page = first_page + max(p, keys.first / kPageTokens);
+      keys_[p] = Slot(cache, min(page, last_page)).keys();
+    }
+    for (Index at = keys.first; at < keys.end; at += kPageTokens) {
+      const Index p = at / kPageTokens;
+      const Slot slot(cache, first_page + p);
+      for (Index token = 0; token < kPageTokens; token += kLanes) {
+        store(key_scales_ + at + token, load<F32>(slot.key_scales + token));
+        store(value_scales_ + at + token, made_finite(load<F32>(slot.value_scales() + token)));
+      }
+      values_[p] = slot.values(cache);
+      if (!cache.values_are_keys) continue;
+      Code* copy = reinterpret_cast<Code*>(task.workspace) + at * cache.value_width;
+      slot.copy_keys_as_values(cache, copy);
+      values_[p] = copy;
+    }
+  }
+
+  void attend_tile(Index first_query, Index count) {
+    queries_ = task_.queries + first_query;
+    states_ = task_.states + first_query * state_size_;
+    range_ = visible_pages(queries_, count, task_.span);
+    if (range_.is_empty()) {
+      std::memset(states_, 0, size_t(count * state_size_) * sizeof(float));
+      for (Index r = 0; r < count; ++r) states_[r * state_size_] = kNoScore;
+      return;
+    }
+    with_row_count(count, [&]<int kRows> { score<kRows>(); });
+    is_cached_ = true;
+    // Each step takes all the rows, so that one row's reduction overlaps the next one's loop.
+    for (Index r = 0; r < count; ++r) find_peak(r);
+    for (Index r = 0; r < count; ++r) exponentiate(r);
+    for (Index r = 0; r < count; ++r) round_weights(r);
+    with_row_count(count, [&]<int kRows> {
+      constexpr Index kColumns = kAttentionVectors<kRows> * kLanes;
+      const Index width = task_.cache.value_width;
+      Index column = 0;
+      for (; column + kColumns <= width; column += kColumns) {
+        add_values<kRows, kAttentionVectors<kRows>>(column);
+      }
+      for (; column < width; column += kLanes) add_values<kRows, 1>(column);
+    });
+  }
+
+  // sums[r][v] += word(r) · vector(v): the step that both products repeat.
+  template <int kRows, int kVectors, class Word, class Vector>
+  TOKENMILL_INLINE static void add_products(Words (&sums)[kRows][kVectors], Word word,
+                                            Vector vector) {
+    Words vectors[kVectors];
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kVectors; ++v) vectors[v] = pinned(vector(v));
+    TOKENMILL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Words words = Cache::read_word(word(r));
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = pinned(Cache::dot(sums[r][v], vectors[v], words));
+      }
+    }
+  }
+
   template <int kRows>
-  static void score(const AttentionTask& task, SpanScores& scores) {
+  [[gnu::noinline]] void score() {
     constexpr int kVectors = kAttentionVectors<kRows>;
     constexpr int kTilePages = (kVectors + kPageVectors - 1) / kPageVectors;
     constexpr Index kTileKeys = kVectors * kLanes;
-    const HeadCache& cache = task.cache;
-    const Index first_page = task.span * (kSpanTokens / kPageTokens);
-    const Index end = visible_keys(task, kRows - 1).end;
-    const Index last_page = first_page + (end - 1) / kPageTokens;
-    for (Index first = visible_keys(task, 0).first / kTileKeys * kTileKeys; first < end;
+    const Index key_width = task_.cache.key_width;
+    const Index values_offset = task_.cache.values_are_keys ? 0 : key_width * kPageTokens;
+    const bool is_cached = is_cached_;
+    const Operand* operands[kRows];
+    TOKENMILL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      operands[r] =
+          reinterpret_cast<const Operand*>(queries_[r].prepared + kStateHeader * sizeof(float));
+    }
+    for (Index first = range_.first / kTileKeys * kTileKeys; first < range_.end;
          first += kTileKeys) {
-      const Scalar* keys[kTilePages];
-      const Scalar* next_keys[kTilePages];
+      const Code* const* pages = keys_ + first / kPageTokens;
+      const Code* keys[kTilePages];
       TOKENMILL_UNROLL
-      for (int p = 0; p < kTilePages; ++p) {
-        const Index page = first_page + first / kPageTokens + p;
-        keys[p] = keys_of(cache, min(page, last_page)) + first % kPageTokens;
-        next_keys[p] = keys_of(cache, min(page + kTilePages, last_page));
-      }
-      F32 sums[kRows][kVectors] = {};
-      for (Index d = 0; d < cache.head_size; ++d) {
-        const Index at = d * kPageTokens;
-        // Pages are scattered, so fetch the next ones' keys and these ones' values by hand.
-        TOKENMILL_UNROLL
-        for (int p = 0; p < kTilePages; ++p) {
-          __builtin_prefetch(next_keys[p] + at, 0, 2);
-          __builtin_prefetch(keys[p] + cache.head_size * kPageTokens + at, 0, 2);
+      for (int p = 0; p < kTilePages; ++p) keys[p] = pages[p];
+      Words sums[kRows][kVectors] = {};
+      for (Index column = 0; column < key_width; column += kWordCodes) {
+        const Index at = column * kPageTokens;
+        if (!is_cached) {
+          TOKENMILL_UNROLL
+          for (int p = 0; p < kTilePages; ++p) {
+            __builtin_prefetch(pages[p + kPrefetchPages] + at, 0, 2);
+            __builtin_prefetch(keys[p] + values_offset + at, 0, 2);
+          }
         }
-        add_outer_product(
-            sums, [&](int r) { return task.queries[r][d]; },
+        add_products(
+            sums, [&](int r) { return operands[r] + column; },
             [&](int v) {
-              return Storage::read(keys[v / kPageVectors] + at + v % kPageVectors * kLanes);
+              return Cache::read_keys(keys[v / kPageVectors] + at +
+                                      v % kPageVectors * kVectorCodes);
             });
       }
       TOKENMILL_UNROLL
       for (int r = 0; r < kRows; ++r) {
+        const float query_scale = load<float>(queries_[r].prepared);
         TOKENMILL_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          store(&scores[r][first + v * kLanes], sums[r][v] * task.scale);
+          const Index at = first + v * kLanes;
+          store(&scores_[r][at],
+                Cache::to_floats(sums[r][v]) * query_scale * load<F32>(key_scales_ + at));
         }
       }
     }
   }
 
-  // Continues the sums of kRows states, in kVectors vectors from `column`, over keys [first, end).
-  template <int kRows, int kVectors>
-  static void add_values(const AttentionTask& task, const float* weights, float* states,
-                         Index column, Index first, Index end) {
-    const Index width = task.cache.padded_head_size;
-    const auto output = [&](int r, int v) {
-      return states + r * (kStateHeader + width) + kStateHeader + column + v * kLanes;
-    };
-    F32 sums[kRows][kVectors];
-    TOKENMILL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = load<F32>(output(r, v));
+  TOKENMILL_INLINE void find_peak(Index r) {
+    const AttentionQuery& query = queries_[r];
+    float* scores = scores_[r];
+    const KeyRange range = range_, visible = visible_keys(query, task_.span);
+    if (task_.soft_cap != 0 || query.slope != 0) adjust_scores(task_, query, range, scores);
+    if (visible.first > range.first || visible.end < range.end) mask_scores(range, visible, scores);
+    F32 peaks = splat(kNoScore);
+    for (Index at = range.first; at < range.end; at += kLanes) {
+      peaks = max(load<F32>(scores + at), peaks);
     }
-    for (Index key = first; key < end;) {
-      const Index page = (task.span * kSpanTokens + key) / kPageTokens;
-      const Scalar* values = values_of(task.cache, page) + key % kPageTokens * width + column;
-      for (const Index page_end = min(end, (key / kPageTokens + 1) * kPageTokens); key < page_end;
-           ++key, values += width) {
-        add_outer_product(
-            sums, [&](int r) { return weights[r * kSpanTokens + key]; },
-            [&](int v) { return Storage::read(values + v * kLanes); });
+    states_[r * state_size_] = max_of_lanes(peaks);
+  }
+
+  // Turns scores into weights in place, each times its value's scale.
+  TOKENMILL_INLINE void exponentiate(Index r) {
+    float* state = states_ + r * state_size_;
+    const KeyRange range = range_;
+    const float peak = state[0];
+    F32 totals{}, scaled_totals{};
+    for (Index at = range.first; at < range.end; at += kLanes) {
+      const F32 weights = exp2(load<F32>(&scores_[r][at]) - peak);
+      const F32 scaled = weights * load<F32>(value_scales_ + at);
+      store(&scores_[r][at], scaled);
+      totals += weights;
+      scaled_totals += scaled;
+    }
+    state[1] = sum_of_lanes(totals);
+    weight_scales_[r] =
+        Cache::kIsScaled ? max(max_of_lanes(scaled_totals) / Cache::kMaxOperand, 0x1p-100f) : 1;
+  }
+
+  TOKENMILL_INLINE void round_weights(Index r) {
+    const KeyRange range = range_;
+    const F32 factor = splat(1 / weight_scales_[r]);
+    for (Index at = range.first; at < range.end; at += kLanes) {
+      Cache::write(&weights_[r][at], load<F32>(&scores_[r][at]), factor);
+    }
+  }
+
+  template <int kRows, int kVectors>
+  [[gnu::noinline]] void add_values(Index column) {
+    const Index word_stride = task_.cache.value_width * kWordCodes;
+    Words sums[kRows][kVectors] = {};
+    for (Index first = range_.first; first < range_.end; first += kPageTokens) {
+      const Code* values = values_[first / kPageTokens] + column * kWordCodes;
+      for (Index key = first; key < first + kPageTokens; key += kWordCodes, values += word_stride) {
+        add_products(
+            sums, [&](int r) { return &weights_[r][key]; },
+            [&](int v) { return Cache::read_values(values + v * kVectorCodes); });
       }
     }
     TOKENMILL_UNROLL
     for (int r = 0; r < kRows; ++r) {
+      float* output = states_ + r * state_size_ + kStateHeader + column;
       TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(output(r, v), sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        store(output + v * kLanes, Cache::to_floats(sums[r][v]) * weight_scales_[r]);
+      }
     }
   }
 
-  template <int kRows>
-  static void add_all_columns(const AttentionTask& task, const float* weights, float* states,
-                              Index first, Index end) {
-    if (first >= end) return;
-    constexpr int kVectors = kAttentionVectors<kRows>;
-    const Index width = task.cache.padded_head_size;
-    Index column = 0;
-    for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
-      add_values<kRows, kVectors>(task, weights, states, column, first, end);
-    }
-    for (; column < width; column += kLanes) {
-      add_values<kRows, 1>(task, weights, states, column, first, end);
-    }
-  }
+  const AttentionTask& task_;
+  const Index state_size_;
+  const Code* keys_[kSpanPages + kPrefetchPages];
+  const Code* values_[kSpanPages];
+  alignas(kCacheLineBytes) float key_scales_[kSpanTokens] = {};
+  alignas(kCacheLineBytes) float value_scales_[kSpanTokens];
+  bool is_cached_ = false;  // an earlier tile has read the span
 
-  // The queries pass together over the keys that all of them see, and alone over those before
-  // and after.
-  static void attend(const AttentionTask& task) {
-    alignas(kCacheLineBytes) SpanScores scores;
-    const Index state_size = kStateHeader + task.cache.padded_head_size;
-    const Index shared_first = visible_keys(task, task.num_queries - 1).first;
-    const Index shared_end = max(shared_first, visible_keys(task, 0).end);
-    std::memset(task.states, 0, size_t(task.num_queries * state_size) * sizeof(float));
-    with_row_count(task.num_queries, [&]<int kRows> { score<kRows>(task, scores); });
-    for (Index r = 0; r < task.num_queries; ++r) {
-      const KeyRange keys = visible_keys(task, r);
-      float* state = task.states + r * state_size;
-      adjust_scores(task, r, scores[r]);
-      soften(scores[r], keys, state);
-      add_all_columns<1>(task, scores[r], state, keys.first, min(shared_first, keys.end));
-    }
-    with_row_count(task.num_queries, [&]<int kRows> {
-      add_all_columns<kRows>(task, &scores[0][0], task.states, shared_first, shared_end);
-    });
-    for (Index r = 1; r < task.num_queries; ++r) {
-      add_all_columns<1>(task, scores[r], task.states + r * state_size, shared_end,
-                         visible_keys(task, r).end);
-    }
-  }
+  // The current tile.
+  const AttentionQuery* queries_;
+  float* states_;
+  KeyRange range_;
+  alignas(kCacheLineBytes) float scores_[kTileRows][kSpanTokens];
+  alignas(kCacheLineBytes) Operand weights_[kTileRows][kSpanTokens];
+  float weight_scales_[kTileRows];
 };
 
-template <class Storage>
+template <class Cache>
 constexpr AttentionKernels attention_kernels() {
-  return {Attention<Storage>::store_token, Attention<Storage>::attend};
+  return {CacheSlot<Cache>::store_token, CacheSlot<Cache>::prepare_query,
+          SpanAttention<Cache>::attend, CacheSlot<Cache>::finish};
 }
 
-void merge_states(float* state, const float* later, Index padded_head_size) {
-  const float peak = max(state[0], later[0]);
-  const F32 factor = exp(splat(state[0] - peak)), later_factor = exp(splat(later[0] - peak));
-  state[0] = peak;
-  state[1] = state[1] * factor[0] + later[1] * later_factor[0];
-  for (Index at = kStateHeader; at < kStateHeader + padded_head_size; at += kLanes) {
-    store(state + at,
-          multiply_add(load<F32>(later + at), later_factor, load<F32>(state + at) * factor));
+// A state that has seen no key changes nothing, on either side.
+void merge_states(float* state, const float* later, Index num_states, Index value_width) {
+  const Index size = kStateHeader + value_width;
+  for (const float* end = state + num_states * size; state < end; state += size, later += size) {
+    const float peak = max(state[0], later[0]);
+    const F32 factor = exp2(splat(state[0] - peak)), later_factor = exp2(splat(later[0] - peak));
+    state[0] = peak;
+    state[1] = state[1] * factor[0] + later[1] * later_factor[0];
+    for (Index at = kStateHeader; at < size; at += kLanes) {
+      store(state + at,
+            multiply_add(load<F32>(later + at), later_factor, load<F32>(state + at) * factor));
+    }
   }
 }
 

@@ -22,6 +22,17 @@ TOKENMILL_INLINE F32 exp(F32 x) {
   return x < -87.0f ? F32{} : series * two_to_power;
 }
 
+// 2^x for x up to 0, within two ulp. Exactly 1 at 0, exactly 0 below -64, and NaN for NaN.
+TOKENMILL_INLINE F32 exp2(F32 x) {
+  const F32 shifted = x + (kRoundingShift + 127);
+  const F32 rest = x - (shifted - (kRoundingShift + 127));
+  F32 series = splat(1.32647272e-3f);
+  constexpr float kMinimax[] = {9.67151277e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f};
+  TOKENMILL_UNROLL
+  for (float coefficient : kMinimax) series = multiply_add(series, rest, splat(coefficient));
+  return x < -64.0f ? F32{} : series * bits_as<F32>(bits_as<U32>(shifted) << 23);
+}
+
 // cap · tanh(x / cap), within a few ulp of the cap.
 TOKENMILL_INLINE F32 soft_capped(F32 x, float cap) {
   return cap - 2 * cap / (1.0f + exp(x * (2 / cap)));

@@ -6,7 +6,7 @@
 namespace tokenmill {
 namespace {
 
-// How one vector of floats is stored. The KV cache uses these too.
+// How one vector of floats is stored.
 struct F32Storage {
   using Scalar = float;
   TOKENMILL_INLINE static F32 read(const void* address) { return load<F32>(address); }

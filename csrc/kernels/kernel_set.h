@@ -21,7 +21,9 @@ inline constexpr Index kSpanTokens = 256;
 // The most rows that any register tile holds.
 inline constexpr Index kTileRows = 6;
 // A softmax state is its running maximum and sum, padded to this many floats, then the values.
+// Scores count in powers of two. A state that has seen no key has the maximum kNoScore.
 inline constexpr Index kStateHeader = 16;
+inline constexpr float kLog2E = 1.44269504f, kNoScore = -0x1p127f;
 
 // How numbers are stored. int8 and int4 exist only as packed weights.
 enum class Format { f32, f16, bf16, int8, int4 };
@@ -112,33 +114,45 @@ struct LowRankTask {
   float* outputs[kTileRows];
 };
 
-// One KV head of one layer, for one sequence. Each page's slot holds keys as
-// [head_size][kPageTokens], then values as [kPageTokens][padded_head_size].
+// How keys and values are stored. The integers have a scale for each token and head.
+enum class CacheFormat { f32, int16, int8 };
+inline constexpr int kNumCacheFormats = 3;
+
+// One KV head of one layer, for one sequence. cache_formats.h has the layout of a page's slot.
 struct HeadCache {
   std::byte* first_slot;  // in page 0
   Index page_stride_bytes;
   const int32_t* page_ids;
-  Index head_size;
-  Index padded_head_size;
+  Index key_size, value_size;
+  Index key_width, value_width;  // padded to whole vectors of every kernel set
+  bool values_are_keys;          // a value is the start of its key, and is not stored again
 };
 
-// Up to kTileRows queries against one span of keys. Every query sees at least one key of it.
+struct AttentionQuery {
+  const std::byte* prepared;  // what prepare_query wrote
+  int32_t position;
+  int32_t first_key, end_key;  // the positions that it sees
+  float slope;                 // a score loses this much for each token that its key lies back
+};
+
+// Some queries against one span of keys.
 struct AttentionTask {
   HeadCache cache;
   Index span;
-  Index window;  // a query sees this many keys, ending with its own
-  float scale;
-  float soft_cap;  // or 0
+  float soft_cap;                 // or 0
+  const AttentionQuery* queries;  // neither end of their keys ever falls
   Index num_queries;
-  const float* queries[kTileRows];
-  Index positions[kTileRows];  // in rising order
-  float slopes[kTileRows];     // a score loses this much for each token that its key lies back
-  float* states;               // [num_queries][kStateHeader + padded_head_size], overwritten
+  float* states;         // [num_queries][kStateHeader + value_width], overwritten
+  std::byte* workspace;  // kSpanTokens * value_width floats, if values are keys
 };
 
 struct AttentionKernels {
   void (*store)(const HeadCache& cache, Index position, const float* key, const float* value);
+  // Writes at most kStateHeader + key_width floats.
+  void (*prepare_query)(const HeadCache& cache, const float* query, float scale, std::byte* output);
   void (*attend)(const AttentionTask& task);
+  // Turns a state into its value_size outputs.
+  void (*finish)(const HeadCache& cache, const float* state, float* output);
 };
 
 // Up to `panel_width` consecutive queries of one head, against the keys of their own sequence.
@@ -228,8 +242,8 @@ struct KernelSet {
   StoredKernels stored[kNumStoredCodes];
   void (*add_column_squares)(const PanelSource& source, float* sums);
   void (*add_low_rank[2])(const LowRankTask& task);  // for f32 and for f16 weights
-  AttentionKernels attention[2];                     // for an f32 and an f16 cache
-  void (*merge_states)(float* state, const float* later, Index padded_head_size);
+  AttentionKernels attention[kNumCacheFormats];
+  void (*merge_states)(float* states, const float* later, Index num_states, Index value_width);
   void (*self_attend)(const SelfAttentionTask& task);
   RecurrenceKernels recurrence;
   void (*normalize)(const NormTask& task, const float* input, float* output);

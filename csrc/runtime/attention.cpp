@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace tokenmill {
 namespace {
@@ -39,92 +38,103 @@ void scale_late_queries(const AttentionLayer& layer, Index position, float* quer
   for (Index i = 0; i < layer.num_heads * layer.head_size; ++i) queries[i] *= factor;
 }
 
-Index window_of(const AttentionLayer& layer) {
-  return layer.window ? layer.window : std::numeric_limits<int32_t>::max();
-}
-
-Index first_span_of(const AttentionLayer& layer, Index position) {
-  return std::max(position + 1 - window_of(layer), Index{0}) / kSpanTokens;
-}
-
 }  // namespace
 
-// One call's arguments, and the three pieces of work that both ways of sharing it are made of.
+void AttentionLayer::complete() {
+  if (!value_size) value_size = head_size;
+  require(num_kv_heads > 0 && num_heads > 0 && num_heads % num_kv_heads == 0 && value_size > 0 &&
+              (!values_are_keys || value_size <= head_size) && rope_offset >= 0 &&
+              rope_offset + 2 * num_rotated_pairs <= head_size && window >= 0,
+          "the heads do not fit their input");
+  require(alibi_slopes.empty() || std::ssize(alibi_slopes) == num_heads,
+          "the slopes do not fit the heads");
+  require(sinks.empty() || std::ssize(sinks) == num_heads, "the sinks do not fit the heads");
+  if (query_norm.empty() && key_norm.empty()) return;
+  require(
+      std::ssize(query_norm) == head_size && (is_cache_shared || std::ssize(key_norm) == head_size),
+      "the norms do not fit the heads");
+  for (std::vector<float>* norm : {&query_norm, &key_norm}) {
+    norm->resize(size_t(round_up(head_size, kBlock)));
+  }
+}
+
+// One call's arguments, and the pieces of work that both ways of sharing it are made of.
 struct AttentionRunner::Call {
   const AttentionRunner& runner;
   const AttentionLayer& layer;
   std::span<const RowPlace> places;
   Rows qkv, angles, output;
+  CacheShape shape = layer.cache_shape();
   Index heads_per_kv_head = layer.num_heads / layer.num_kv_heads;
-  Index state_size = kStateHeader + KvCache::padded(layer.head_size);
+  Index state_size = kStateHeader + shape.value_width();
+  Index query_size = kStateHeader + shape.key_width();
+  // A group's prepared queries, then what the kernel needs.
+  Index workspace_size =
+      kGroupQueries * query_size + (shape.values_are_keys ? kSpanTokens * shape.value_width() : 0);
 
   HeadCache head_cache(Index kv_head, Index row) const {
-    return runner.cache_.head(layer.cache_place, places[size_t(row)].slot, kv_head,
-                              layer.num_kv_heads, layer.head_size);
+    return runner.cache_.head(layer.cache_place, shape, places[size_t(row)].slot, kv_head);
   }
 
-  Index row_of(const Group& group, Index query) const {
-    return (group.first_query + query) / heads_per_kv_head;
+  AttentionQuery place_query(Index row) const {
+    const auto [position, slot, num_ahead] = places[size_t(row)];
+    const Index first_key = layer.window ? std::max(position + 1 - layer.window, Index{0}) : 0;
+    return {nullptr, position, int32_t(first_key),
+            position + 1 + (layer.sees_ahead ? num_ahead : 0), 0};
   }
 
-  Index position_of(const Group& group, Index query) const {
-    return places[size_t(row_of(group, query))].position;
+  // Calls function(query, row, head).
+  template <class Function>
+  void for_each_query(const Group& group, const Function& function) const {
+    Index row = group.first_query / heads_per_kv_head, head = group.first_query % heads_per_kv_head;
+    for (Index query = 0; query < group.num_queries; ++query) {
+      function(query, row, group.kv_head * heads_per_kv_head + head);
+      if (++head == heads_per_kv_head) head = 0, ++row;
+    }
   }
 
-  Index head_of(const Group& group, Index query) const {
-    return group.kv_head * heads_per_kv_head + (group.first_query + query) % heads_per_kv_head;
+  // The task still lacks its span and its states.
+  AttentionTask prepare(const Group& group, int thread, AttentionQuery* queries) const {
+    float* workspace = runner.workspaces_.data() + thread * workspace_size;
+    const auto prepared = [&](Index query) {
+      return reinterpret_cast<std::byte*>(workspace + query * query_size);
+    };
+    const HeadCache cache = head_cache(group.kv_head, group.first_query / heads_per_kv_head);
+    for_each_query(group, [&](Index query, Index row, Index head) {
+      runner.kernels_.prepare_query(cache, qkv[row] + head * layer.head_size, layer.scale,
+                                    prepared(query));
+      queries[query] = place_query(row);
+      queries[query].prepared = prepared(query);
+      if (!layer.alibi_slopes.empty()) queries[query].slope = layer.alibi_slopes[size_t(head)];
+    });
+    return {cache, 0, layer.soft_cap, queries, group.num_queries, nullptr, prepared(kGroupQueries)};
   }
 
-  Index column_of(const Group& group, Index query) const {
-    return head_of(group, query) * layer.head_size;
-  }
-
-  // The queries that see the span. Earlier ones precede it, and later ones' windows have passed it.
-  std::pair<Index, Index> viewers(const Group& group, Index span) const {
-    Index first = 0, end = group.num_queries;
-    while (position_of(group, first) < span * kSpanTokens) ++first;
-    while (first_span_of(layer, position_of(group, end - 1)) > span) --end;
-    return {first, end};
-  }
-
-  void attend(const Group& group, Index span, float* states) const {
-    AttentionTask task{};
-    task.cache = head_cache(group.kv_head, row_of(group, 0));
+  void attend(AttentionTask task, Index span, float* states) const {
     task.span = span;
-    task.window = window_of(layer);
-    task.scale = layer.scale;
-    task.soft_cap = layer.soft_cap;
-    for (auto [first, end] = viewers(group, span); first < end; first += kTileRows) {
-      task.num_queries = std::min(kTileRows, end - first);
-      task.states = states + first * state_size;
-      for (Index r = 0; r < task.num_queries; ++r) {
-        task.queries[r] = qkv[row_of(group, first + r)] + column_of(group, first + r);
-        task.positions[r] = position_of(group, first + r);
-        if (layer.alibi_slopes.empty()) continue;
-        task.slopes[r] = layer.alibi_slopes[size_t(head_of(group, first + r))];
-      }
-      runner.kernels_.attend(task);
-    }
+    task.states = states;
+    runner.kernels_.attend(task);
   }
 
-  void merge(const Group& group, Index span, float* states, const float* later) const {
-    for (auto [query, end] = viewers(group, span); query < end; ++query) {
-      const Index at = query * state_size;
-      if (first_span_of(layer, position_of(group, query)) == span) {
-        std::copy_n(later + at, state_size, states + at);
-      } else {
-        runner.machine_.kernels.merge_states(states + at, later + at, state_size - kStateHeader);
-      }
-    }
+  void merge(const Group& group, float* states, const float* later) const {
+    runner.machine_.kernels.merge_states(states, later, group.num_queries, shape.value_width());
   }
 
-  void write(const Group& group, const float* states) const {
-    for (Index query = 0; query < group.num_queries; ++query, states += state_size) {
-      const float reciprocal = 1.0f / states[1];
-      std::transform(states + kStateHeader, states + kStateHeader + layer.head_size,
-                     output[row_of(group, query)] + column_of(group, query),
-                     [=](float sum) { return sum * reciprocal; });
+  // A sink is one more span, of one key whose value is zero. `spare` is room for its states.
+  void finish(const Group& group, float* states, float* spare) const {
+    if (!layer.sinks.empty()) {
+      std::fill_n(spare, group.num_queries * state_size, 0.0f);
+      for_each_query(group, [&](Index query, Index, Index head) {
+        spare[query * state_size] = layer.sinks[size_t(head)] * kLog2E;
+        spare[query * state_size + 1] = 1;
+      });
+      merge(group, states, spare);
     }
+    const HeadCache cache = head_cache(group.kv_head, group.first_query / heads_per_kv_head);
+    for_each_query(group, [&](Index query, Index row, Index head) {
+      runner.kernels_.finish(cache, states + query * state_size,
+                             output[row] + head * layer.value_size);
+    });
   }
 };
 
@@ -135,7 +145,8 @@ void AttentionRunner::run(const AttentionLayer& layer, const ForwardBatch& batch
                           std::span<const RowPlace> places, Rows qkv, Rows angles, Rows output) {
   const Call call{*this, layer, places, qkv, angles, output};
   rotate_and_store(call);
-  plan_groups(layer, batch, places);
+  plan_groups(call, batch);
+  workspaces_.reserve(machine_.pool.num_threads() * call.workspace_size);
   const bool has_spans = first_task_of_group_.back() > std::ssize(groups_);
   if (has_spans && std::ssize(groups_) < kMinGroupsPerThread * machine_.pool.num_threads()) {
     attend_by_span(call);
@@ -152,9 +163,11 @@ void AttentionRunner::rotate_and_store(const Call& call) {
                     padded_size};
   for_each_row(machine_, call.qkv.count, [&](Index row) {
     const Index position = call.places[size_t(row)].position;
-    for (Index head = 0; head < layer.num_heads + layer.num_kv_heads; ++head) {
+    const Index num_keys = layer.is_cache_shared ? 0 : layer.num_kv_heads;
+    for (Index head = 0; head < layer.num_heads + num_keys; ++head) {
       float* values = call.qkv[row] + head * size;
       if (padded_size) normalize_head(machine_.kernels, layer, head, values, padded[row]);
+      values += layer.rope_offset;
       if (layer.has_adjacent_pairs) {
         rotate<2>(values, values + 1, call.angles[row], num_pairs);
       } else {
@@ -162,29 +175,30 @@ void AttentionRunner::rotate_and_store(const Call& call) {
       }
     }
     scale_late_queries(layer, position, call.qkv[row]);
-    for (Index head = 0; head < layer.num_kv_heads; ++head) {
-      const float* key = call.qkv[row] + (layer.num_heads + head) * size;
-      kernels_.store(call.head_cache(head, row), position, key, key + layer.num_kv_heads * size);
+    const float* keys = call.qkv[row] + layer.num_heads * size;
+    for (Index head = 0; head < num_keys; ++head) {
+      kernels_.store(
+          call.head_cache(head, row), position, keys + head * size,
+          layer.values_are_keys ? nullptr : keys + num_keys * size + head * layer.value_size);
     }
-    std::fill(call.output[row] + layer.num_heads * size, call.output[row + 1], 0.0f);
+    std::fill(call.output[row] + layer.output_width(), call.output[row + 1], 0.0f);
   });
 }
 
-void AttentionRunner::plan_groups(const AttentionLayer& layer, const ForwardBatch& batch,
-                                  std::span<const RowPlace> places) {
-  const Index heads_per_kv_head = layer.num_heads / layer.num_kv_heads;
+void AttentionRunner::plan_groups(const Call& call, const ForwardBatch& batch) {
+  const Index heads_per_kv_head = call.heads_per_kv_head;
   groups_.clear();
   first_task_of_group_.assign(1, 0);
-  for (Index kv_head = 0; kv_head < layer.num_kv_heads; ++kv_head) {
+  for (Index kv_head = 0; kv_head < call.layer.num_kv_heads; ++kv_head) {
     for (size_t s = 0; s < batch.first_positions.size(); ++s) {
       const Index end = batch.row_starts[s + 1] * heads_per_kv_head;
       for (Index first = batch.row_starts[s] * heads_per_kv_head; first < end;
            first += kGroupQueries) {
         const Index count = std::min(kGroupQueries, end - first);
-        const Index last_row = (first + count - 1) / heads_per_kv_head;
-        const Index first_span =
-            first_span_of(layer, places[size_t(first / heads_per_kv_head)].position);
-        const Index end_span = places[size_t(last_row)].position / kSpanTokens + 1;
+        const Index first_key = call.place_query(first / heads_per_kv_head).first_key;
+        const Index end_key = call.place_query((first + count - 1) / heads_per_kv_head).end_key;
+        const Index first_span = first_key / kSpanTokens;
+        const Index end_span = divide_up(end_key, kSpanTokens);
         groups_.push_back({kv_head, first, count, first_span, end_span});
         first_task_of_group_.push_back(first_task_of_group_.back() + end_span - first_span);
       }
@@ -195,15 +209,17 @@ void AttentionRunner::plan_groups(const AttentionLayer& layer, const ForwardBatc
 void AttentionRunner::attend_by_group(const Call& call) {
   const Index group_size = kGroupQueries * call.state_size;
   float* all_states = states_.reserve(machine_.pool.num_threads() * 2 * group_size);
-  machine_.pool.run(std::ssize(groups_), [&](Index task, int thread) {
-    const Group& group = groups_[size_t(task)];
+  machine_.pool.run(std::ssize(groups_), [&](Index index, int thread) {
+    const Group& group = groups_[size_t(index)];
     float* states = all_states + thread * 2 * group_size;
-    call.attend(group, group.first_span, states);
+    AttentionQuery queries[kGroupQueries];
+    const AttentionTask task = call.prepare(group, thread, queries);
+    call.attend(task, group.first_span, states);
     for (Index span = group.first_span + 1; span < group.end_span; ++span) {
-      call.attend(group, span, states + group_size);
-      call.merge(group, span, states, states + group_size);
+      call.attend(task, span, states + group_size);
+      call.merge(group, states, states + group_size);
     }
-    call.write(group, states);
+    call.finish(group, states, states + group_size);
   });
 }
 
@@ -211,20 +227,23 @@ void AttentionRunner::attend_by_span(const Call& call) {
   const Index max_queries = std::ranges::max(groups_, {}, &Group::num_queries).num_queries;
   const Index task_size = max_queries * call.state_size;
   const std::vector<Index>& first_tasks = first_task_of_group_;
-  float* all_states = states_.reserve(first_tasks.back() * task_size);
-  machine_.pool.run(first_tasks.back(), [&](Index task, int) {
-    const auto group =
+  const Index num_tasks = first_tasks.back();
+  float* all_states = states_.reserve((num_tasks + machine_.pool.num_threads()) * task_size);
+  machine_.pool.run(num_tasks, [&](Index task, int thread) {
+    const auto index =
         size_t(std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1);
-    call.attend(groups_[group], groups_[group].first_span + task - first_tasks[group],
+    AttentionQuery queries[kGroupQueries];
+    call.attend(call.prepare(groups_[index], thread, queries),
+                groups_[index].first_span + task - first_tasks[index],
                 all_states + task * task_size);
   });
-  machine_.pool.run(std::ssize(groups_), [&](Index task, int) {
-    const Group& group = groups_[size_t(task)];
-    float* states = all_states + first_tasks[size_t(task)] * task_size;
-    for (Index span = group.first_span + 1; span < group.end_span; ++span) {
-      call.merge(group, span, states, states + (span - group.first_span) * task_size);
+  machine_.pool.run(std::ssize(groups_), [&](Index index, int thread) {
+    const Group& group = groups_[size_t(index)];
+    float* states = all_states + first_tasks[size_t(index)] * task_size;
+    for (Index span = 1; span < group.end_span - group.first_span; ++span) {
+      call.merge(group, states, states + span * task_size);
     }
-    call.write(group, states);
+    call.finish(group, states, all_states + (num_tasks + thread) * task_size);
   });
 }
 

@@ -14,9 +14,9 @@ constexpr Index kMaxLogitRows = 8 * kTileRows;
 
 }  // namespace
 
-Program::Program(const std::string& kernel_set, int num_threads, Format cache_format)
+Program::Program(const std::string& kernel_set, int num_threads, CacheFormat cache_format)
     : machine_{find_kernel_set(kernel_set), ThreadPool(std::max(num_threads, 1))},
-      cache_(cache_format == Format::f32 ? Format::f32 : Format::f16),
+      cache_(cache_format),
       attention_(machine_, cache_),
       experts_(machine_) {}
 
@@ -100,23 +100,11 @@ void Program::run_product(Product product, Activation activation, RowAdapters ad
 }
 
 Value Program::paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
-  const Index num_heads = layer.num_heads, num_kv_heads = layer.num_kv_heads;
-  const Index head_size = layer.head_size;
   layer.num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
-  require(num_kv_heads > 0 && num_heads > 0 && num_heads % num_kv_heads == 0 &&
-              has_shape(qkv, (num_heads + 2 * num_kv_heads) * head_size, false) &&
-              2 * layer.num_rotated_pairs <= head_size && layer.window >= 0,
-          "the heads do not fit their input");
-  require(layer.alibi_slopes.empty() || std::ssize(layer.alibi_slopes) == num_heads,
-          "the slopes do not fit the heads");
-  if (!layer.query_norm.empty() || !layer.key_norm.empty()) {
-    for (std::vector<float>* norm : {&layer.query_norm, &layer.key_norm}) {
-      require(std::ssize(*norm) == head_size, "the norms do not fit the heads");
-      norm->resize(size_t(round_up(head_size, kBlock)));
-    }
-  }
-  cache_.add_layer(layer.cache_place, num_kv_heads, head_size);
-  return record(num_heads * head_size, false, {qkv, angles}, [=, this](Rows output) {
+  layer.complete();
+  require(has_shape(qkv, layer.input_width(), false), "the heads do not fit their input");
+  cache_.add_layer(layer.cache_place, layer.cache_shape());
+  return record(layer.output_width(), false, {qkv, angles}, [=, this](Rows output) {
     attention_.run(layer, forward_, places_, rows(qkv), angles ? rows(*angles) : Rows{}, output);
   });
 }

@@ -31,7 +31,7 @@ enum class Input { token_ids, positions, token_types };
 // and then one thread at a time runs steps.
 class Program {
  public:
-  Program(const std::string& kernel_set, int num_threads, Format cache_format);
+  Program(const std::string& kernel_set, int num_threads, CacheFormat cache_format);
 
   const Matrix& pack(const MatrixSource& source, Format format);
 

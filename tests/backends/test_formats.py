@@ -81,7 +81,7 @@ def test_every_conversion_is_reported():
 @pytest.mark.parametrize(
     ("device", "stored", "quantization", "cache"),
     [
-        ("cpu", "bfloat16", "none", "float16"),
+        ("cpu", "bfloat16", "none", "int16"),
         ("cpu", "float32", "int8", "float32"),
         ("cuda", "bfloat16", "none", "bfloat16"),
         ("cuda", "float32", "int8", "bfloat16"),

@@ -21,7 +21,7 @@ struct Sampled {
 
 // Uses every operation and every option of the sampler, sampling after each token.
 Sampled run_model(const std::string& kernel_set, Format format, int num_threads, int32_t chunk) {
-  Program program(kernel_set, num_threads, Format::f16);
+  Program program(kernel_set, num_threads, CacheFormat::int16);
   const auto matrix = [&](Index num_rows, Index num_columns,
                           bool is_gated = false) -> const Matrix& {
     Floats weights = random_floats(num_rows * num_columns, unsigned(num_rows));

@@ -38,6 +38,18 @@ TOKENMILL_INLINE void store_low_bytes(void* address, I32 v) {
   store(address, _mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high)));
 }
 
+TOKENMILL_INLINE I32 widen_bytes(const void* address) {
+  return I32(_mm256_cvtepi8_epi16(load<__m128i>(address)));
+}
+
+TOKENMILL_INLINE I32 dot_halves(I32 sums, I32 a, I32 b) {
+#if defined(__AVXVNNI__)
+  return I32(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#else
+  return I32(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+#endif
+}
+
 #if defined(__AVXVNNI__)
 
 inline constexpr bool kHalfWidthSums = false;

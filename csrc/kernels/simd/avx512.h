@@ -37,6 +37,18 @@ TOKENMILL_INLINE void store_low_bytes(void* address, I32 v) {
   store(address, _mm512_maskz_cvtepi32_epi8(kAllLanes, __m512i(v)));
 }
 
+TOKENMILL_INLINE I32 widen_bytes(const void* address) {
+  return I32(_mm512_cvtepi8_epi16(load<__m256i>(address)));
+}
+
+TOKENMILL_INLINE I32 dot_halves(I32 sums, I32 a, I32 b) {
+#if defined(__AVX512VNNI__)
+  return I32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#else
+  return I32(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))));
+#endif
+}
+
 #if defined(__AVX512VNNI__)
 
 inline constexpr bool kHalfWidthSums = false;

@@ -32,6 +32,16 @@ TOKENMILL_INLINE void store_low_bytes(void* address, I32 v) {
   store(address, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0));
 }
 
+TOKENMILL_INLINE I32 widen_bytes(const void* address) {
+  return bits_as<I32>(vmovl_s8(load<int8x8_t>(address)));
+}
+
+// A tile narrows each operand once, which leaves two instructions for each call.
+TOKENMILL_INLINE I32 dot_halves(I32 sums, I32 a, I32 b) {
+  sums = vmlal_s16(sums, vmovn_s32(a), vmovn_s32(b));
+  return vmlal_s16(sums, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+}
+
 TOKENMILL_INLINE I32 dot_bytes(I32 sums, U32 weights, I32 inputs) {
   return vdotq_s32(sums, bits_as<int8x16_t>(weights), bits_as<int8x16_t>(inputs));
 }

@@ -58,6 +58,19 @@ TOKENMILL_INLINE void store_low_bytes(void* address, I32 v) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<uint8_t*>(address)[lane] = uint8_t(v[lane]);
 }
 
+TOKENMILL_INLINE I32 widen_bytes(const void* address) {
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Halves = int16_t __attribute__((vector_size(sizeof(I32))));
+  return bits_as<I32>(__builtin_convertvector(load<Bytes>(address), Halves));
+}
+
+// Unsigned, since the sums of stale entries may wrap around.
+[[gnu::noinline]] I32 dot_halves(I32 sums, I32 a, I32 b) {
+  const auto even = [](I32 v) { return bits_as<I32>(bits_as<U32>(v) << 16) >> 16; };
+  return bits_as<I32>(bits_as<U32>(sums) + bits_as<U32>(even(a) * even(b)) +
+                      bits_as<U32>((a >> 16) * (b >> 16)));
+}
+
 // One product of two bytes fits in 16 bits, where every instruction set can multiply.
 [[gnu::noinline]] I32 dot_bytes(I32 sums, U32 weights, I32 inputs) {
   using Halves = int16_t __attribute__((vector_size(sizeof(I32))));

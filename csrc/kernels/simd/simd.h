@@ -9,6 +9,8 @@
 //   finish_dot      turns what dot_bytes accumulated into int32 sums
 //   kWeightBias     added to stored weight bytes, where the instruction wants them unsigned
 //   kHalfWidthSums  whether dot_bytes accumulates in two 16-bit halves (see integer_tile.h)
+//   dot_halves      adds to each lane the products of its two pairs of int16
+//   widen_bytes     reads the int8 that fill a vector as int16
 //   dot_bf16        only where TOKENMILL_DOT_BF16 is defined
 #pragma once
 

@@ -11,6 +11,7 @@ from tokenmill.checkpoints.blocks.block_type import BlockType
 from tokenmill.checkpoints.tensors import DTYPES, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import format_bytes
+from tokenmill.models.cache import CacheSpec
 from tokenmill.models.graph import Model
 from tokenmill.models.weights import Matrix
 
@@ -58,6 +59,12 @@ class FormatPlan:
     @property
     def weight_bytes(self) -> int:
         return int(sum(own.num_bytes for modules in self.modules.values() for own in modules))
+
+    def cache_bytes_per_token(self, spec: CacheSpec) -> int:
+        """In one layer. Integers have a float32 scale for each key and each value."""
+        if code_bytes := {"int8": 1, "int16": 2}.get(self.cache_dtype_name):
+            return spec.values_per_token * code_bytes + spec.num_kv_heads * 8
+        return spec.values_per_token * DTYPES[self.cache_dtype_name].itemsize
 
     def format_of(self, matrix: Matrix) -> str:
         """The format of its modules, but for those that keep their quantized type."""
@@ -118,7 +125,7 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         counts[own.loaded] += own.num_weights
     return FormatPlan(
         dtype_name=dtype_name,
-        cache_dtype_name="float16" if device is _CPU and dtype_name != "float32" else dtype_name,
+        cache_dtype_name="int16" if device is _CPU and dtype_name != "float32" else dtype_name,
         weight_format=counts.most_common(1)[0][0] if quantization == "none" else quantization,
         modules=modules,
         widening=None if converts_all else _describe_widening(modules, device, dtype_name),

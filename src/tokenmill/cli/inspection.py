@@ -77,13 +77,12 @@ def _measure(
     model = spec.bind(tensors)
     layout = CacheLayout.plan(model.caches, context)
     num_pages = pages_per_sequence(layout.windows, context, _PAGE_TOKENS, config.max_step_tokens)
-    layer_values = _PAGE_TOKENS * max(cache.spec.values_per_token for cache in model.caches)
-    cache_values = num_pages * layout.layers_per_page * layer_values
+    num_entries = num_pages * layout.layers_per_page * _PAGE_TOKENS
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
         plan = plan_formats(model, tensors, ModelConfig(model="", device=config.device, **settings))
-        cache_bytes = cache_values * DTYPES[plan.cache_dtype_name].itemsize
-        return MemoryNeed(label, plan.weight_bytes, cache_bytes)
+        entry_bytes = max(plan.cache_bytes_per_token(cache.spec) for cache in model.caches)
+        return MemoryNeed(label, plan.weight_bytes, num_entries * entry_bytes)
 
     return plan_formats(model, tensors, config).describe_conversions(), [
         measure("as stored"),

@@ -54,6 +54,11 @@ class Part:
         self, blocks: NDArray[Any], type: BlockType, num_columns: int, order: NDArray[Any], /
     ) -> None: ...
 
+class CacheFormat(enum.Enum):
+    float32 = 0
+    int16 = 1
+    int8 = 2
+
 class Activation(enum.Enum):
     none = 0
     silu = 1
@@ -121,6 +126,12 @@ class AttentionLayer:
         key_norm: Sequence[float],
         norm_epsilon: float,
         cache_place: CachePlace,
+        value_size: int = 0,
+        sinks: Sequence[float] = (),
+        values_are_keys: bool = False,
+        rope_offset: int = 0,
+        is_cache_shared: bool = False,
+        sees_ahead: bool = False,
     ) -> None: ...
 
 class RouterConfig:
@@ -187,7 +198,7 @@ class ScanLayer:
     ) -> None: ...
 
 class Program:
-    def __init__(self, kernel_set: str, num_threads: int, cache_format: Format, /) -> None: ...
+    def __init__(self, kernel_set: str, num_threads: int, cache_format: CacheFormat, /) -> None: ...
     def pack(
         self,
         parts: Sequence[Part],

@@ -42,7 +42,7 @@ class CpuBackend:
         graphs = compile_graphs(model, CpuOps, "cpu")
         _check_memory(formats)
 
-        cache_format = _native.Format[formats.cache_dtype_name]
+        cache_format = _native.CacheFormat[formats.cache_dtype_name]
         self._program = _native.Program(self.kernel_set, self.num_threads, cache_format)
         self._sampler = _native.BatchSampler(
             self.kernel_set, self.num_threads, model.vocab_size, settings.max_sequences
