@@ -53,18 +53,41 @@ def test_routers_are_float32_and_the_head_at_least_int8(device, settings, layers
     assert (formats.weight_format, formats.widening) == (layers, None)
 
 
-def test_gguf_types_are_kept_on_a_cpu_and_their_widening_on_a_gpu_is_reported():
-    on_cpu, on_gpu = (plan("llama", "q4_0", device=device) for device in ("cpu", "cuda"))
-    assert (on_cpu.weight_format, on_cpu.widening, on_cpu.describe_conversions()) == (
-        "q4_0",
-        None,
-        ["936.0 KiB of q4_0 keeps its values, in 936.0 KiB"],
-    )
-    assert on_gpu.weight_bytes == on_cpu.weight_bytes * 16 / 4.5
-    assert on_gpu.describe_conversions() == ["936.0 KiB of q4_0 becomes 3.2 MiB of float16"]
-    assert "100% of the weights are Q4_0, which is widened to float16" in on_gpu.widening
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_common_types_are_kept(device):
+    formats = plan("llama", "q4_0", device=device)
+    assert (formats.weight_format, formats.widening) == ("q4_0", None)
+    assert formats.describe_conversions() == ["936.0 KiB of q4_0 keeps its values, in 936.0 KiB"]
+
+
+def test_widening_is_reported():
+    on_gpu = plan("llama", "iq3_s", device="cuda")
+    assert on_gpu.describe_conversions() == ["715.0 KiB of iq3_s becomes 3.2 MiB of float16"]
+    assert "100% of the weights are IQ3_S, which is widened to float16" in on_gpu.widening
     assert "--quantization" in on_gpu.widening
-    assert not plan("llama", "q4_0", device="cuda", quantization="int4").widening
+    assert not plan("llama", "iq3_s", device="cuda", quantization="int4").widening
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "loaded"),
+    [
+        ("int4-g128-float16", {"dtype": "bfloat16"}, "int4-g128-float16"),
+        ("int4-g128-float16", {"dtype": "float32"}, "float32"),
+        ("fp8-row-float32", {"quantization": "int4"}, "int4"),
+        ("q4_0", {"dtype": "bfloat16"}, "bfloat16"),
+    ],
+)
+def test_which_flags_convert_a_stored_type(stored, settings, loaded):
+    assert plan("llama", stored, **settings).weight_format == loaded
+
+
+def test_experts_that_differ_in_type_are_widened_only_on_a_gpu():
+    def stored(name):
+        return "q8_0" if "experts.1.w2" in name else "q4_0"
+
+    for device, expected in [("cpu", {"q4_0", "q8_0"}), ("cuda", {"q4_0", "float16"})]:
+        by_role = formats_by_role(plan("mixtral", stored, device=device))
+        assert {loaded for role, loaded in by_role if role == "layer"} == expected
 
 
 def test_every_conversion_is_reported():

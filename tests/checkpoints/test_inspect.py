@@ -70,11 +70,12 @@ def test_a_gpu_is_judged_by_its_own_memory_and_formats(run, tmp_path, monkeypatc
     path = write_gguf(tmp_path, tmp_path / "tiny.gguf", lambda name, values: "Q4_0")
     monkeypatch.setattr("tokenmill.cli.inspection.free_gpu_bytes", lambda config: 2**20)
     on_cpu, on_gpu = run(path), run(path, "--device", "cuda")
-    assert re.search("as stored 671.3 KiB .* yes", on_cpu)
-    assert "671.3 KiB of q4_0 keeps its values, in 671.3 KiB" in on_cpu
-    assert "Conversion: 671.3 KiB of q4_0 becomes 2.3 MiB of float16\n" in on_gpu
+    for report in (on_cpu, on_gpu):
+        assert "Conversion: 671.3 KiB of q4_0 keeps its values, in 671.3 KiB\n" in report
+        assert re.search("as stored 671.3 KiB .* yes", report)
     assert "Free memory: 1.0 MiB of GPU memory\n" in on_gpu
-    assert re.search("as stored 2.3 MiB .* no", on_gpu) and re.search("int4 .* yes", on_gpu)
+    assert re.search("--dtype float16 2.3 MiB \\S+ MiB yes", on_cpu)
+    assert re.search("--dtype float16 2.3 MiB \\S+ MiB no", on_gpu)
 
 
 def test_a_window_shortens_the_cache(run, tiny, tmp_path):

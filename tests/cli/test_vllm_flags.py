@@ -112,7 +112,7 @@ def test_a_pasted_command_line(read, line, expected):
         ("--lora-modules a=b c", "--lora-modules takes NAME=PATH, not 'c'"),
         ("--lora-modules a=b --lora-modules a=c", "have one name"),
         ("-pp 2", "--pipeline-parallel-size"),
-        ("-q awq", "not 'awq'. Quantize the original"),
+        ("-q fp8", "not 'fp8'. Those quantize an original"),
         ("--structured-outputs-config.disable_any_whitespace true", "is not supported"),
         ("--max-model-len 8.5", "takes a whole number, such as 8192, 8k or 8K"),
         ("--hf-overrides {", "--hf-overrides takes JSON"),

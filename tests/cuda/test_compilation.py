@@ -11,6 +11,7 @@ import torch
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3
 from tests.support.compiling import SHARED_BYTES, compile_model, compile_tile
 from tests.support.cuda import RUNS_ALL_CASES, cases
+from tests.support.stored_types import GGUF_TYPES, GROUPED_TYPES
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
 from tokenmill.backends.cuda.kernels.tiles import TILES
 
@@ -59,7 +60,7 @@ def check_any(kernel, capability):
 def check_depth_order(kernel):
     """A thread may hold up to 4 neighbours. With more, an instruction's 16 terms are others."""
     widths = set(re.findall(r"kWidth = (\d+)", kernel.gpu_ir))
-    assert widths <= {"4" if kernel.options.get("FORMAT") == "int8" else "2"}
+    assert widths <= {"4" if kernel.options.get("FORMAT") in ("int8", "stored") else "2"}
     assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", kernel.ptx)) == {"16"}
 
 
@@ -82,6 +83,19 @@ def test_tiles(in_compiler, capability, format, dtype):
         check_depth_order(kernel)
         assert "cp.async" in kernel.ptx  # loads run ahead
         assert not kernel.spilled_bytes or tile.rows > 64
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    cases([(90, "q5_k")], itertools.product(SHARED_BYTES, GGUF_TYPES + GROUPED_TYPES)),
+)
+def test_tiles_of_stored_types(in_compiler, capability, name):
+    for tile in cases([TILES["stored"][-2]], TILES["stored"]):
+        kernel = in_compiler(compile_tile, capability, name, torch.bfloat16, tile)
+        check_any(kernel, capability)
+        check_depth_order(kernel)
+        assert "cp.async" in kernel.ptx
+        assert not kernel.spilled_bytes or tile.rows > 64 or "reordered" in name
 
 
 def test_the_tuning_options_reach_the_ptx(in_compiler):

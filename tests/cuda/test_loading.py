@@ -1,7 +1,6 @@
 """Choosing the device, sizing the cache, and starting with few packages."""
 
 import json
-import re
 import weakref
 from pathlib import Path
 
@@ -127,7 +126,7 @@ def test_routers_stay_in_float32(tmp_path):
     assert np.abs(errors).max() < 0.05
 
 
-def test_a_quantized_gguf_is_widened_with_a_warning(tmp_path, caplog):
+def test_a_quantized_gguf_runs_as_stored(tmp_path, caplog):
     pytest.importorskip("gguf")
     from tests.support.gguf_files import write_gguf
 
@@ -141,9 +140,8 @@ def test_a_quantized_gguf_is_widened_with_a_warning(tmp_path, caplog):
     )
     model.save_pretrained(tmp_path)
     write_gguf(tmp_path, tmp_path / "q.gguf", lambda _, w: "F32" if w.shape[-1] % 32 else "Q8_0")
-    load(tmp_path / "q.gguf", quantization="int8").close()
-    assert "widened" not in caplog.text
+    caplog.set_level("INFO", "tokenmill")
     with load(tmp_path / "q.gguf") as llm:
         errors = our_scores(llm, TOKEN_IDS[:8]) - model_scores(model, TOKEN_IDS[:8])
     assert np.abs(errors).max() < 0.1
-    assert re.search("Q8_0, which is widened to float16. .* --quantization int8", caplog.text)
+    assert "of q8_0 keeps its values" in caplog.text and "widened" not in caplog.text

@@ -79,7 +79,7 @@ def test_settings_are_checked(tiny):
     with pytest.raises(LoadError, match="Did you mean 'max_model_len'"):
         LLM(tiny("llama"), max_model_length=9)
     with pytest.raises(LoadError, match="none, int8, int4"):
-        LLM(tiny("llama"), quantization="awq")
+        LLM(tiny("llama"), quantization="bitsandbytes")
     sizes = ["24MiB", "24 mib", "1.5GB", "2k", "100", 4096]
     parsed = [ModelConfig(model="", kv_cache_memory=size).kv_cache_bytes for size in sizes]
     assert parsed == [24 * 2**20, 24 * 2**20, 1_500_000_000, 2000, 100, 4096]

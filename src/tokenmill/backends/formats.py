@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.checkpoints.blocks import find_block_type
+from tokenmill.checkpoints.blocks import find_block_type, gguf_types
 from tokenmill.checkpoints.blocks.block_type import BlockType
 from tokenmill.checkpoints.tensors import DTYPES, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import format_bytes
 from tokenmill.models.cache import CacheSpec
 from tokenmill.models.graph import Model
+from tokenmill.models.ops import MixExperts
 from tokenmill.models.weights import Matrix
 
 _FLOAT_BITS = {name: 8.0 * dtype.itemsize for name, dtype in DTYPES.items()}
@@ -36,9 +37,16 @@ def _count_cpu_bits(block_type: BlockType) -> float:
     return max(block_type.codes.num_bits, 4) + math.ceil(header_bits * 8) / 8
 
 
+def _count_cuda_bits(block_type: BlockType) -> float:
+    """Each multiple takes a byte."""
+    fields = {*block_type.scale, *(block_type.minimum or ())}
+    header_bits = sum(len(f.positions) * max(f.num_bits, 8) for f in fields if f)
+    return max(block_type.codes.num_bits, 4) + header_bits / block_type.num_columns
+
+
 # On a CPU, some kernel sets need a quarter of a bit less for int8.
 _CPU = _DeviceFormats({**_FLOAT_BITS, "int8": 8.5, "int4": 4.5}, _count_cpu_bits, "int8")
-_CUDA = _DeviceFormats({**_FLOAT_BITS, "int8": 8.0, "int4": 4.5}, _count_cpu_bits, None)
+_CUDA = _DeviceFormats({**_FLOAT_BITS, "int8": 8.0, "int4": 4.5}, _count_cuda_bits, None)
 
 
 class ModuleFormat(NamedTuple):
@@ -95,6 +103,14 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
     if device is _CUDA and dtype_name == "float32" and quantization != "none":
         dtype_name = "bfloat16"  # integers are decoded to 16 bits, for the tensor cores
 
+    mixed_experts = _find_mixed_experts(model, tensors) if device is _CUDA else set()
+
+    def is_kept(name: str) -> bool:
+        """vLLM's users give a 16-bit dtype with every quantized checkpoint, and mean the rest."""
+        is_dtype_for_rest = name not in gguf_types.DESCRIPTIONS and dtype_name != "float32"
+        is_converted = quantization != "none" or (converts_all and not is_dtype_for_rest)
+        return find_block_type(name) is not None and not is_converted
+
     def converted_format(matrix: Matrix, converted_types: list[str]) -> str:
         if matrix.role == "router":  # a small error there changes which experts run
             return "float32"
@@ -108,9 +124,9 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         return (is_widened and device.widens_to) or dtype_name
 
     def plan_matrix(matrix: Matrix) -> tuple[ModuleFormat, ...]:
-        stored = [tensors.dtype_name_of(f"{module}.weight") for module in matrix.modules]
-        may_keep = not converts_all and _can_keep_types(matrix, stored)
-        kept = set(filter(find_block_type, stored)) if may_keep and device is _CPU else set()
+        stored = _list_types(matrix, tensors)
+        may_keep = _can_keep_types(matrix, stored) and matrix not in mixed_experts
+        kept = set(filter(is_kept, stored)) if may_keep else set()
         converted = converted_format(matrix, [name for name in stored if name not in kept])
         loaded = [name if name in kept else converted for name in stored]
         sizes = [num_rows * matrix.num_columns for num_rows in matrix.num_rows]
@@ -130,6 +146,21 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         modules=modules,
         widening=None if converts_all else _describe_widening(modules, device, dtype_name),
     )
+
+
+def _find_mixed_experts(model: Model, tensors: Tensors) -> set[Matrix]:
+    """On a GPU, a layer's experts share one layout. These differ from their fellows in type."""
+    layers = (op.experts for op in model.ops if isinstance(op, MixExperts))
+    return {
+        matrix
+        for stack in {stack for experts in layers for stack in (experts.inputs, experts.outputs)}
+        if len({tuple(_list_types(matrix, tensors)) for matrix in stack}) > 1
+        for matrix in stack
+    }
+
+
+def _list_types(matrix: Matrix, tensors: Tensors) -> list[str]:
+    return [tensors.dtype_name_of(f"{module}.weight") for module in matrix.modules]
 
 
 def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:
@@ -154,7 +185,7 @@ def _describe_widening(
     share = sum(own.num_weights for own in widened) / sum(own.num_weights for own in everything)
     cure = "Files of the K types, IQ4 or Q8_0 keep about their size."
     if device is _CUDA:
-        cure = "A GPU has no kernels for GGUF's types. --quantization int8 or int4 takes less."
+        cure += " --quantization int8 or int4 takes less."
     return (
         f"{share:.0%} of the weights are {' or '.join(sorted({m.stored.upper() for m in widened}))}"
         f", which is widened to {target}. They take "

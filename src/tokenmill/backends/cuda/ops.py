@@ -15,6 +15,7 @@ from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
+from tokenmill.backends.cuda.kernels.formats import MixedMatrices
 from tokenmill.backends.cuda.kernels.matmul import Addend, matmul
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
@@ -70,7 +71,7 @@ class RowOps:
         return None
 
     def embed(self, ids: torch.Tensor, table: Matrix, offset: int, residual: Rows | None) -> Rows:
-        packed, sampled_ids = self._weights.matrices[table,], self._sampled_ids
+        packed, sampled_ids = self._weights.table(table), self._sampled_ids
         offset -= self._weights.shards[table].rows[0].start
         if table.split and self._rank.count > 1:
             return self._sum_over_gpus(rowwise.look_up(packed, ids, offset, sampled_ids), residual)
@@ -205,7 +206,7 @@ class CudaOps(RowOps):
         """With many rows the epilogue would spill registers. Both ways give the same bits."""
         rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
         step, addend = self._layer_step(angles, config, rope, cache), self._addend(rows, (matrix,))
-        if len(rows) <= MAX_DECODE_ROWS:
+        if len(rows) <= MAX_DECODE_ROWS and not isinstance(packed, MixedMatrices):
             return self._attend(matmul(rows, packed, layer=step, addend=addend), step)
         return self._attend(rotate_and_store(matmul(rows, packed, addend=addend), step), step)
 

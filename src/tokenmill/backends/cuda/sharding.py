@@ -28,6 +28,10 @@ class Shard:
     def shape(self) -> tuple[int, int]:
         return sum(map(len, self.rows)), len(self.columns)
 
+    def within(self, rows: range) -> "Shard":
+        kept = (range(max(own.start, rows.start), min(own.stop, rows.stop)) for own in self.rows)
+        return replace(self, rows=tuple(filter(None, kept)))
+
 
 @dataclass(frozen=True)
 class Rank:

@@ -87,6 +87,7 @@ class BlockType:
     levels: tuple[float, ...]  # of each code
     scale: Factor
     minimum: Factor | None = None
+    is_reordered: bool = False  # each matrix has its columns in an order of its own
 
     @property
     def num_columns(self) -> int:

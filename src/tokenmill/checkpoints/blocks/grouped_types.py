@@ -75,7 +75,8 @@ class GroupedType:
         if self.has_zeros:
             minimum = Factor(scales, append("integer", num_groups, self.code_bits, 8))
             levels = tuple(range(2**self.code_bits))
-        return BlockType(num_bytes, codes, levels or centred_levels(self.code_bits), scale, minimum)
+        levels = levels or centred_levels(self.code_bits)
+        return BlockType(num_bytes, codes, levels, scale, minimum, self.is_reordered)
 
 
 def parse(name: str) -> GroupedType | None:

@@ -14,7 +14,9 @@ from tokenmill.checkpoints.tensors import Entry, Tensor, to_float32
 _UNUSED = re.compile(
     r"[._](input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)$"
 )
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_blocks|_scales|_scale_inv)")
+_STACKED = re.compile(
+    r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)(|_blocks|_scales|_scale_inv)"
+)
 
 
 def join_modules(stored: dict[str, Entry], scheme: Scheme) -> dict[str, Entry]:

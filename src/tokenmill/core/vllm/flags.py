@@ -70,7 +70,7 @@ _HONOURED = (
     ),
     Honoured(
         "quantization=",
-        "`gguf` is accepted. vLLM's other methods, such as `awq` and `fp8`, are refused.",
+        "Names of stored formats, such as `awq` and `gguf`, mean `none`. `fp8` is refused.",
         values.quantization,
     ),
     Honoured(
@@ -281,7 +281,7 @@ _REFUSED = (
     Refused(
         "code_revision= model_weights=", "Code and weights come from the model's `--revision`."
     ),
-    Refused("quantization_config=", "Use `--quantization`, or name a GGUF file."),
+    Refused("quantization_config=", "Use `--quantization`, or name a quantized checkpoint."),
     Refused(
         "structured_outputs_config=",
         "Leave it out. A request's own `structured_outputs` sets the form of its reply.",

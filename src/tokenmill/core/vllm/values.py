@@ -9,6 +9,11 @@ Values = dict[str, Any]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 # They choose a reader for the checkpoint's files, and every reader gives the same weights.
+# They can only describe a checkpoint, which says so itself. `fp8` may also ask for quantizing.
+_STORED_METHODS = (
+    *("gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
+    *("modelopt", "modelopt_fp4", "mxfp4"),
+)
 _LOADERS = (
     "bin", "fastsafetensors", "gguf", "hf", "instanttensor", "mistral", "npcache", "pt",
     "runai_streamer",
@@ -81,12 +86,12 @@ def load_format(value: Any) -> Values:
 
 
 def quantization(value: Any) -> Values:
-    if value in ("gguf", "None"):  # a GGUF file keeps its formats without being told to
+    if value == "None" or value in _STORED_METHODS:
         return {"quantization": "none"}
     if value not in ("none", "int8", "int4"):
         raise ValueError(
-            f"must be one of none, int8, int4, not {value!r:.80}. Quantize the original model with "
-            "int8 or int4, or name a GGUF file"
+            f"must be one of none, int8, int4, not {value!r:.80}. Those quantize an original. "
+            "A checkpoint that is quantized already, in FP8 for one, needs no flag"
         )
     return {"quantization": value}
 

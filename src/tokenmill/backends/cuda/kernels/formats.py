@@ -2,6 +2,7 @@
 
 int8 has one scale per row. int4 has a scale and an offset per group of 64 columns. A block of two
 groups is 32 words of 16 bits, whose nth nibbles hold its nth quarter, so unpacking moves nothing.
+A checkpoint's own quantized types all have the format "stored", which `stored.py` describes.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import divide_up, multiply_add, narrow, widen_nibbles
+from tokenmill.backends.cuda.kernels.stored import Kind, StoredCodes, Window
 from tokenmill.backends.cuda.kernels.tuning import is_on
+from tokenmill.checkpoints.blocks import find_block_type
 
 _GROUP = 64
 INT4_BLOCK, INT4_WORDS = tl.constexpr(2 * _GROUP), tl.constexpr(_GROUP // 2)
@@ -37,6 +40,7 @@ class PackedMatrices:
     is_gated: bool  # each even output gates the next
     split_depth: int  # each so many columns are summed from zero, and those sums added in order
     arrivals: torch.Tensor | None  # if it is split: zeros, in which a tile counts its splits
+    stored: StoredCodes | None = None  # whose low plane is `values`
 
     @classmethod
     def allocate(
@@ -46,13 +50,20 @@ class PackedMatrices:
         device: torch.device,
         has_bias: bool = False,
         is_gated: bool = False,
+        window: Window | None = None,
     ) -> Self:
+        """`format` may also name a stored type. By default, the window is a whole matrix."""
         count, num_outputs, depth = shape
 
         def empty(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
             return torch.empty(count, *sizes, dtype=dtype, device=device)
 
-        if format == "int4":
+        stored = None
+        if block_type := find_block_type(format):
+            window = window or Window(range(depth), depth)
+            stored = StoredCodes.allocate(block_type, (count, num_outputs), window, device)
+            format, values, scales = "stored", stored.low, None
+        elif format == "int4":
             num_groups = 2 * divide_up(depth, 2 * _GROUP)
             values = empty(torch.int16, num_outputs, num_groups * _GROUP // 4)
             scales = empty(torch.int32, num_groups, num_outputs)
@@ -60,10 +71,10 @@ class PackedMatrices:
             values = empty(getattr(torch, format), num_outputs, depth)
             scales = empty(torch.float32, num_outputs) if format == "int8" else None
         bias = empty(torch.float32, num_outputs) if has_bias else None
-        packed = cls(format, depth, values, scales, bias, is_gated, depth, None)
+        packed = cls(format, depth, values, scales, bias, is_gated, depth, None, stored)
         if count > 1 or not is_on("split_k"):
             return packed
-        enough = _ENOUGH_INT4_SUMS if format == "int4" else _ENOUGH_SUMS
+        enough = _ENOUGH_INT4_SUMS if format in ("int4", "stored") else _ENOUGH_SUMS
         return packed.split(min(enough // num_outputs, _MAX_SPLITS))
 
     def split(self, max_splits: int) -> Self:
@@ -76,6 +87,11 @@ class PackedMatrices:
         return replace(self, split_depth=size, arrivals=arrivals)
 
     @property
+    def stored_arguments(self) -> tuple[object, Kind | None]:
+        """What a kernel needs to decode stored codes, and what it is compiled for."""
+        return (self.stored.arguments, self.stored.kind) if self.stored else (None, None)
+
+    @property
     def num_splits(self) -> int:
         return divide_up(self.depth, self.split_depth)
 
@@ -85,7 +101,8 @@ class PackedMatrices:
 
     @property
     def num_bytes(self) -> int:
-        return sum(t.nbytes for t in (self.values, self.scales, self.bias) if t is not None)
+        tensors = self.values, self.scales, self.bias, *(self.stored.tensors if self.stored else ())
+        return sum(t.nbytes for t in tensors if t is not None)
 
     def write(self, matrix: int, outputs: slice, rows: torch.Tensor) -> None:
         if self.scales is None:
@@ -94,6 +111,18 @@ class PackedMatrices:
             self.values[matrix, outputs], self.scales[matrix, outputs] = _to_int8(rows.float())
         else:
             self.values[matrix, outputs], self.scales[matrix, :, outputs] = _to_int4(rows.float())
+
+
+@dataclass(frozen=True)
+class MixedMatrices:
+    """A stack of modules that cannot share one layout. If it is gated, the gates are one part."""
+
+    parts: tuple[PackedMatrices, ...]
+    is_gated: bool
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(part.num_bytes for part in self.parts)
 
 
 def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

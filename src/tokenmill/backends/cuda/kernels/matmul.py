@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.cache import LayerStep
 from tokenmill.backends.cuda.kernels.common import (
     ACCUMULATOR,
@@ -25,13 +26,17 @@ from tokenmill.backends.cuda.kernels.epilogue import activate_and_store, pair_up
 from tokenmill.backends.cuda.kernels.formats import (
     INT4_BLOCK,
     INT4_WORDS,
+    MixedMatrices,
     PackedMatrices,
     decode_int4,
 )
 from tokenmill.backends.cuda.kernels.matmul_tma import launch_with_tma
+from tokenmill.backends.cuda.kernels.stored_decoding import add_stored_products, locate
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS, Tile, choose_tile, place_tile
 from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.models.ops import Activation
+
+_DECODED_BYTES = {"int8": 2, "int4": 1, "stored": 2}  # for each weight. int4 is decoded in halves.
 
 
 class Assignment(NamedTuple):
@@ -51,7 +56,7 @@ class Addend(NamedTuple):
 
 def matmul(
     rows: torch.Tensor,
-    weights: PackedMatrices,
+    weights: PackedMatrices | MixedMatrices,
     activation: Activation = "none",
     residual: torch.Tensor | None = None,
     soft_cap: float | None = None,
@@ -64,6 +69,9 @@ def matmul(
 
     For a `layer`'s qkv matrix, it rotates, stores the keys and values, and gives the queries.
     """
+    if isinstance(weights, MixedMatrices):
+        assert layer is None and soft_cap is None
+        return _multiply_apart(rows, weights, activation, residual, assignment, addend)
     members, counts, num_rows = assignment or (None, None, len(rows))
     num_used = min(len(weights.values), num_rows)
     is_plain = assignment is None and layer is None and addend is None
@@ -86,13 +94,14 @@ def matmul(
     bits_per_weight = 4.5 if weights.format == "int4" else 8 * weights.values.element_size()
     stage_bytes = tile.rows * tile.depth * rows.element_size()
     stage_bytes += int(num_weights * bits_per_weight / 8)
-    decoded_bytes = num_weights * {"int8": 2, "int4": 1}.get(weights.format, 0)  # int4: in halves
+    decoded_bytes = num_weights * _DECODED_BYTES.get(weights.format, 0)
     if weights.format == "float32" and rows.dtype != torch.float32:
         decoded_bytes = tile.rows * tile.depth * 4
+    stored, kind = weights.stored_arguments
     launch(
         _matmul,
         grid,
-        *(rows, weights.values, weights.scales, weights.bias, residual, output, soft_cap),
+        *(rows, weights.values, weights.scales, stored, weights.bias, residual, output, soft_cap),
         *(members, counts, partials, weights.arrivals),
         *(addend or (None, None)),
         *(layer.tensors if layer else [None] * 5),
@@ -100,10 +109,11 @@ def matmul(
         num_rows // len(rows),
         *(len(weights.values), weights.num_outputs, weights.depth, weights.split_depth),
         FORMAT=weights.format,
+        KIND=kind,
         ACTIVATION=activation,
         IS_GATED=weights.is_gated,
         HAS_TAIL=weights.depth % tile.depth != 0,
-        PREFETCHES=is_on("prefetch") and assignment is None and tile.rows <= MAX_DECODE_ROWS,
+        PREFETCHES=is_on("prefetch") and not (assignment or kind) and tile.rows <= MAX_DECODE_ROWS,
         EXPERTS=power_of_two_from(len(weights.values)),
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
@@ -115,6 +125,31 @@ def matmul(
     return output
 
 
+def _multiply_apart(
+    rows: torch.Tensor,
+    weights: MixedMatrices,
+    activation: Activation,
+    residual: torch.Tensor | None,
+    assignment: Assignment | None,
+    addend: Addend | None,
+) -> torch.Tensor:
+    def multiply(index: int, part: PackedMatrices) -> torch.Tensor:
+        first = sum(earlier.num_outputs for earlier in weights.parts[:index])
+        outputs = (
+            slice(index, None, 2) if weights.is_gated else slice(first, first + part.num_outputs)
+        )
+        own = addend and addend._replace(values=addend.values[:, outputs].contiguous())
+        own_activation = "none" if weights.is_gated else activation
+        return matmul(rows, part, own_activation, assignment=assignment, addend=own)
+
+    products = [multiply(*item) for item in enumerate(weights.parts)]
+    if weights.is_gated:
+        gates, values = products
+        return rowwise.multiply(values, gates, activation, residual).to(rows.dtype)
+    joined = torch.cat(products, 1)
+    return joined if residual is None else rowwise.add_up(joined[None], 1, residual, joined.dtype)
+
+
 # `depth` is no constexpr: the compiler would unroll a loop of one turn, and then start the
 # accumulator from the bias instead of adding that last.
 @triton.jit(do_not_specialize=["num_tokens", "rows_per_input", "num_experts"])
@@ -122,6 +157,7 @@ def _matmul(
     inputs,
     weights,
     scales,
+    stored,
     bias,
     residual,
     output,
@@ -144,6 +180,7 @@ def _matmul(
     depth,
     split_depth,
     FORMAT: tl.constexpr,
+    KIND: tl.constexpr,
     ACTIVATION: tl.constexpr,
     IS_GATED: tl.constexpr,
     HAS_TAIL: tl.constexpr,
@@ -188,7 +225,10 @@ def _matmul(
         sources = rows // rows_per_input
     stacked = expert * num_outputs + own
     inputs += sources.to(tl.int64)[:, None] * depth
-    weights += stacked.to(tl.int64)[None, :] * row_size
+    if FORMAT == "stored":
+        weights = locate(weights, stored, expert, own[None, :], num_outputs, depth)
+    else:
+        weights += stacked.to(tl.int64)[None, :] * row_size
     if FORMAT == "int4":
         scales += expert * 2 * tl.cdiv(depth, INT4_BLOCK) * num_outputs + own
         operands = inputs, is_row, weights, scales, num_outputs
@@ -196,15 +236,15 @@ def _matmul(
         operands = inputs, is_row, weights  # type: ignore[assignment]
 
     if arrivals is None:
-        total = _multiply(operands, 0, depth, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+        total = _multiply(operands, 0, depth, FORMAT, KIND, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
     elif partials is None:
         total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
         for split in range(0, depth, split_depth):
             stop = tl.minimum(split + split_depth, depth)
-            total += _multiply(operands, split, stop, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+            total += _multiply(operands, split, stop, FORMAT, KIND, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
     else:  # each split has a program, and the last one to end adds them up
         stop = tl.minimum(start + split_depth, depth)
-        part = _multiply(operands, start, stop, FORMAT, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
+        part = _multiply(operands, start, stop, FORMAT, KIND, HAS_TAIL, ROWS, OUTPUTS, DEPTH)
         partials += tl.program_id(0) * tl.num_programs(1) * (ROWS * OUTPUTS)
         partials += tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
         tl.store(partials + tl.program_id(1) * (ROWS * OUTPUTS), part, is_row[:, None])
@@ -277,6 +317,7 @@ def _multiply(
     start,
     stop,
     FORMAT: tl.constexpr,
+    KIND: tl.constexpr,
     HAS_TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -286,6 +327,8 @@ def _multiply(
     total = tl.full((ROWS, OUTPUTS), 0, ACCUMULATOR)
     if FORMAT == "int4":
         total = _add_int4_products(total, operands, start, stop, HAS_TAIL, DEPTH)
+    elif FORMAT == "stored":
+        total = add_stored_products(total, operands, start, stop, KIND, HAS_TAIL, DEPTH)
     else:
         total = _add_products(total, operands, start, stop, HAS_TAIL, DEPTH)
     return total.to(tl.float32)

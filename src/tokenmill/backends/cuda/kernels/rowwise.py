@@ -13,6 +13,7 @@ from tokenmill.backends.cuda.kernels.common import (
 )
 from tokenmill.backends.cuda.kernels.epilogue import apply_gates
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
+from tokenmill.backends.cuda.kernels.stored_decoding import locate, read_weights
 from tokenmill.models.ops import Activation
 
 _BLOCK = 2048  # values per program
@@ -37,7 +38,9 @@ def look_up(
     output = ids.new_empty(len(ids), table.depth, dtype=torch.float32)
     grid, options = _shape_for(*output.shape)
     tensors = table.values, table.scales, ids, sampled_ids, residual, output
-    launch(_look_up, grid, *tensors, offset, table.num_outputs, *output.shape, **options)
+    stored, kind = table.stored_arguments
+    sizes = offset, table.num_outputs, *output.shape
+    launch(_look_up, grid, *tensors, stored, *sizes, KIND=kind, **options)
     return output
 
 
@@ -49,10 +52,12 @@ def _look_up(
     sampled_ids,
     residual,
     output,
+    stored,
     offset,
     table_size,
     num_rows,
     width,
+    KIND: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     IS_DEPENDENT: tl.constexpr,
@@ -66,7 +71,11 @@ def _look_up(
         entries = tl.where(entries < 0, tl.load(sampled_ids + (-1 - entries), entries < 0), entries)
     entries = entries.to(tl.int64) + offset
     is_held = (entries >= 0) & (entries < table_size)
-    values = tl.load(table + entries * width + columns, is_inside & is_held, 0.0).to(tl.float32)
+    if KIND is None:
+        values = tl.load(table + entries * width + columns, is_inside & is_held, 0.0).to(tl.float32)
+    else:
+        own = locate(table, stored, 0, tl.where(is_held, entries, 0), table_size, width)
+        values = tl.where(is_held, read_weights(own, tl.minimum(columns, width - 1), KIND), 0.0)
     if scales is not None:
         values *= tl.load(scales + entries, is_held, 0.0)
     if residual is not None:

@@ -57,6 +57,14 @@ TILES: dict[str, tuple[Tile, ...]] = {
         Tile(16, 64, 256, 4, 4),
         Tile(16, 32, 256, 4, 6),
     ),
+    # Decoding a tile's weights takes more registers.
+    "stored": (
+        Tile(128, 64, 128, 8, 3),
+        Tile(64, 64, 128, 4, 3),
+        Tile(32, 32, 128, 4, 4),
+        Tile(16, 64, 128, 4, 4),
+        Tile(16, 32, 256, 4, 4),
+    ),
 }
 # About one for each multiprocessor. The interpreter runs programs in turn, so it wants few.
 _ENOUGH_PROGRAMS = 1 if IS_INTERPRETED else 120
