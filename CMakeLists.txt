@@ -37,6 +37,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/program_heads.cpp
   csrc/runtime/program_rowwise.cpp
   csrc/runtime/program_images.cpp
   csrc/runtime/program_packed.cpp

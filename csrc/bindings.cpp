@@ -225,12 +225,13 @@ NB_MODULE(_native, module) {
   nb::class_<CachePlace>(module, "CachePlace").def(nb::init<Index, Index>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<Index, Index, Index, float, Index, float, Floats, Index, bool, Floats, Floats,
-                    float, CachePlace, Index, Floats, bool, Index, bool, bool>(),
+                    float, CachePlace, Index, Floats, bool, Index, bool, bool, float, Index>(),
            "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "soft_cap"_a,
            "alibi_slopes"_a, "log_scaling_start"_a, "has_adjacent_pairs"_a, "query_norm"_a,
            "key_norm"_a, "norm_epsilon"_a, "cache_place"_a, "value_size"_a = 0,
            "sinks"_a = Floats{}, "values_are_keys"_a = false, "rope_offset"_a = 0,
-           "is_cache_shared"_a = false, "sees_ahead"_a = false);
+           "is_cache_shared"_a = false, "sees_ahead"_a = false, "query_scaling_beta"_a = 0,
+           "query_scaling_period"_a = 0);
   nb::class_<RouterConfig>(module, "RouterConfig")
       .def(nb::init<Index, bool, bool, float, Index, Index, Floats, Floats>(), "num_chosen"_a,
            "is_sigmoid"_a, "is_normalized"_a, "scale"_a, "num_groups"_a, "num_chosen_groups"_a,
@@ -270,6 +271,7 @@ NB_MODULE(_native, module) {
       .def("concat", &Program::concat)
       .def("normalize", &Program::normalize)
       .def("matmul", &Program::matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("matmul_heads", &Program::matmul_heads)
       .def("paged_attention", &Program::paged_attention, nb::arg(), nb::arg().none(), nb::arg())
       .def("mix_experts", &Program::mix_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("select", &Program::select)

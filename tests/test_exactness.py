@@ -8,6 +8,7 @@ import pytest
 from tests.support.checkpoints import SMOLLM
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.scoring import random_ids
+from tests.support.tiny_configs import REPEATS
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine.cache.capacity import Capacity, pages_per_sequence
 from tokenmill.engine.drafts import LookupDrafter
@@ -42,7 +43,11 @@ FORMATS = [
 ]
 SETUPS = [
     *(("llama", kernels, format) for kernels in KERNEL_SETS for format in FORMATS),
-    *((name, KERNEL_SETS[0], {}) for name in [*FAMILIES, "llama-wide-heads"] if name != "llama"),
+    *(
+        (name, KERNEL_SETS[0], {})
+        for name in [*FAMILIES, "llama-wide-heads"]
+        if name not in {"llama", *REPEATS}
+    ),
     ("glm4_moe", KERNEL_SETS[0], {"quantization": "int4"}),
 ]
 

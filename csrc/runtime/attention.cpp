@@ -33,8 +33,14 @@ void normalize_head(const KernelSet& kernels, const AttentionLayer& layer, Index
 }
 
 void scale_late_queries(const AttentionLayer& layer, Index position, float* queries) {
-  if (!layer.log_scaling_start || position < layer.log_scaling_start) return;
-  const auto factor = float(std::log(position + 1) / std::log(layer.log_scaling_start));
+  float factor = 1;
+  if (layer.log_scaling_start && position >= layer.log_scaling_start) {
+    factor = float(std::log(position + 1) / std::log(layer.log_scaling_start));
+  }
+  if (const Index period = layer.query_scaling_period) {
+    factor *= 1 + layer.query_scaling_beta * float(std::log1p(position / period));
+  }
+  if (factor == 1) return;
   for (Index i = 0; i < layer.num_heads * layer.head_size; ++i) queries[i] *= factor;
 }
 

@@ -29,7 +29,9 @@ struct AttentionLayer {
   Index rope_offset = 0;         // the first rotated column of a head
   bool is_cache_shared = false;  // rows hold only queries: another layer writes the cache
   bool sees_ahead = false;       // as far as each row's place says
-  Index num_rotated_pairs = 0;   // filled in when the layer is recorded
+  float query_scaling_beta = 0;
+  Index query_scaling_period = 0;
+  Index num_rotated_pairs = 0;  // filled in when the layer is recorded
 
   // Checks the fields against each other, fills in the value size and pads the norms.
   void complete();

@@ -102,10 +102,15 @@ void Program::run_product(Product product, Activation activation, RowAdapters ad
 Value Program::paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
   layer.num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
   layer.complete();
-  require(has_shape(qkv, layer.input_width(), false), "the heads do not fit their input");
+  const bool is_sampled = info(qkv).is_sampled;  // only a layer that stores nothing can skip rows
+  require(has_shape(qkv, layer.input_width(), is_sampled && layer.is_cache_shared) &&
+              (!angles || info(*angles).is_sampled == is_sampled),
+          "the heads do not fit their input");
   cache_.add_layer(layer.cache_place, layer.cache_shape());
-  return record(layer.output_width(), false, {qkv, angles}, [=, this](Rows output) {
-    attention_.run(layer, forward_, places_, rows(qkv), angles ? rows(*angles) : Rows{}, output);
+  return record(layer.output_width(), is_sampled, {qkv, angles}, [=, this](Rows output) {
+    attention_.run(layer, is_sampled ? sampled_.batch() : forward_,
+                   is_sampled ? sampled_.places() : places_, rows(qkv),
+                   angles ? rows(*angles) : Rows{}, output);
   });
 }
 
@@ -206,6 +211,7 @@ void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& samp
   place_rows(graph);
   place_adapters();
   recurrence_.begin(forward);
+  sampled_.pick(places_, sampling.rows);
   cache_.update(forward);
   sampler.begin(sampling, output.max_top);
   run_operations(graph);

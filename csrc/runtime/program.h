@@ -15,6 +15,7 @@
 #include "runtime/matrix.h"
 #include "runtime/packed_batch.h"
 #include "runtime/recurrence.h"
+#include "runtime/sampled_places.h"
 #include "runtime/self_attention.h"
 
 namespace tokenmill {
@@ -47,6 +48,7 @@ class Program {
                   bool subtracts_mean);
   Value matmul(Value input, const Matrix& matrix, Activation activation,
                std::optional<Value> residual);
+  Value matmul_heads(Value input, std::vector<const Matrix*> matrices, Index num_passed);
   Value paged_attention(Value qkv, std::optional<Value> angles, AttentionLayer layer);
   Value mix_experts(Value input, Value logits, ExpertsLayer layer, std::optional<Value> residual);
   Value scan(Value projected, Value steps, ScanLayer layer);
@@ -129,7 +131,9 @@ class Program {
   Graph recording_;
 
   std::vector<Scratch<float>> buffers_;
-  Scratch<float> padded_heads_;  // one per row
+  Scratch<float> padded_heads_;                // one per row
+  Scratch<float> head_inputs_, head_outputs_;  // [head][row]
+  std::vector<Product> head_products_;
   MatmulScratch matmul_scratch_;
   Scratch<float> logits_;
   ForwardBatch forward_;
@@ -137,6 +141,7 @@ class Program {
   PackedBatch packed_;
   Scratch<float> self_attention_scratch_;
   std::vector<RowPlace> places_;
+  SampledPlaces sampled_;
   Index num_sampled_rows_ = 0;
   std::vector<const Adapter*> adapters_;         // by sequence
   std::vector<const Adapter*> row_adapters_[2];  // by `is_sampled`, and then by row

@@ -6,29 +6,12 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoints import make_tiny
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import CONVERTIBLE, write_gguf
 from tests.support.scoring import model_scores, our_scores, random_ids, score_errors
 from tokenmill import LLM, LoadError
 from tokenmill.checkpoints.gguf.header import read_header
 
 TOKEN_IDS = random_ids(300)
-# Tiny models, without the options that GGUF has no place for.
-_GEMMA = {"query_pre_attn_scalar": 22}
-CONVERTIBLE = {
-    "llama-biased-tied": {},
-    "llama3-rope": {},
-    "linear-rope": {},
-    "mistral": {},
-    "mixtral": {},
-    "qwen2": {"use_sliding_window": False},
-    "qwen3": {},
-    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA
-    | {"num_hidden_layers": 6, "sliding_window_pattern": 6}
-    | {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-    "phi3": {},
-}
 
 
 @pytest.mark.parametrize("name", CONVERTIBLE)

@@ -10,7 +10,12 @@ import torch
 from tests.support.cuda import DEVICE, assert_close, cases, ints, noise
 from tokenmill.backends.base import ForwardBatch
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
-from tokenmill.backends.cuda.kernels.attention import MAX_ROWS_TO_SPLIT, TILE_QUERIES, attend
+from tokenmill.backends.cuda.kernels.attention import (
+    MAX_ROWS_TO_SPLIT,
+    TILE_QUERIES,
+    attend,
+    heads_per_tile,
+)
 from tokenmill.backends.cuda.kernels.cache import LayerStep, copy_pages, rotate_and_store
 from tokenmill.models.ops import AttentionConfig
 
@@ -24,6 +29,9 @@ LAYERS = {
     "llama": replace(PLAIN, num_heads=8, num_kv_heads=2, head_size=128, scale=0.09),
     "small llama": replace(PLAIN, num_heads=4, head_size=64),
     "gemma": replace(PLAIN, num_heads=2, head_size=256, scale=0.06),
+    "gemma 4": replace(PLAIN, num_heads=2, head_size=512, scale=0.04),
+    "wide latent": replace(PLAIN, num_heads=2, head_size=300, latent_size=270, scale=0.06),
+    "many heads": replace(PLAIN, num_heads=66, latent_size=17),
 }
 LENGTH, NUM_PAGES = 530, 40  # three spans
 PAGE_IDS = np.random.default_rng(0).permutation(NUM_PAGES)[:34]
@@ -31,6 +39,7 @@ PAGE_IDS = np.random.default_rng(0).permutation(NUM_PAGES)[:34]
 
 def slow_attention(queries, keys, values, positions, layer):
     group = layer.num_heads // layer.num_kv_heads
+    values = keys[..., : layer.latent_size] if layer.latent_size else values
     keys, values = (part.double().repeat_interleave(group, 1) for part in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * layer.scale
     distances = positions[:, None] - torch.arange(len(keys), device=DEVICE)
@@ -45,7 +54,7 @@ def slow_attention(queries, keys, values, positions, layer):
 def inputs_for(chunks, layer):
     """Each chunk is a range of positions, and passes for a sequence of its own, in slot 1."""
     num_rows = sum(map(len, chunks))
-    tile_tokens = TILE_QUERIES // (layer.num_heads // layer.num_kv_heads)
+    tile_tokens = TILE_QUERIES // heads_per_tile(layer)
     buffers = InputBuffers(bucket_for(num_rows), len(chunks), len(PAGE_IDS), tile_tokens)
     starts, firsts = np.cumsum([0, *map(len, chunks)]), np.array([own.start for own in chunks])
     batch = ForwardBatch(np.zeros(num_rows), starts, firsts, np.ones(len(chunks), int), *[()] * 3)

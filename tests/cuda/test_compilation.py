@@ -33,6 +33,10 @@ MODELS = {
     "llama-1b": LLAMA_1B | _SHALLOW,
     "qwen3": QWEN3 | _SHALLOW,
     "gemma2": {"model_type": "gemma2", "num_hidden_layers": 2, "dtype": "bfloat16"},
+    "gemma4": {"model_type": "gemma4_text", "num_hidden_layers": 4, "dtype": "bfloat16"}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+    "gpt_oss": _SHALLOW | {"model_type": "gpt_oss", "num_local_experts": 32, "dtype": "bfloat16"},
+    "deepseek_v3": _SHALLOW | {"model_type": "deepseek_v3", "dtype": "bfloat16"},
     "gpt2": {"model_type": "gpt2", "n_layer": 1},
     "awkward": TINY["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "dtype": "float16"},
 }
@@ -122,7 +126,7 @@ def test_the_tuning_options_reach_the_ptx(in_compiler):
         [
             *itertools.product([90], MODELS, ["none"], [""]),
             *itertools.product([80], ["narrow"], ["none"], ["", ALL_OPTIONS]),
-            *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"], [""]),
+            *itertools.product([89], ["llama-8b", "gemma2", "gpt2", "deepseek_v3"], ["none"], [""]),
             *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"], [""]),
             *itertools.product([90], ["llama-8b"], ["none", "int4"], [ALL_OPTIONS, "tma,wgmma"]),
         ],
@@ -142,12 +146,14 @@ def test_a_model_compiles_all_it_needs_while_loading(
         assert not any("mma.sync" in kernel.ptx for kernel in loaded)
 
     # How a row's sum is grouped follows from its layout. Nothing in softmax may be fused.
-    prefill, decode = (kernel for kernel in loaded if kernel.name == "_attend")
-    assert summed_layout(prefill) == summed_layout(decode)
-    (merge,) = (kernel for kernel in loaded if kernel.name == "_merge_spans")
-    assert "fma.rn.f32" not in merge.ptx
-    if name != "gpt2":  # whose products are float32
-        assert "fma.rn.f32" not in prefill.ptx + decode.ptx
+    attending = [kernel for kernel in loaded if kernel.name == "_attend"]
+    merging = [kernel for kernel in loaded if kernel.name == "_merge_spans"]
+    assert merging and not any("fma.rn.f32" in kernel.ptx for kernel in merging)
+    for size in {kernel.options["SIZE"] for kernel in attending}:
+        prefill, decode = (kernel for kernel in attending if kernel.options["SIZE"] == size)
+        assert summed_layout(prefill) == summed_layout(decode)
+        if name != "gpt2":  # whose products are float32
+            assert "fma.rn.f32" not in prefill.ptx + decode.ptx
     if capability == 90 and name in ("narrow", "experts", "llama-8b", "llama-1b", "qwen3"):
         assert not decode.spilled_bytes
 

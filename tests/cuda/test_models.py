@@ -19,6 +19,7 @@ from tokenmill.models.families import describe
 # Between them, these use every op and every option of one.
 VARIED = ["opt-350m", "gemma2", "glm4_moe", "qwen3", "granite", "phi3"]
 VARIED += ["qwen3_next", "nemotron_h", "lfm2"]
+VARIED += ["gemma4_text", "gemma4", "gpt_oss", "deepseek_v3"]
 
 
 def errors(folder, name, text, **settings):

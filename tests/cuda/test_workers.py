@@ -34,6 +34,10 @@ MODELS = {
         "num_hidden_layers": 1,
     },
     "glm4_moe": {},
+    "gemma4_text": {},
+    "gemma4-experts": {},
+    "gpt_oss": {},
+    "deepseek_v3": {},
     "opt-350m": {"num_attention_heads": 4, "hidden_size": 68},
 }
 

@@ -13,7 +13,7 @@ import transformers
 from tests.support.checkpoints import copy_with, make_tiny
 from tests.support.original_layouts import LAYOUTS
 from tests.support.scoring import TOKEN_IDS, oracle_scores, reference_scores, score_errors
-from tests.support.tiny_configs import FAMILIES, TINY, first_attention
+from tests.support.tiny_configs import FAMILIES, REPEATS, TINY, first_attention
 from tokenmill import LLM, TokenmillError
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import load_engine
@@ -49,7 +49,7 @@ def test_scores(tiny, expected, name):
 
 # Without these, the tensors would have other names or shapes.
 LAYOUT_FIELDS = {"ignored", "head", "module", "is_gated", "is_transposed", "output_layers"}
-LAYOUT_FIELDS |= {"is_packed", "router"}
+LAYOUT_FIELDS |= {"is_packed", "projects", "router", "weight_name"}
 
 
 def parts_of(part):
@@ -80,7 +80,8 @@ def changes_of(part, parts):
             yield {"offset": 0, "max_positions": part.max_positions + part.offset}
         case Attention():
             plain["scale"] = part.head_size**-0.5
-            ropes = {other.rope for other in parts if isinstance(other, Attention)} - {part.rope}
+            alike = (own for own in parts if getattr(own, "head_size", None) == part.head_size)
+            ropes = {other.rope for other in alike} - {part.rope}
             yield from ({"rope": rope} for rope in ropes)
             yield from [{"window": part.window + 1}] if part.window else []
         case Mlp():
@@ -93,7 +94,7 @@ def changes_of(part, parts):
             yield {name: value}
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "opt-350m"])
+@pytest.mark.parametrize("name", [*(name for name in FAMILIES if name not in REPEATS), "opt-350m"])
 def test_the_scores_need_every_option(tiny, expected, name):
     spec = describe(read_config(tiny(name)))
     parts = list(dict.fromkeys(parts_of(spec)))

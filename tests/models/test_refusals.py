@@ -26,6 +26,12 @@ CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}
         ("gemma2", "hidden_activation", "mish"),
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gemma3_text", "attn_logit_softcapping", 50),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "hidden_activation", "mish"),
+        ("gpt_oss", "swiglu_limit", 10.0),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("deepseek_v3", "moe_layer_freq", 2),
         ("opt", "layer_norm_elementwise_affine", False),
         ("chatglm", "multi_query_attention", False),
         ("chatglm", "position_encoding_2d", True),
@@ -39,10 +45,19 @@ def test_an_option_that_the_decoder_lacks(model_type, key, value):
         describe(CHATGLM | {"model_type": model_type, key: value})
 
 
+def test_an_option_inside_a_section():
+    with pytest.raises(UnsupportedModelError, match="has intermediate_size = 7"):
+        describe(
+            {"model_type": "gemma4_text", "per_layer_config": {"05": {"intermediate_size": 7}}}
+        )
+    with pytest.raises(UnsupportedModelError, match="has model_type = 'mistral4'"):
+        describe({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}})
+
+
 @pytest.mark.parametrize(
     ("model_type", "rope", "message"),
     [
-        ("llama", {"type": "proportional"}, "'proportional'.*longrope, yarn"),
+        ("llama", {"type": "mrope"}, "'mrope'.*longrope, proportional, yarn"),
         ("qwen3", {"full_attention": {"rope_theta": 9}}, "without full_attention"),
         ("gemma3_text", {"rope_theta": 9}, "without rope_theta"),
     ],
@@ -59,6 +74,7 @@ def test_a_rope_that_the_family_lacks(model_type, rope, message):
         (TINY["glm4_moe"] | {"n_group": 5}, "n_group must divide"),
         (TINY["qwen2"] | {"layer_types": ["full_attention"]}, "layer_types .* list of 2"),
         (TINY["phi3"] | {"head_dim": 32}, "long_factor .* list of 12"),
+        (TINY["gemma4_text"] | {"num_kv_shared_layers": 4}, "leave a layer of each type"),
         (TINY["llama"] | {"head_dim": 21}, "even head size"),
         (TINY["llama"] | {"num_hidden_layers": 10**9}, "num_hidden_layers .* 1 to 1024"),
     ],

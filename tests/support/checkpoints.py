@@ -13,6 +13,16 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 
+def auto_class(config):
+    """Some wrappers are listed only among the models that take images."""
+    import transformers
+
+    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return getattr(
+        transformers, "AutoModelFor" + ("CausalLM" if is_causal_lm else "ImageTextToText")
+    )
+
+
 def make_tiny(name, **changes):
     """Its weights are whole bfloat16 values, so every dtype holds nearly the same model."""
     import torch
@@ -23,21 +33,23 @@ def make_tiny(name, **changes):
     ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(ids | TINY[name] | changes))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    biases = [item for item in model.named_buffers() if item[0].endswith("_bias")]
+    model = auto_class(config).from_config(config, experts_implementation="eager")
+    biases = [item for item in model.named_buffers() if item[0].endswith(("_bias", "_scalar"))]
     with torch.no_grad():
         for key, weight in [*model.named_parameters(), *biases]:
-            # Gemma adds the 1 itself.
-            is_norm = weight.ndim == 1 and key.endswith("weight") and "gemma" not in name
+            is_factor = weight.ndim == 1 and key.endswith(("weight", "scale", "_scalar"))
+            is_factor &= not name.startswith(("gemma2", "gemma3"))  # which add the 1 themselves
             if name.startswith(("qwen3_5", "qwen3_next")):  # so does Qwen, but in the delta net
-                is_norm = key.endswith("linear_attn.norm.weight")
+                is_factor = key.endswith("linear_attn.norm.weight")
             if key.endswith("A_log"):  # from heads that recall hundreds of tokens to a few
                 weight.copy_(torch.linspace(-5, 0, len(weight)).bfloat16())
                 continue
+            if name.startswith("gemma4") and key.endswith("k_norm.weight"):
+                is_factor = 0.4  # nothing else scales its scores
             if weight.ndim == 3 and ".conv" in key:
                 weight.copy_((0.5 * torch.randn_like(weight)).bfloat16())
                 continue
-            weight.copy_((is_norm + 0.12 * torch.randn_like(weight)).bfloat16())
+            weight.copy_((is_factor + 0.12 * torch.randn_like(weight)).bfloat16())
     return model
 
 

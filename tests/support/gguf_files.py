@@ -7,6 +7,9 @@ import gguf
 import numpy as np
 import safetensors.torch
 
+from tests.support.gguf_conversions import CONVERSIONS
+from tests.support.tiny_configs import TINY
+
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 _KEYS = {
     "num_hidden_layers": "block_count",
@@ -25,6 +28,30 @@ _KEYS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "vocab_size": "vocab_size",
 }
+# Tiny models, without the options that GGUF has no place for.
+_GEMMA = {"query_pre_attn_scalar": 22}
+CONVERTIBLE = {
+    "llama-biased-tied": {},
+    "llama3-rope": {},
+    "linear-rope": {},
+    "mistral": {},
+    "mixtral": {},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3": {},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA
+    | {"num_hidden_layers": 6, "sliding_window_pattern": 6}
+    | {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": {},
+    "ministral3": {},
+    "gpt_oss": {},
+    "gemma4_text": {"vocab_size_per_layer_input": 211},
+    "gemma4-experts": {},
+    "deepseek_v3": {"attention_bias": False}
+    | {"rope_parameters": TINY["deepseek_v3"]["rope_parameters"] | {"mscale": 0.8}},
+    "glm4_moe_lite": {"rope_interleave": True, "q_lora_rank": 19},
+}
 
 
 def write_gguf(folder, path, store=None, metadata=(), tensors=(), **writer_options):
@@ -35,10 +62,14 @@ def write_gguf(folder, path, store=None, metadata=(), tensors=(), **writer_optio
     config = json.loads((folder / "config.json").read_text())
     model_type = config["model_type"]
     architecture = _ARCHITECTURES.get(model_type, model_type.removesuffix("_text"))
+    architecture, convert = CONVERSIONS.get(model_type, (architecture, lambda *_: {}))
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    weights = {name: tensor.float().numpy() for name, tensor in stored.items()}
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     rope_values, rope_tensors = _describe_rope(config, head_size)
     values = {new: config.get(old) for old, new in _KEYS.items() if old in config} | rope_values
     values |= {"attention.key_length": head_size, "attention.value_length": head_size}
+    values |= convert(config, weights)
     values = {f"{architecture}.{key}": value for key, value in values.items()}
 
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
@@ -47,7 +78,7 @@ def write_gguf(folder, path, store=None, metadata=(), tensors=(), **writer_optio
             kind = gguf.GGUFValueType.get_type(value)
             is_count = kind == gguf.GGUFValueType.INT32
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
-    weights = _convert_weights(folder, config, architecture, head_size)
+    weights = _convert_weights(weights, config, architecture, head_size)
     for name, weight in (weights | rope_tensors | dict(tensors)).items():
         if weight is not None:
             stored = store(name, weight) if store and weight.ndim > 1 else "F32"
@@ -82,23 +113,25 @@ def describe_byte_level(folder, splitting):
     }
 
 
-def _convert_weights(folder, config, architecture, head_size):
+def _convert_weights(originals, config, architecture, head_size):
     (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
     weights, experts = {}, {}
-    for key, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-        weight = tensor.float().numpy()
-        if architecture == "llama" and re.search("[qk]_proj", key):
+    for key, weight in originals.items():
+        if architecture in ("llama", "mistral3") and re.search("[qk]_proj", key):
             halves = weight.reshape(-1, 2, head_size // 2, *weight.shape[1:])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        if architecture.startswith("gemma") and key.endswith("norm.weight"):
+        if architecture in ("gemma2", "gemma3") and key.endswith("norm.weight"):
             weight = weight + 1
         if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", key):
             experts.setdefault(expert[1] + expert[3], {})[int(expert[2])] = weight
         else:
             weights[key] = weight
     weights |= {key: np.stack([own[i] for i in sorted(own)]) for key, own in experts.items()}
-    return {names.get_name(key, [".weight", ".bias"]): weight for key, weight in weights.items()}
+    return {
+        names.get_name(key, [".weight", ".bias"]) or key: np.ascontiguousarray(weight)
+        for key, weight in weights.items()
+    }
 
 
 def _describe_rope(config, head_size):
@@ -109,6 +142,8 @@ def _describe_rope(config, head_size):
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
     if kind in ("linear", "yarn"):
         values["rope.scaling.type"], values["rope.scaling.factor"] = kind, rope["factor"]
+    if kind == "yarn":
+        values |= {f"rope.scaling.yarn_{key}": rope.get(key) for key in ("beta_fast", "beta_slow")}
     if kind in ("yarn", "longrope"):
         values["rope.scaling.original_context_length"] = original
     if kind == "longrope":

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.checkpoints import VOCAB_SIZE, auto_class
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.base import BackendConfig, ForwardBatch, StateBatch
 from tokenmill.backends.cache_layout import CacheLayout
@@ -83,7 +83,7 @@ def oracle_scores(model, token_ids, alter=lambda oracle: None):
     import torch
     import transformers
 
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+    oracle = auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, experts_implementation="eager"
     )
     with torch.no_grad():

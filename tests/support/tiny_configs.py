@@ -67,6 +67,53 @@ def _rope(rope_type, **parameters):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 5000.0, **parameters}}
 
 
+def _yarn(original, **parameters):
+    stretch = {"factor": 700 / original, "original_max_position_embeddings": original}
+    return _rope("yarn", **stretch, **parameters)
+
+
+_GEMMA4 = _GROUPED | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"],
+    "sliding_window": 45,
+    "global_head_dim": 36,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCAB_SIZE + 3,
+    "hidden_size_per_layer_input": 13,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
+_GEMMA4_LARGE = _GROUPED | {
+    "sliding_window": 45,
+    "global_head_dim": 36,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size": VOCAB_SIZE,
+}
+_GEMMA4_EXPERTS = _GEMMA4_LARGE | {
+    "model_type": "gemma4_text",
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 37,
+}
+_MINISTRAL3 = (
+    _GROUPED
+    | {"model_type": "ministral3", "vocab_size": VOCAB_SIZE}
+    | _yarn(70, llama_4_scaling_beta=0.3, mscale=1.0, mscale_all_dim=0.5)
+)
+_LATENT = {key: value for key, value in (_GROUPED | _EXPERTS).items() if key != "head_dim"} | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 27,
+    "qk_nope_head_dim": 17,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 21,
+    "n_routed_experts": 6,
+}
+
 # One for each `model_type`.
 FAMILIES = {
     "llama": _LLAMA,
@@ -77,9 +124,7 @@ FAMILIES = {
     "qwen2": _GROUPED
     | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 3}
     | {"max_window_layers": 1},
-    "qwen3": _GROUPED
-    | {"model_type": "qwen3", "head_dim": 70}
-    | _rope("yarn", factor=4.0, original_max_position_embeddings=175),
+    "qwen3": _GROUPED | {"model_type": "qwen3", "head_dim": 70} | _yarn(175),
     "gemma2": _GEMMA
     | {"model_type": "gemma2", "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA3,
@@ -146,8 +191,40 @@ FAMILIES = {
     | _EXPERTS
     | {"model_type": "lfm2_moe", "layer_types": ["conv", "conv", "full_attention"]}
     | {"num_dense_layers": 1, "num_experts": 7, "routed_scaling_factor": 1.5, "conv_L_cache": 4},
+    "ministral3": _MINISTRAL3,
+    "mistral3": {
+        "model_type": "mistral3",
+        "text_config": _MINISTRAL3,
+        "vision_config": _VISION | {"model_type": "pixtral", "num_attention_heads": 1},
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4": {
+        "model_type": "gemma4",
+        "text_config": _GEMMA4_EXPERTS,
+        "vision_config": _VISION | {"head_dim": 4, "position_embedding_size": 4},
+    },
+    "gemma4_unified_text": _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
+    "gemma4_unified": {
+        "model_type": "gemma4_unified",
+        "text_config": _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
+        "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4},
+    },
+    "gpt_oss": _GROUPED
+    | {"model_type": "gpt_oss", "intermediate_size": 37, "sliding_window": 9}
+    | {"num_local_experts": 5, "num_experts_per_tok": 3}
+    | _yarn(175, truncate=False),
+    "deepseek_v3": _LATENT
+    | {"model_type": "deepseek_v3", "q_lora_rank": 31, "attention_bias": True}
+    | {"first_k_dense_replace": 2, "n_group": 3, "topk_group": 2}
+    | _yarn(175, mscale=1.5, mscale_all_dim=0.8),
+    "glm4_moe_lite": _LATENT
+    | {"model_type": "glm4_moe_lite", "q_lora_rank": None, "rope_interleave": False}
+    | {"num_hidden_layers": 2},
 }
+# These compute nothing that another does not, so the slower tests leave them out.
+REPEATS = {"mistral3", "gemma4_unified", "gemma4_unified_text", "glm4_moe_lite"}
 TINY = FAMILIES | {
+    "gemma4-experts": _GEMMA4_EXPERTS,
     "llama-biased-tied": _LLAMA
     | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.1},
     "llama-wide-heads": _LLAMA | {"num_key_value_heads": 5, "head_dim": 80, "hidden_act": "relu"},

@@ -8,7 +8,9 @@ from tokenmill.models.graph import Graph, Model
 from tokenmill.models.ops import (
     Attend,
     AttentionConfig,
+    CacheWrite,
     Concat,
+    Embed,
     Input,
     Matmul,
     Normalize,
@@ -21,7 +23,7 @@ from tokenmill.models.ops import (
 from tokenmill.models.packed_ops import Pool, SelfAttend
 from tokenmill.models.recurrence import RecurrentOp
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Norm
+from tokenmill.models.weights import Norm, Vector
 
 _UNFUSED = "It runs attention only as one fused op, whose queries and keys have the same rope."
 
@@ -35,6 +37,8 @@ class PagedAttention(Op):
     rope: Rope | None
     head_norms: tuple[Norm, Norm] | None  # of the queries and of the keys
     cache: KvCache
+    sinks: Vector | None
+    is_cache_shared: bool  # an earlier layer writes it, and `qkv` holds only the queries
 
 
 class SampledRows(Op):
@@ -46,7 +50,7 @@ class SampledRows(Op):
 def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Graph]:
     """`backend_ops` has a method for each op that the device can compute."""
     graphs = {
-        name: _fuse(_drop_unsampled_rows(_pool_early(graph)))
+        name: _drop_unsampled_rows(_fuse(_pool_early(graph)))
         for name, graph in model.graphs.items()
     }
     names = {op.name for graph in graphs.values() for op in graph.ops if not isinstance(op, Input)}
@@ -59,16 +63,22 @@ def compile_graphs(model: Model, backend_ops: type, device: str) -> dict[str, Gr
 
 
 def _drop_unsampled_rows(graph: Graph) -> Graph:
-    """After the last layer that reads other tokens, the other rows contribute nothing more."""
+    """Once the last cache or state is written, the other rows have nothing left to contribute."""
     if "logits" not in graph.outputs:
         return graph
-    attends = {str(i): op for i, op in enumerate(graph.ops) if isinstance(op, Attend | RecurrentOp)}
-    for_all_rows, sampled = set(Graph.trace(**attends).ops), functools.cache(SampledRows)
+    needing = {str(i): op for i, op in enumerate(graph.ops) if _needs_all_rows(op)}
+    for_all_rows, sampled = set(Graph.trace(**needing).ops), functools.cache(SampledRows)
     rewritten: dict[Op, Op] = {}
     for op in graph.ops:
         if op not in for_all_rows:
             rewritten[op] = op.with_inputs(lambda read: rewritten.get(read) or sampled(read))
     return Graph.trace(**{name: rewritten[op] for name, op in graph.outputs.items()})
+
+
+def _needs_all_rows(op: Op) -> bool:
+    if isinstance(op, PagedAttention):
+        return not op.is_cache_shared
+    return isinstance(op, Attend | RecurrentOp | Embed)
 
 
 def _pool_early(graph: Graph) -> Graph:
@@ -90,12 +100,14 @@ def _pool_early(graph: Graph) -> Graph:
 def _fuse(graph: Graph) -> Graph:
     """Replaces each chain from a qkv product to `Attend` by one op. Layers share their angles."""
     angles_of = functools.cache(RopeAngles)
+    written: set[CacheWrite] = set()
 
     def fuse(op: Op) -> Op:
         if not isinstance(op, Attend):
             return op
         queries, keys, values = op.queries, op.cache.keys, op.cache.values
-        rope, norms = None, None
+        rope, norms, is_shared = None, None, op.cache in written
+        written.add(op.cache)
         if isinstance(queries, Rotate) and isinstance(keys, Rotate) and queries.rope == keys.rope:
             rope, queries, keys = queries.rope, queries.rows, keys.rows
         if isinstance(queries, Rotate) or isinstance(keys, Rotate):
@@ -104,29 +116,35 @@ def _fuse(graph: Graph) -> Graph:
             isinstance(queries, Normalize)
             and isinstance(keys, Normalize)
             and _are_head_norms((queries.norm, keys.norm), op.config.head_size)
+            and not is_shared
         ):
             norms, queries, keys = (queries.norm, keys.norm), queries.rows, keys.rows
-        qkv = functools.reduce(_concat, (queries, keys, values))
-        angles = angles_of(rope) if rope else None
-        return PagedAttention(qkv, angles, op.config, rope, norms, op.cache.cache)
+        stored = [] if is_shared else [keys, values] if values else [keys]
+        qkv, angles = functools.reduce(_concat, stored, queries), angles_of(rope) if rope else None
+        cache = op.cache.cache
+        return PagedAttention(qkv, angles, op.config, rope, norms, cache, op.sinks, is_shared)
 
-    return graph.rewrite(fuse)
+    return graph.rewrite(fuse).rewrite(_skip_whole_slice)
 
 
 def _concat(left: Op, right: Op) -> Op:
-    """Neighbouring slices need no copy to join them, and none at all if they make up a product."""
-    if not (
+    """Neighbouring slices need no copy to join them."""
+    if (
         isinstance(left, Slice)
         and isinstance(right, Slice)
         and (left.rows, left.stop) == (right.rows, right.start)
     ):
-        return Concat(left, right)
-    whole = left.rows
-    if isinstance(whole, Matmul) and (left.start, right.stop) == (0, sum(whole.matrix.num_rows)):
-        return whole
-    if isinstance(whole, Select) and (left.start, right.stop) == (0, sum(map(len, whole.columns))):
-        return whole
-    return Slice(whole, left.start, right.stop)
+        return Slice(left.rows, left.start, right.stop)
+    return Concat(left, right)
+
+
+def _skip_whole_slice(op: Op) -> Op:
+    match op:
+        case Slice(Matmul() as whole, 0, stop) if stop == sum(whole.matrix.num_rows):
+            return whole
+        case Slice(Select() as selected, 0, stop) if stop == sum(map(len, selected.columns)):
+            return selected
+    return op
 
 
 def _are_head_norms(norms: tuple[Norm, ...], head_size: int) -> bool:

@@ -164,7 +164,7 @@ def _list_types(matrix: Matrix, tensors: Tensors) -> list[str]:
 
 
 def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:
-    if matrix.has_unit_rows or matrix.role in ("router", "pooled"):
+    if matrix.has_unit_rows or matrix.is_transposed or matrix.role in ("router", "pooled"):
         return False
     return len(set(stored)) == 1 or can_stack_apart(matrix)
 

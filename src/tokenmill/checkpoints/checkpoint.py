@@ -30,6 +30,7 @@ _WEIGHT_FILES = (
 )
 # As transformers keeps them in memory, and so as trainers that save a state dict write them.
 _STACKS_OF_EXPERTS = (".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj")
+_BIAS = "_bias"  # ends the name of a stack's biases
 # Granite publishes such stacks under other names.
 _RENAMED_STACKS = {
     "_moe.input_linear.weight": "_moe.experts.gate_up_proj",
@@ -150,14 +151,16 @@ def _unstack_experts(entries: dict[str, Entry]) -> dict[str, Entry]:
     for name, entry in entries.items():
         for old, new in _RENAMED_STACKS.items():
             name = name.replace(old, new)
-        if not name.endswith(_STACKS_OF_EXPERTS) or len(entry.shape) != 3 or 0 in entry.shape:
+        stack = name.removesuffix(_BIAS)
+        part, rank = ("weight", 3) if stack == name else ("bias", 2)
+        if not stack.endswith(_STACKS_OF_EXPERTS) or len(entry.shape) != rank or 0 in entry.shape:
             unstacked[name] = entry
             continue
-        experts, _, module = name.rpartition(".")
+        experts, _, module = stack.rpartition(".")
         for expert in range(entry.shape[0]):
             read = functools.partial(read_one, entry.read, expert) if entry.read else None
             own = replace(entry, shape=entry.shape[1:], read=read)
-            unstacked[f"{experts}.{expert}.{module}.weight"] = own
+            unstacked[f"{experts}.{expert}.{module}.{part}"] = own
     return unstacked
 
 

@@ -201,6 +201,8 @@ def _modules_of(matrix: Matrix) -> Iterator[tuple[str, Target]]:
 
 def _modules_of_experts(experts: Experts) -> Iterator[tuple[str, Target]]:
     """An adapter may have an expert's first matrix fused or not, however the checkpoint has it."""
+    if experts.activation == "clamped_swiglu":  # trained transposed, which a square matrix hides
+        return
     for first, second in zip(experts.inputs, experts.outputs, strict=True):
         expert, rows = first.modules[0].rpartition(".")[0], range(sum(first.num_rows))
         num_gates = len(rows) // 2 if first.is_gated else 0

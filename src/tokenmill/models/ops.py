@@ -33,6 +33,14 @@ ACTIVATIONS: Mapping[str, Activation] = {
 }
 
 
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's: queries are multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
     """A score is scaled, then capped, then sloped."""
@@ -47,10 +55,16 @@ class AttentionConfig:
     # The nth token's queries are multiplied by log(n) / log(start), where that is above 1.
     log_scaling_start: int | None = None
     sees_ahead: bool = False  # an image's token also sees the later ones of its image
+    query_scaling: QueryScaling | None = None
+    latent_size: int | None = None  # if set, a value is that many first dimensions of its key
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return CacheSpec(self.num_kv_heads, self.head_size, self.window)
+        return CacheSpec(self.num_kv_heads, self.head_size, self.window, bool(self.latent_size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +169,14 @@ class Matmul(Op):
     residual: Op | None = None
 
 
+class MatmulHeads(Op):
+    """Multiplies each head by its own matrix. Its last `num_passed` columns follow the product."""
+
+    rows: Op
+    matrices: tuple[Matrix, ...]
+    num_passed: int = 0
+
+
 class Slice(Op):
     """rows[:, start:stop]."""
 
@@ -196,16 +218,20 @@ class CacheWrite(Op):
     """Stores each row's keys and values at its position. Its value is the updated cache."""
 
     keys: Op
-    values: Op
+    values: Op | None  # None if they are part of the keys
     cache: KvCache
 
 
 class Attend(Op):
-    """Each query attends to the cached keys of its sequence, up to its own position."""
+    """Each query attends to the cached keys of its sequence, up to its own position.
+
+    Several layers may attend to one write.
+    """
 
     queries: Op
     cache: CacheWrite
     config: AttentionConfig
+    sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
 
 
 class MixExperts(Op):

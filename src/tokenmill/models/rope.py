@@ -20,6 +20,7 @@ class Rope:
     magnitude: float = 1  # multiplies the cosines and sines
     has_adjacent_pairs: bool = False  # or else dimension i pairs with i + len(frequencies)
     axes: tuple[int, ...] = ()  # for each pair: in an image, it follows time, row or column
+    offset: int = 0  # so many dimensions of a head come before those that turn
 
 
 def rope_options(options: Options) -> Options:
@@ -42,9 +43,10 @@ def rope_options(options: Options) -> Options:
 
 def read_rope(rope: Options, head_size: int, allows_partial: bool = False) -> Rope:
     """Computed in float32, as the models were trained."""
-    if not allows_partial:
+    is_proportional = rope.values["rope_type"] == "proportional"
+    if not (allows_partial or is_proportional):
         rope.refuse_unless(partial_rotary_factor=1)
-    size = int(head_size * rope.number("partial_rotary_factor"))
+    size = head_size if is_proportional else int(head_size * rope.number("partial_rotary_factor"))
     rope.require(
         0 < size + size % 2 <= head_size,
         "rope needs an even head size, and a partial_rotary_factor that leaves it some of a head",
@@ -65,6 +67,10 @@ def rope_context(rope: Options) -> int:
     return max(max_positions, min(int(_factor(rope) * rope.count(_ORIGINAL_CONTEXT)), 2**31 - 1))
 
 
+def yarn_magnitude(rope: Options, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(_factor(rope), 1))
+
+
 def _factor(rope: Options) -> float:
     return rope.number(
         "factor", rope.count("max_position_embeddings") / rope.count(_ORIGINAL_CONTEXT)
@@ -77,6 +83,14 @@ def _unstretched(frequencies: _Frequencies, rope: Options) -> _Stretched:
 
 def _linear(frequencies: _Frequencies, rope: Options) -> _Stretched:
     return frequencies / np.float32(rope.number("factor")), 1
+
+
+def _proportional(frequencies: _Frequencies, rope: Options) -> _Stretched:
+    """The pairs span the whole head, and all but the first few stand still."""
+    num_turning = int(rope.number("partial_rotary_factor") * len(frequencies))
+    slowed = frequencies / np.float32(rope.number("factor", 1))
+    slowed[num_turning:] = 0
+    return slowed, 1
 
 
 def _llama3(frequencies: _Frequencies, rope: Options) -> _Stretched:
@@ -95,18 +109,16 @@ def _yarn(frequencies: _Frequencies, rope: Options) -> _Stretched:
         period = rope.count(_ORIGINAL_CONTEXT) / (2 * math.pi * num_turns)
         return size / 2 * math.log(period, rope.number("rope_theta"))
 
-    def magnitude(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first = pair_that_turns(rope.number("beta_fast", 32))
     last = pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
     slowed = np.clip((np.arange(len(frequencies)) - first) / (last - first or 0.001), 0, 1)
-    default = magnitude(1)
+    default = yarn_magnitude(rope, 1)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        default = magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
+        default = yarn_magnitude(rope, rope.number("mscale"))
+        default /= yarn_magnitude(rope, rope.number("mscale_all_dim"))
     stretched = frequencies * (1 - slowed + slowed / factor)
     return np.asarray(stretched, np.float32), rope.number("attention_factor", default)
 
@@ -128,5 +140,6 @@ _STRETCHES: dict[str, Callable[[_Frequencies, Options], _Stretched]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -1,12 +1,13 @@
 """Weights, as names and shapes. Nothing is read until a backend asks."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tokenmill.checkpoints.tensors import Shape, Tensor, Tensors, to_float32
+from tokenmill.checkpoints.tensors import DTYPES, Shape, Tensor, Tensors, dtype_name_of, to_float32
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Split:
     head_size: int | tuple[int, ...] | None = None
 
 
+class RowRange(NamedTuple):
+    start: int
+    stop: int
+    total: int  # the rows of the whole tensor
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The rows of one or more modules, stacked: [outputs, inputs]."""
@@ -60,7 +67,9 @@ class Matrix:
     split: Split | None = None  # or else every GPU has all of it
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second
+    is_interleaved: bool = False  # as stored, each gate is followed by the row that it gates
     is_transposed: bool = False
+    stored_rows: RowRange | None = None  # if it is only a part of its one module
     has_unit_rows: bool = False  # each is brought to a length of 1 as it is read
     # For the head, its weights tell how large each input column runs, which guides quantization.
     # Inside the layers they are a poor guide.
@@ -69,14 +78,25 @@ class Matrix:
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         for module, num_rows in zip(self.modules, self.num_rows, strict=True):
             shape = (num_rows, self.num_columns)
-            yield f"{module}.weight", shape[::-1] if self.is_transposed else shape
+            height, width = shape[::-1] if self.is_transposed else shape
+            yield (
+                f"{module}.weight",
+                (self.stored_rows.total if self.stored_rows else height, width),
+            )
             if self.has_bias:
                 yield f"{module}.bias", (num_rows,)
 
     def read(self, tensors: Tensors) -> tuple[list[Tensor], Tensor]:
         """Each module's rows, as stored, and the whole bias, which may be empty, in float32."""
-        stored = [tensors.read(*item) for item in self.shapes()]
-        parts = [part.T if self.is_transposed else part for part in stored if part.ndim == 2]
+        if rows := self.stored_rows:
+            stored = [_read_shared(tensors, *next(self.shapes()))[rows.start : rows.stop]]
+        else:
+            stored = [tensors.read(*item) for item in self.shapes()]
+        if self.is_transposed:
+            stored = [_transpose(part) for part in stored]
+        if self.is_interleaved:
+            stored = [part[np.r_[0 : len(part) : 2, 1 : len(part) : 2]] for part in stored]
+        parts = [part for part in stored if part.ndim == 2]
         if self.has_unit_rows:
             parts = [_to_unit_rows(part) for part in parts]
         return parts, _join([to_float32(part) for part in stored if part.ndim == 1])
@@ -101,6 +121,17 @@ class Scalar(Vector):
 
 
 Weight = Matrix | Norm | Vector
+
+
+@functools.lru_cache(maxsize=1)
+def _read_shared(tensors: Tensors, name: str, shape: Shape) -> Tensor:
+    """Its parts are read one after another, and reading a quantized tensor can mean copying it."""
+    return tensors.read(name, shape)
+
+
+def _transpose(part: Tensor) -> Tensor:
+    """A quantized type's blocks run along the rows, so it is widened first."""
+    return (part if dtype_name_of(part) in DTYPES else to_float32(part)).T
 
 
 def _to_unit_rows(part: Tensor) -> Tensor:

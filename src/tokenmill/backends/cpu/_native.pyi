@@ -132,6 +132,8 @@ class AttentionLayer:
         rope_offset: int = 0,
         is_cache_shared: bool = False,
         sees_ahead: bool = False,
+        query_scaling_beta: float = 0,
+        query_scaling_period: int = 0,
     ) -> None: ...
 
 class RouterConfig:
@@ -229,6 +231,9 @@ class Program:
     ) -> Value: ...
     def matmul(
         self, input: Value, matrix: Matrix, activation: Activation, residual: Value | None, /
+    ) -> Value: ...
+    def matmul_heads(
+        self, input: Value, matrices: Sequence[Matrix], num_passed: int, /
     ) -> Value: ...
     def paged_attention(
         self, qkv: Value, angles: Value | None, layer: AttentionLayer, /

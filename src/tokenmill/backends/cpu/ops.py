@@ -14,7 +14,7 @@ from tokenmill.models.ops import Activation, AttentionConfig, Experts
 from tokenmill.models.packed_ops import Bounds, Pooling, RelativeBias, SelfAttentionConfig
 from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm, Scalar
+from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
 Value = _native.Value
 
@@ -66,6 +66,9 @@ class CpuOps:
         packed = self._pack(matrix)
         return self._program.matmul(rows, packed, _native.Activation[activation], residual)
 
+    def matmul_heads(self, rows: Value, matrices: tuple[Matrix, ...], num_passed: int) -> Value:
+        return self._program.matmul_heads(rows, [self._pack(own) for own in matrices], num_passed)
+
     def paged_attention(
         self,
         qkv: Value,
@@ -74,8 +77,11 @@ class CpuOps:
         rope: Rope | None,
         head_norms: tuple[Norm, Norm] | None,
         cache: KvCache,
+        sinks: Vector | None,
+        is_cache_shared: bool,
     ) -> Value:
         norms = [norm.read(self._tensors)[0].tolist() for norm in head_norms or ()] or [[], []]
+        scaling = config.query_scaling
         layer = _native.AttentionLayer(
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
@@ -90,6 +96,13 @@ class CpuOps:
             key_norm=norms[1],
             norm_epsilon=head_norms[0].epsilon if head_norms else 0,
             cache_place=_native.CachePlace(*self._cache_places[cache]),
+            value_size=config.value_size,
+            sinks=sinks.read(self._tensors).tolist() if sinks else [],
+            values_are_keys=bool(config.latent_size),
+            rope_offset=rope.offset if rope else 0,
+            is_cache_shared=is_cache_shared,
+            query_scaling_beta=scaling.beta if scaling else 0,
+            query_scaling_period=scaling.period if scaling else 0,
         )
         return self._program.paged_attention(qkv, angles, layer)
 

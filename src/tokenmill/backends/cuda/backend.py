@@ -25,7 +25,6 @@ from tokenmill.backends.base import (
 from tokenmill.backends.cuda.adapters import AdapterSlots, HostAdapter
 from tokenmill.backends.cuda.device import open_device
 from tokenmill.backends.cuda.failures import explaining_gpu_errors
-from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.kernels.common import IS_INTERPRETED
 from tokenmill.backends.cuda.model_runner import STEP_METHODS, open_runner
@@ -44,7 +43,8 @@ logger = logging.getLogger(__name__)
 class CudaBackend:
     def __init__(self, config: BackendConfig) -> None:
         num_gpus = self.num_threads = config.settings.tensor_parallel_size  # one drives each
-        _check_attention(config)
+        layers = [op.config for op in config.model.ops if isinstance(op, Attend | SelfAttend)]
+        check_divisible(layers, num_gpus)
         self._adapter_slots = AdapterSlots(config.settings.max_running_adapters)
         check_scans_divisible(config.model, num_gpus)
         self._runners = Workers(config) if num_gpus > 1 else _OwnRunner(config)
@@ -155,15 +155,3 @@ class _OwnRunner:
         self._runner = None
         with contextlib.suppress(RuntimeError):  # after a CUDA error, every call repeats it
             self._gpu.release_memory()
-
-
-def _check_attention(config: BackendConfig) -> None:
-    """A tile holds all the heads that share a KV head."""
-    layers = [op.config for op in config.model.ops if isinstance(op, Attend)]
-    cacheless = [op.config for op in config.model.ops if isinstance(op, SelfAttend)]
-    check_divisible([*layers, *cacheless], config.settings.tensor_parallel_size)
-    if any(layer.num_heads > TILE_QUERIES * layer.num_kv_heads for layer in layers):
-        raise LoadError(
-            f"On a GPU, at most {TILE_QUERIES} attention heads can share a KV head. "
-            "Use --device cpu for this model."
-        )

@@ -1,5 +1,7 @@
 """One GPU's pool of pages, and the page tables that say which sequence has which."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -19,9 +21,12 @@ class PagedCache:
         self._gpu = gpu
         self._places = config.cache.places
         specs = (cache.spec for cache in self._places)
-        width = max(len(rank.heads_of(spec.num_kv_heads)) * spec.head_size for spec in specs)
+        width = max(
+            replace(spec, num_kv_heads=len(rank.heads_of(spec.num_kv_heads))).values_per_token
+            for spec in specs
+        )
         self._pool = torch.empty(
-            (config.cache.layers_per_page, 1, 2 * PAGE_TOKENS * width),
+            (config.cache.layers_per_page, 1, PAGE_TOKENS * width),
             dtype=getattr(torch, config.formats.cache_dtype_name),
             device=gpu.device,
         )

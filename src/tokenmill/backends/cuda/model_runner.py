@@ -23,7 +23,7 @@ from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cuda.adapters import AdaptedRows, DeviceAdapters
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
-from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
+from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES, heads_per_tile
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
 from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.backends.cuda.kernels.tuning import is_on
@@ -51,12 +51,13 @@ class ModelRunner(PackedRunner):
     def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
         model, settings = config.model, config.settings
         self._graph = compile_graphs(model.giving("logits"), CudaOps, "cuda")["decode"]
+        self._graph = self._graph.rewrite(rank.narrow_op)
         if is_on("fused_rope"):
             self._graph = self._graph.rewrite(fuse_projection)
         super().__init__(gpu, rank, config)
 
         layers = [rank.narrow(op.config) for op in model.ops if isinstance(op, Attend)]
-        tile_tokens = TILE_QUERIES // max(own.num_heads // own.num_kv_heads for own in layers)
+        tile_tokens = TILE_QUERIES // max(map(heads_per_tile, layers))
         head = next(op.head for op in model.ops if isinstance(op, Logits))
         num_slots = settings.max_sequences
         buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))

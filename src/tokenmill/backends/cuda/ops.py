@@ -16,7 +16,7 @@ from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
 from tokenmill.backends.cuda.kernels.formats import MixedMatrices
-from tokenmill.backends.cuda.kernels.matmul import Addend, matmul
+from tokenmill.backends.cuda.kernels.matmul import Addend, matmul, matmul_heads
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
 from tokenmill.backends.cuda.recurrence import RecurrentLayers
@@ -27,7 +27,7 @@ from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, Matmul, Op, RopeAngles
 from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm, Scalar
+from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
 Rows: TypeAlias = torch.Tensor
 
@@ -47,7 +47,9 @@ def fuse_projection(op: Op) -> Op:
     """A head's norm is left out: how its sum is grouped would depend on the tile."""
     if not (isinstance(op, PagedAttention) and isinstance(qkv := op.qkv, Matmul)):
         return op
-    if op.head_norms or op.config.log_scaling_start or op.config.head_size % 2:
+    if op.head_norms or op.sinks or op.is_cache_shared or op.config.head_size % 2:
+        return op
+    if op.config.log_scaling_start or op.config.query_scaling:
         return op
     if qkv.activation != "none" or qkv.residual:
         return op
@@ -111,6 +113,14 @@ class RowOps:
         if self._weights.shards[matrix].is_partial:
             return self._sum_over_gpus(matmul(rows, packed, addend=addend), residual)
         return matmul(rows, packed, activation, residual, addend=addend)
+
+    def matmul_heads(self, rows: Rows, matrices: tuple[Matrix, ...], num_passed: int) -> Rows:
+        heads, depth = rows.view(len(rows) * len(matrices), -1), matrices[0].num_columns
+        multiplied = self._narrowed(self.slice(heads, 0, depth) if num_passed else heads)
+        products = matmul_heads(multiplied, self._weights.matrices[matrices], len(matrices))
+        if num_passed:
+            products = self.concat(products, heads[:, depth:])
+        return products.view(len(rows), -1)
 
     def mix_experts(
         self, rows: Rows, logits: Rows, experts: Experts, residual: Rows | None
@@ -188,11 +198,17 @@ class CudaOps(RowOps):
         rope: Rope | None,
         head_norms: tuple[Norm, Norm] | None,
         cache: KvCache,
+        sinks: Vector | None,
+        is_cache_shared: bool,
     ) -> Rows:
         step = self._layer_step(angles, config, rope, cache)
         norms = [self._weights.norms[norm][0] for norm in head_norms or ()]
         epsilon = head_norms[0].epsilon if head_norms else 0
-        return self._attend(rotate_and_store(qkv, step, epsilon, *norms), step)
+        queries = rotate_and_store(qkv, step, epsilon, *norms, offset=rope.offset if rope else 0)
+        if not sinks:
+            return self._attend(queries, step)
+        heads = self._rank.heads_of(config.num_heads)
+        return self._attend(queries, step, self._weights.vectors[sinks][heads.start : heads.stop])
 
     def project_and_attend(
         self,
@@ -244,7 +260,9 @@ class CudaOps(RowOps):
             own, angles, are_adjacent, inputs.positions, inputs.table_starts, tables, pages
         )
 
-    def _attend(self, queries: torch.Tensor, step: LayerStep) -> Rows:
+    def _attend(
+        self, queries: torch.Tensor, step: LayerStep, sinks: torch.Tensor | None = None
+    ) -> Rows:
         slopes = step.config.alibi_slopes
         on_gpu = self._weights.constant(slopes) if slopes else None
-        return attend(queries, step, self._inputs.tiles, on_gpu)
+        return attend(queries, step, self._inputs.tiles, on_gpu, sinks)

@@ -38,7 +38,8 @@ class MemoryProfile:
 class PackedRunner:
     def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
         self._gpu, self._rank, self._config = gpu, rank, config
-        self._packed_graphs = compile_graphs(config.model.giving("rows"), PackedOps, "cuda")
+        graphs = compile_graphs(config.model.giving("rows"), PackedOps, "cuda")
+        self._packed_graphs = {name: own.rewrite(rank.narrow_op) for name, own in graphs.items()}
         self._dtype: torch.dtype = getattr(torch, config.formats.dtype_name)
         self._weights = DeviceWeights(gpu, rank, config.model)
         self._step_bytes = self._page_bytes = self._adapter_bytes = self._state_pages = 0

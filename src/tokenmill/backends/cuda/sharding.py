@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import torch
 
+from tokenmill.backends.compiler import SampledRows
 from tokenmill.backends.cuda.kernels.common import divide_up
 from tokenmill.core.errors import LoadError
-from tokenmill.models.ops import AttentionConfig
+from tokenmill.models.ops import AttentionConfig, Matmul, MatmulHeads, Op, Slice
 from tokenmill.models.packed_ops import SelfAttentionConfig
 from tokenmill.models.weights import Matrix, Split
 
@@ -65,6 +66,25 @@ class Rank:
             return replace(config, num_heads=len(queries), num_kv_heads=len(keys))
         slopes = config.alibi_slopes[queries.start : queries.stop]
         return replace(config, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes)
+
+    def narrow_op(self, op: Op) -> Op:
+        """For the ops that count a whole row's columns or heads, where this GPU has a part."""
+        if isinstance(op, MatmulHeads):
+            return MatmulHeads(op.rows, self.own_heads(op.matrices), op.num_passed)
+        if not isinstance(op, Slice):
+            return op
+        product = op.rows.rows if isinstance(op.rows, SampledRows) else op.rows
+        if not isinstance(product, Matmul):
+            return op
+        held = self.shard(product.matrix).rows
+        start, stop = (
+            sum(len(range(own.start, min(own.stop, end))) for own in held)
+            for end in (op.start, op.stop)
+        )
+        return Slice(op.rows, start, stop)
+
+    def own_heads(self, matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+        return tuple(matrices[head] for head in self.heads_of(len(matrices)))
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """[GPU, *own.shape]. Not an all-reduce, whose order of summing depends on the size."""

@@ -22,12 +22,12 @@ from tokenmill.checkpoints.tensors import (
     to_float32,
 )
 from tokenmill.models.graph import Model
-from tokenmill.models.ops import MixExperts
+from tokenmill.models.ops import MatmulHeads, MixExperts
 from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
 _CHUNK_WEIGHTS = 2**23
 
-Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert
+Stack = tuple[Matrix, ...]  # one matrix, or the same one of each expert or head
 
 
 class DeviceWeights:
@@ -88,7 +88,9 @@ class DeviceWeights:
     def _list_stacks(self) -> list[Stack]:
         experts = dict.fromkeys(op.experts for op in self._model.ops if isinstance(op, MixExperts))
         stacks = [stack for own in experts for stack in (own.inputs, own.outputs)]
-        stacked = {matrix for stack in stacks for matrix in stack}
+        heads = dict.fromkeys(op.matrices for op in self._model.ops if isinstance(op, MatmulHeads))
+        stacked = {matrix for stack in (*stacks, *heads) for matrix in stack}
+        stacks += map(self._rank.own_heads, heads)
         return stacks + [(matrix,) for matrix in self.shards if matrix not in stacked]
 
     def _divide(self, matrix: Matrix, formats: FormatPlan) -> list[tuple[str, Shard]]:

@@ -14,7 +14,7 @@ from tokenmill.models.cache import KvCache
 from tokenmill.models.ops import Activation, AttentionConfig, Experts, RouterConfig
 from tokenmill.models.recurrence import ConvConfig, ConvWeights, ScanConfig, ScanWeights
 from tokenmill.models.rope import Rope
-from tokenmill.models.weights import Matrix, Norm, Scalar
+from tokenmill.models.weights import Matrix, Norm, Scalar, Vector
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -97,6 +97,13 @@ class ReferenceOps:
         gates, values = np.split(x, 2, axis=-1)
         return _add(_gate(activation, gates, values), residual)
 
+    def matmul_heads(self, rows: Tensor, matrices: tuple[Matrix, ...], num_passed: int) -> Tensor:
+        parts = []
+        for head, matrix in zip(np.split(rows, len(matrices), 1), matrices, strict=True):
+            multiplied, passed = np.split(head, [head.shape[1] - num_passed], 1)
+            parts += [self.matmul(multiplied, matrix), passed]
+        return np.concatenate(parts, 1)
+
     def insert_features(self, rows: Tensor, start: int, is_added: bool) -> Tensor:
         indexes, rows = self.images.rows["feature"], rows.copy()
         if len(own := np.flatnonzero(indexes >= 0)):
@@ -137,17 +144,21 @@ class ReferenceOps:
             (2 * pairs, 2 * pairs + 1) if rope.has_adjacent_pairs else (pairs, pairs + len(pairs))
         )
         heads = rows.reshape(len(rows), -1, head_size).copy()
+        i, j = i + rope.offset, j + rope.offset
         a, b = heads[..., i], heads[..., j]
         heads[..., i], heads[..., j] = a * cosines - b * sines, b * cosines + a * sines
         return heads.reshape(rows.shape)
 
-    def cache_write(self, keys: Tensor, values: Tensor, cache: KvCache) -> Tensor:
+    def cache_write(self, keys: Tensor, values: Tensor | None, cache: KvCache) -> Tensor:
         """Returns the whole sequence's: [position, key or value, KV head, dimension]."""
         stored, places = self.caches[cache], self.places[cache]
-        stored[places[self.positions]] = np.stack([keys, values], 1).reshape(-1, *stored.shape[1:])
+        pairs = np.stack([keys, keys if values is None else values], 1)
+        stored[places[self.positions]] = pairs.reshape(-1, *stored.shape[1:])
         return stored[places]
 
-    def attend(self, queries: Tensor, cached: Tensor, config: AttentionConfig) -> Tensor:
+    def attend(
+        self, queries: Tensor, cached: Tensor, config: AttentionConfig, sinks: Vector | None
+    ) -> Tensor:
         # The cache may hold anything before the first row's window.
         window = config.window or len(cached)
         first = max(self.positions[0] + 1 - window, 0)
@@ -159,13 +170,18 @@ class ReferenceOps:
         scores = heads @ keys.transpose(0, 2, 1) * config.scale  # [head, row, key]
         if start := config.log_scaling_start:
             scores *= np.maximum(np.log(self.positions + 1) / np.log(start), 1)[:, None]
+        if scaling := config.query_scaling:
+            scores *= 1 + scaling.beta * np.log1p(self.positions // scaling.period)[:, None]
         scores = _soft_cap(scores, config.soft_cap)
         if config.alibi_slopes:
             scores -= np.array(config.alibi_slopes)[:, None, None] * distances
         sees_ahead = config.sees_ahead and len(self.images.rows)
         nearest = -self.images.rows["num_ahead"][:, None] if sees_ahead else 0
-        weights = _softmax(np.where((distances >= nearest) & (distances < window), scores, -np.inf))
-        return np.asarray(weights @ values).transpose(1, 0, 2).reshape(queries.shape)
+        scores = np.where((distances >= nearest) & (distances < window), scores, -np.inf)
+        if sinks:
+            scores = np.insert(scores, len(cached), sinks.read(self.tensors)[:, None], axis=-1)
+        results = _softmax(scores)[..., : len(cached)] @ values[..., : config.value_size]
+        return np.asarray(results).transpose(1, 0, 2).reshape(len(queries), -1)
 
     def mix_experts(
         self, rows: Tensor, logits: Tensor, experts: Experts, residual: Tensor | None

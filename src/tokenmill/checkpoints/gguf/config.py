@@ -65,7 +65,9 @@ def build_config(
 
 def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Config | None:
     scaling = Metadata(metadata.path, metadata.values, "rope.scaling.")
-    known = {"type", "finetuned", *_RENAMED_IN_SCALING, *(["attn_factor"] if divisors else [])}
+    known = {"type", "finetuned", "yarn_log_multiplier", *_RENAMED_IN_SCALING}
+    if divisors:
+        known.add("attn_factor")
     if scaling.values.get("yarn_ext_factor") == 1:  # plain YaRN
         known.add("yarn_ext_factor")
     if unknown := scaling.values.keys() - known:
@@ -91,6 +93,8 @@ def _rope_scaling(metadata: Metadata, divisors: Mapping[str, list[float]]) -> Co
     if (multiplier := scaling.get("yarn_attn_factor", float, 1.0)) < 1:
         stretch = max(scaling.get("factor", float, 1.0), 1)
         options["attention_factor"] = multiplier * (1 + 0.1 * math.log(stretch))
+    if strength := scaling.get("yarn_log_multiplier", float, 0.0):
+        options |= {"mscale": 1, "mscale_all_dim": strength}
     if "rope.scale_linear" in metadata.values:  # the older spelling
         options["factor"] = metadata.values["rope.scale_linear"]
     kind = scaling.get("type", str, "linear")

@@ -16,7 +16,7 @@ _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
 _END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
-    | {"<end_of_turn>", "<eos>"}
+    | {"<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|return|>", "<|call|>"}
 )
 # The values of `tokenizer.ggml.pre`.
 _LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "lfm2")
@@ -58,10 +58,12 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         named = {self._named_id(key) for key in ("eos", "eot", "eom")}
+        # In Harmony, <|end|> ends one message of several in a reply.
+        ends = _END_TOKENS - {"<|end|>"} if "<|return|>" in self._spellings else _END_TOKENS
         return [
             id
             for id, spelling in enumerate(self._spellings)
-            if id in named or (spelling in _END_TOKENS and self._kinds[id] != gguf.TokenType.NORMAL)
+            if id in named or (spelling in ends and self._kinds[id] != gguf.TokenType.NORMAL)
         ]
 
     def build_tokenizer(self, architecture: str) -> tokenizers.Tokenizer | None:

@@ -37,25 +37,31 @@ def describe_glm4_moe(options: Options) -> Decoder:
     attention = llama.attention
     if options.flag("use_qk_norm", False):
         attention = llama.with_head_norms(attention)
-    expert_size = options.count("moe_intermediate_size", 1408)
-    moe = Moe(
-        routing=read_grouped_routing(options, 128),
+    moe, num_dense = read_shared_moe(llama, 128), options.count("first_k_dense_replace", 1, least=0)
+    blocks = (llama.block(attention, llama.mlp if i < num_dense else moe) for i in llama.layers)
+    return ignore_drafting_layers(llama.decoder(blocks), options)
+
+
+def read_shared_moe(llama: Llama, default_num_experts: int) -> Moe:
+    """Grouped sigmoid routing, beside experts that every token passes."""
+    expert_size = llama.options.count("moe_intermediate_size", 1408)
+    return Moe(
+        routing=read_grouped_routing(llama.options, default_num_experts),
         selection_bias="gate.e_score_correction_bias",
         expert=llama.expert(expert_size),
         shared=replace(
             llama.mlp,
-            size=options.count("n_shared_experts", 1) * expert_size,
+            size=llama.options.count("n_shared_experts", 1) * expert_size,
             up=("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
             down="mlp.shared_experts.down_proj",
         ),
     )
-    num_dense = options.count("first_k_dense_replace", 1, least=0)
-    decoder = llama.decoder(
-        llama.block(attention, llama.mlp if layer < num_dense else moe) for layer in llama.layers
-    )
-    # Past the last layer come those that draft further tokens.
+
+
+def ignore_drafting_layers(decoder: Decoder, options: Options) -> Decoder:
+    """Past the last layer come those that draft further tokens."""
     num_drafting = options.count("num_nextn_predict_layers", 1, least=0, most=MAX_LAYERS)
-    drafting = (f"layers.{len(llama.layers) + i}.*" for i in range(num_drafting))
+    drafting = (f"layers.{len(decoder.blocks) + i}.*" for i in range(num_drafting))
     return replace(decoder, ignored=(*decoder.ignored, *drafting))
 
 

@@ -1,11 +1,12 @@
 """What a layer is, and the simplest ones."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.models.ops import Matmul, Normalize, Op, Scale
-from tokenmill.models.weights import Matrix, Norm
+from tokenmill.models.weights import Matrix, Norm, Scalar
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,10 @@ class Scope:
 
     tensors: Tensors
     prefix: str = ""
+    shared: dict[Hashable, Op] = field(default_factory=dict)  # what layers leave for later ones
 
     def nested(self, prefix: str) -> "Scope":
-        return Scope(self.tensors, self.prefix + prefix)
+        return replace(self, prefix=self.prefix + prefix)
 
     def matrix(
         self, modules: tuple[str, ...], num_rows: tuple[int, ...], num_columns: int, **options: Any
@@ -48,6 +50,14 @@ class Linear:
     def forward(self, x: Op, scope: Scope, residual: Op | None = None) -> Op:
         matrix = scope.matrix((self.module,), (self.output_size,), self.input_size)
         return Matmul(x, matrix, residual=residual)
+
+
+@dataclass(frozen=True)
+class LearnedScale:
+    tensor: str  # of one number
+
+    def forward(self, x: Op, scope: Scope) -> Op:
+        return Scale(x, Scalar(scope.prefix + self.tensor))
 
 
 @dataclass(frozen=True)

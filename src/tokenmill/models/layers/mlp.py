@@ -17,6 +17,7 @@ class Mlp:
     down: str
     activation: Activation
     is_gated: bool = False
+    is_interleaved: bool = False  # in a fused module, gates alternate with what they multiply
     has_bias: bool = False
     is_transposed: bool = False  # its matrices are stored as [inputs, outputs]
 
@@ -24,10 +25,9 @@ class Mlp:
         sizes = (self.size,) * (2 if self.is_gated else 1)
         stored = {"has_bias": self.has_bias, "is_transposed": self.is_transposed}
         rows, columns = Split("rows", sizes), Split("columns", (self.size,))
+        gating = {"is_gated": self.is_gated, "is_interleaved": self.is_interleaved}
         return (
-            scope.matrix(
-                self.up, sizes, self.hidden_size, split=rows, is_gated=self.is_gated, **stored
-            ),
+            scope.matrix(self.up, sizes, self.hidden_size, split=rows, **gating, **stored),
             scope.matrix((self.down,), (self.hidden_size,), self.size, split=columns, **stored),
         )
 

@@ -35,7 +35,7 @@ class Moe:
 
     def route(self, x: Op, scope: Scope, width: int | None = None) -> Op:
         """The router's logits. By default, `x` is as wide as the experts' inputs."""
-        router = self._locate(scope)[0].matrix(
+        router = self.locate(scope)[0].matrix(
             (self.router,),
             (self.routing.num_experts,),
             width or self.expert.hidden_size,
@@ -45,7 +45,7 @@ class Moe:
         return Matmul(x, router)
 
     def mix(self, x: Op, logits: Op, scope: Scope, residual: Op | None = None) -> Op:
-        (scope, expert), count = self._locate(scope), self.routing.num_experts
+        (scope, expert), count = self.locate(scope), self.routing.num_experts
         bias, scales = (
             Vector(scope.prefix + name, count) if name else None
             for name in (self.selection_bias, self.expert_scales)
@@ -55,7 +55,7 @@ class Moe:
         experts = Experts(self.routing, bias, inputs, outputs, expert.activation, scales)
         return MixExperts(x, logits, experts, residual)
 
-    def _locate(self, scope: Scope) -> tuple[Scope, Mlp]:
+    def locate(self, scope: Scope) -> tuple[Scope, Mlp]:
         """Experts that were stored stacked have the same names in every family."""
         own = f"{self.module}." if self.module else ""
         for module in (own, "mlp."):

@@ -24,6 +24,7 @@ from tokenmill.backends.cuda.kernels.common import (
     stages_that_fit,
     wait_for_inputs,
 )
+from tokenmill.models.ops import AttentionConfig
 
 # A tile's queries: some tokens, times the heads that share a KV head. With 4 warps, each query
 # stays within one, so its sums are grouped alike wherever in the tile it sits.
@@ -37,28 +38,45 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a span without a visible key c
 _NO_WINDOW = 2**30
 _SPLIT_PROGRAMS = 2 if IS_INTERPRETED else 512
 _HEADS_PER_MERGE = 8
+# A wider head does not fit one program. Its scores are summed in blocks of dimensions, and several
+# programs, which each compute those scores, share out the dimensions of its values.
+_MAX_WHOLE_HEAD = 256
+_KEY_BLOCK, _VALUE_BLOCK = 64, 128
+
+
+def heads_per_tile(config: AttentionConfig) -> int:
+    """All that share a KV head, or if they are too many, an equal part of them."""
+    group = config.num_heads // config.num_kv_heads
+    return max(count for count in range(1, TILE_QUERIES + 1) if group % count == 0)
 
 
 def attend(
-    queries: torch.Tensor, step: LayerStep, tiles: torch.Tensor, slopes: torch.Tensor | None
+    queries: torch.Tensor,
+    step: LayerStep,
+    tiles: torch.Tensor,
+    slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[row, head * dimension]. Rows that are in no tile get any values.
 
     `tiles` is [tile, 4]: first row, number of tokens, first position, start in the page tables.
     """
     config, (num_rows, num_heads, size) = step.config, queries.shape
-    padded = max(16, power_of_two_from(size))
-    vector_bytes = padded * queries.element_size()
+    value_size, tile_heads = config.value_size, heads_per_tile(config)
+    key_block, value_block = (max(16, power_of_two_from(own)) for own in (size, value_size))
+    if size > _MAX_WHOLE_HEAD:
+        key_block, value_block = _KEY_BLOCK, _VALUE_BLOCK
+    vector_bytes = divide_up(size, key_block) * key_block * queries.element_size()
     keys_per_turn = 64 if vector_bytes <= 256 and queries.element_size() == 2 else 32
     window = min(config.window or _NO_WINDOW, _NO_WINDOW)
     max_spans = divide_up(step.tables.shape[1] * PAGE_TOKENS, _SPAN.value)
-    grid = len(tiles), config.num_kv_heads
-    output = torch.empty_like(queries)
+    grid = len(tiles), num_heads // tile_heads * divide_up(value_size, value_block)
+    output = queries.new_empty(num_rows, num_heads, value_size)
 
     partials = summaries = None
     num_splits = 1
     if num_rows <= MAX_ROWS_TO_SPLIT:
-        partials = queries.new_empty(num_rows, num_heads, max_spans, size, dtype=torch.float32)
+        partials = output.new_empty(num_rows, num_heads, max_spans, value_size, dtype=torch.float32)
         summaries = partials.new_empty(num_rows, num_heads, max_spans, 2)  # peak and total
         num_splits = min(max_spans, max(2, _SPLIT_PROGRAMS // math.prod(grid)))
     # Page ids are loaded a turn ahead of their keys, so each buffer of keys takes two stages.
@@ -67,16 +85,20 @@ def attend(
     launch(
         _attend,
         (*grid, num_splits),
-        *(queries, step.pages, tiles, step.tables, slopes, partials, summaries, output),
+        *(queries, step.pages, tiles, step.tables, slopes, sinks, partials, summaries, output),
         float(config.scale),
         float(config.soft_cap) if config.soft_cap else None,
         window,
         max_spans,
+        HEADS=num_heads,
         GROUP=num_heads // config.num_kv_heads,
-        KV_HEADS=config.num_kv_heads,
+        TILE_HEADS=tile_heads,
         SIZE=size,
+        VALUE_SIZE=value_size,
+        VALUE_OFFSET=0 if config.latent_size else config.num_kv_heads * PAGE_TOKENS * size,
         PAGE_SIZE=step.pages.shape[1],
-        PADDED=padded,
+        KEY_BLOCK=key_block,
+        VALUE_BLOCK=value_block,
         KEYS=keys_per_turn,
         num_warps=4,
         num_stages=2 * num_buffers - 1,
@@ -85,9 +107,9 @@ def attend(
         launch(
             _merge_spans,
             (num_rows, divide_up(num_heads, _HEADS_PER_MERGE)),
-            *(partials, summaries, step.positions, output, window, max_spans, num_heads),
-            SIZE=size,
-            PADDED=padded,
+            *(partials, summaries, sinks, step.positions, output, window, max_spans, num_heads),
+            SIZE=value_size,
+            PADDED=max(16, power_of_two_from(value_size)),
             HEADS=_HEADS_PER_MERGE,
         )
     return output.flatten(1)
@@ -100,6 +122,7 @@ def _attend(
     tiles,
     tables,
     slopes,
+    sinks,
     partials,
     summaries,
     output,
@@ -107,11 +130,15 @@ def _attend(
     soft_cap,
     window,
     max_spans,
+    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_OFFSET: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     IS_DEPENDENT: tl.constexpr,
 ):
@@ -124,36 +151,48 @@ def _attend(
     if first_span * _SPAN >= end:  # as in a tile of padding, which ends at 0
         return
 
-    tokens = tl.arange(0, _QUERIES) // GROUP
-    heads = tl.program_id(1) * GROUP + tl.arange(0, _QUERIES) % GROUP
-    positions = first_position + tokens
-    vectors = (first_row + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    dimensions = tl.arange(0, PADDED)[None, :]
-    is_inside = (tokens < num_tokens)[:, None] & (dimensions < SIZE)
-    query = tl.load(queries + vectors[:, None] * SIZE + dimensions, is_inside, 0.0)
+    NUM_VALUE_BLOCKS: tl.constexpr = (VALUE_SIZE + VALUE_BLOCK - 1) // VALUE_BLOCK
+    first_head = tl.program_id(1) // NUM_VALUE_BLOCKS * TILE_HEADS
+    tokens = tl.arange(0, _QUERIES) // TILE_HEADS
+    heads = first_head + tl.arange(0, _QUERIES) % TILE_HEADS
+    positions, is_query = first_position + tokens, (tokens < num_tokens)[:, None]
+    vectors = (first_row + tokens).to(tl.int64) * HEADS + heads
+    depths = tl.arange(0, KEY_BLOCK)[None, :]
+    dimensions = (tl.program_id(1) % NUM_VALUE_BLOCKS * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK))[
+        None, :
+    ]
+    is_inside = is_query & (dimensions < VALUE_SIZE)
+    queries += vectors[:, None] * SIZE + depths
+    query = tl.load(queries, is_query & (depths < SIZE), 0.0)
     if slopes is not None:
         slope = tl.load(slopes + heads)[:, None]
-    cache += tl.program_id(1) * (PAGE * SIZE)
+    cache += first_head // GROUP * (PAGE * SIZE)
 
-    merged_peak = tl.full((_QUERIES,), _NO_PEAK, tl.float32)
-    merged_total = tl.full((_QUERIES,), 0, tl.float32)
-    merged = tl.full((_QUERIES, PADDED), 0, tl.float32)
+    merged_peak, merged_total = _start_softmax(sinks, heads)
+    merged = tl.full((_QUERIES, VALUE_BLOCK), 0, tl.float32)
     for span in range(first_span, (end + _SPAN - 1) // _SPAN, tl.num_programs(2)):
         peak = tl.full((_QUERIES,), _NO_PEAK, tl.float32)
         total = tl.full((_QUERIES,), 0, tl.float32)
-        mixed = tl.full((_QUERIES, PADDED), 0, tl.float32)
+        mixed = tl.full((_QUERIES, VALUE_BLOCK), 0, tl.float32)
         first_key = tl.maximum(span * _SPAN, start // KEYS * KEYS)
         for turn in range(first_key, tl.minimum(span * _SPAN + _SPAN, end), KEYS):
             places = turn + tl.arange(0, KEYS)
             pages = tl.load(tables + table_start + places // PAGE, places < end, 0).to(tl.int64)
-            offsets = (pages * PAGE_SIZE + places % PAGE * SIZE)[:, None] + dimensions
+            stored = cache + (pages * PAGE_SIZE + places % PAGE * SIZE)[:, None]
             # What lies before the window or past the end is stale, and zero times NaN is NaN.
-            is_written = ((places >= start) & (places < end))[:, None] & (dimensions < SIZE)
-            keys = tl.load(cache + offsets, is_written, 0.0)
-            values = tl.load(cache + KV_HEADS * PAGE * SIZE + offsets, is_written, 0.0)
+            is_written = ((places >= start) & (places < end))[:, None]
+            keys = tl.load(stored + depths, is_written & (depths < SIZE), 0.0)
+            is_value = is_written & (dimensions < VALUE_SIZE)
+            values = tl.load(stored + VALUE_OFFSET + dimensions, is_value, 0.0)
 
-            scores = tl.full((_QUERIES, KEYS), 0, tl.float32)
-            scores = add_product(scores, query, tl.trans(keys)) * scale
+            scores = add_product(tl.full((_QUERIES, KEYS), 0, tl.float32), query, tl.trans(keys))
+            if SIZE > KEY_BLOCK:
+                for depth in range(KEY_BLOCK, SIZE, KEY_BLOCK):
+                    is_depth = depth + depths < SIZE
+                    more_queries = tl.load(queries + depth, is_query & is_depth, 0.0)
+                    more_keys = tl.load(stored + depth + depths, is_written & is_depth, 0.0)
+                    scores = add_product(scores, more_queries, tl.trans(more_keys))
+            scores *= scale
             distances = positions[:, None] - places[None, :]
             if soft_cap is not None:
                 scores = cap_softly(scores, soft_cap)
@@ -172,18 +211,19 @@ def _attend(
             )
         else:
             parts = vectors * max_spans + span
-            tl.store(partials + parts[:, None] * SIZE + dimensions, mixed, is_inside)
+            tl.store(partials + parts[:, None] * VALUE_SIZE + dimensions, mixed, is_inside)
             tl.store(summaries + 2 * parts, peak, tokens < num_tokens)
             tl.store(summaries + 2 * parts + 1, total, tokens < num_tokens)
     if partials is None:
         result = narrow(merged / merged_total[:, None], output.dtype.element_ty)
-        tl.store(output + vectors[:, None] * SIZE + dimensions, result, is_inside)
+        tl.store(output + vectors[:, None] * VALUE_SIZE + dimensions, result, is_inside)
 
 
 @triton.jit(do_not_specialize=["window", "max_spans", "num_heads"])
 def _merge_spans(
     partials,
     summaries,
+    sinks,
     positions,
     output,
     window,
@@ -201,8 +241,7 @@ def _merge_spans(
     is_inside = (heads < num_heads)[:, None] & (dimensions < SIZE)
     position = tl.load(positions + tl.program_id(0))
 
-    peak = tl.full((HEADS,), _NO_PEAK, tl.float32)
-    total = tl.full((HEADS,), 0, tl.float32)
+    peak, total = _start_softmax(sinks, tl.minimum(heads, num_heads - 1))
     merged = tl.full((HEADS, PADDED), 0, tl.float32)
     first_span = tl.maximum(position - window + 1, 0) // _SPAN
     for span in tl.range(first_span, position // _SPAN + 1, num_stages=3):
@@ -213,6 +252,15 @@ def _merge_spans(
         peak, total, merged = _merge(peak, total, merged, span_peak, span_total, mixed)
     result = narrow(merged / total[:, None], output.dtype.element_ty)
     tl.store(output + vectors[:, None] * SIZE + dimensions, result, is_inside)
+
+
+@triton.jit
+def _start_softmax(sinks, heads):
+    """The peak and the total before any span."""
+    if sinks is None:
+        return tl.full(heads.shape, _NO_PEAK, tl.float32), tl.full(heads.shape, 0, tl.float32)
+    else:
+        return tl.load(sinks + heads) * _LOG2_E, tl.full(heads.shape, 1, tl.float32)
 
 
 @triton.jit

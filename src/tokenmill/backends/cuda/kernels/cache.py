@@ -1,4 +1,7 @@
-"""Writes to the KV cache. A layer's part of a page is [key or value, head, token, dimension]."""
+"""Writes to the KV cache. A layer's part of a page is [key or value, head, token, dimension].
+
+Where the values are part of the keys, it has only keys.
+"""
 
 import math
 from typing import NamedTuple
@@ -55,9 +58,14 @@ def rotate_and_store(
     epsilon: float = 0,
     query_norm: torch.Tensor | None = None,
     key_norm: torch.Tensor | None = None,
+    offset: int = 0,
 ) -> torch.Tensor:
-    """Stores the keys and values, and returns [row, head, dimension] queries."""
+    """Returns [row, head, dimension] queries, and stores the keys and values that follow them.
+
+    Rope starts at the dimension `offset` of each head.
+    """
     size, start = step.config.head_size, step.config.log_scaling_start
+    scaling = step.config.query_scaling
     queries = step.pages.new_empty(len(qkv), step.config.num_heads, size)
     num_vectors, padded = qkv.numel() // size, power_of_two_from(size)
     vectors_per_program = max(1, _BLOCK // padded)
@@ -67,8 +75,11 @@ def rotate_and_store(
         *(qkv, query_norm, key_norm, queries, *step.tensors),
         float(epsilon),
         1 / math.log(start) if start else None,
+        *((scaling.beta, scaling.period) if scaling else (None, None)),
         num_vectors,
         **step.constants,
+        ROW_HEADS=qkv.shape[1] // size,
+        OFFSET=offset,
         VECTORS=vectors_per_program,
         PADDED=padded,
         num_warps=8,
@@ -120,6 +131,8 @@ def _rotate_and_store(
     pages,
     epsilon,
     log_scaling,
+    scaling_beta,
+    scaling_period,
     num_vectors,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -127,32 +140,35 @@ def _rotate_and_store(
     PAGE_SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     ARE_ADJACENT: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
+    OFFSET: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
     IS_DEPENDENT: tl.constexpr,
 ):
     wait_for_inputs(IS_DEPENDENT)
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
-    rows, heads = vectors // (HEADS + 2 * KV_HEADS), vectors % (HEADS + 2 * KV_HEADS)
+    rows, heads = vectors // ROW_HEADS, vectors % ROW_HEADS
     dimensions = tl.arange(0, PADDED)[None, :]
     is_vector = vectors < num_vectors
     is_inside = is_vector & (dimensions < SIZE)
     is_query, is_query_or_key = heads < HEADS, heads < HEADS + KV_HEADS
     qkv += vectors.to(tl.int64) * SIZE
-    values = tl.load(qkv + dimensions, is_inside, 0.0)
+    values = tl.load(qkv + dimensions, is_inside, 0.0).to(tl.float32)
 
     if query_norm is not None:
         factors = tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
         normalized = values * factors * _load_norm(query_norm, key_norm, is_query, dimensions, SIZE)
         values = tl.where(is_query_or_key, normalized, values)
     if angles is not None:
+        places = tl.maximum(dimensions - OFFSET, 0)
         if ARE_ADJACENT:
-            pairs, others, is_first = dimensions // 2, dimensions ^ 1, dimensions % 2 == 0
+            pairs, others, is_first = places // 2, OFFSET + (places ^ 1), places % 2 == 0
         else:
-            pairs, others = dimensions % PAIRS, (dimensions + PAIRS) % (2 * PAIRS)
-            is_first = dimensions < PAIRS
-        is_rotated = is_vector & is_query_or_key & (dimensions < 2 * PAIRS)
-        partners = tl.load(qkv + others, is_rotated, 0.0)
+            pairs, others = places % PAIRS, OFFSET + (places + PAIRS) % (2 * PAIRS)
+            is_first = places < PAIRS
+        is_rotated = is_vector & is_query_or_key & (dimensions >= OFFSET) & (places < 2 * PAIRS)
+        partners = tl.load(qkv + others, is_rotated, 0.0).to(tl.float32)
         if query_norm is not None:
             weights = _load_norm(query_norm, key_norm, is_query, others, SIZE)
             partners = partners * factors * tl.where(is_rotated, weights, 0.0)
@@ -162,6 +178,9 @@ def _rotate_and_store(
     if log_scaling is not None:
         lengths = (tl.load(positions + rows, is_vector, 0) + 1).to(tl.float32)
         values *= tl.where(is_query, tl.maximum(tl.log(lengths) * log_scaling, 1.0), 1.0)
+    if scaling_beta is not None:
+        periods = (tl.load(positions + rows, is_vector, 0) // scaling_period).to(tl.float32)
+        values *= tl.where(is_query, 1 + scaling_beta * tl.log(1 + periods), 1.0)
 
     narrowed = narrow(values, queries.dtype.element_ty)
     if pages is None:

@@ -125,6 +125,16 @@ def matmul(
     return output
 
 
+def matmul_heads(
+    heads: torch.Tensor, weights: PackedMatrices | MixedMatrices, num_heads: int
+) -> torch.Tensor:
+    """[token * head, depth], each by its head's matrix, as if that were its expert."""
+    rows = torch.arange(len(heads), dtype=torch.int32, device=heads.device)
+    members = rows.view(-1, num_heads).T.contiguous()
+    counts = rows.new_full((num_heads,), members.shape[1])
+    return matmul(heads, weights, assignment=Assignment(members, counts, len(heads)))
+
+
 def _multiply_apart(
     rows: torch.Tensor,
     weights: MixedMatrices,

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 
 from tokenmill.checkpoints.gguf.architectures import (
+    deepseek,
     gemma,
+    gemma4,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -20,6 +23,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "qwen3moe": llama.QWEN3_MOE,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
     "qwen35": qwen3_5.QWEN3_5,
     "qwen35moe": qwen3_5.QWEN3_5_MOE,
     "qwen3next": qwen3_5.QWEN3_NEXT,
@@ -30,4 +34,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "lfm2": lfm2.LFM2,
     "lfm2moe": lfm2.LFM2_MOE,
     "phi3": llama.PHI3,
+    "mistral3": llama.MISTRAL3,
+    "gpt-oss": gpt_oss.GPT_OSS,
+    "deepseek2": deepseek.DEEPSEEK2,
 }

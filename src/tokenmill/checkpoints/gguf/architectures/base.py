@@ -37,6 +37,12 @@ def changed(entry: Entry, change: Callable[[Tensor], Tensor], **fields: Any) -> 
     return replace(entry, read=lambda: change(read()), **fields) if read else entry
 
 
+def list_per_layer(metadata: Metadata, key: str) -> list[int]:
+    """A file gives one number for each layer, or a single one for all."""
+    is_list = isinstance(metadata.values.get(key), list)
+    return metadata.get_list(key, int) if is_list else [metadata.get(key, int)]
+
+
 def width_per_head(metadata: Metadata) -> int:
     num_heads = metadata.get("attention.head_count", int)
     return metadata.get("embedding_length", int) // max(num_heads, 1)

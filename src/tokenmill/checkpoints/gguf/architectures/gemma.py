@@ -1,4 +1,4 @@
-"""Gemma."""
+"""Gemma 2 and Gemma 3."""
 
 from tokenmill.checkpoints.gguf.architectures.base import (
     Architecture,
@@ -53,11 +53,11 @@ def _subtract_one(name: str, entry: Entry, config: Config) -> Entry:
     return changed(entry, lambda weights: to_float32(weights) - 1, dtype_name="float32")
 
 
-_NORMS = {
+NORMS = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 
-GEMMA2 = Architecture(_gemma2, _NORMS, restore=_subtract_one)
-GEMMA3 = Architecture(_gemma3, _NORMS, restore=_subtract_one)
+GEMMA2 = Architecture(_gemma2, NORMS, restore=_subtract_one)
+GEMMA3 = Architecture(_gemma3, NORMS, restore=_subtract_one)

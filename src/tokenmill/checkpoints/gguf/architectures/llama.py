@@ -27,6 +27,13 @@ def _llama(metadata: Metadata, names: Names, config: Config) -> Config:
     }
 
 
+def _mistral3(metadata: Metadata, names: Names, config: Config) -> Config:
+    """Mistral Small 3 is written as this too, and scales no queries."""
+    rope = config["rope_scaling"] or {"rope_type": "default"}
+    beta = metadata.get("attention.temperature_scale", float, 0.0)
+    return {"model_type": "ministral3", "rope_scaling": rope | {"llama_4_scaling_beta": beta}}
+
+
 def _qwen3_moe(metadata: Metadata, names: Names, config: Config) -> Config:
     return {
         "model_type": "qwen3_moe",
@@ -64,6 +71,7 @@ _MIXTRAL_EXPERTS = {
 }
 
 LLAMA = Architecture(_llama, _MIXTRAL_EXPERTS, restore=unpermute)
+MISTRAL3 = Architecture(_mistral3, restore=unpermute)
 QWEN2 = Architecture(lambda *_: {"model_type": "qwen2"})
 QWEN3 = Architecture(lambda *_: {"model_type": "qwen3"})
 QWEN3_MOE = Architecture(_qwen3_moe, EXPERTS)
