@@ -9,6 +9,7 @@ from tokenmill.core.adapters import MAX_RANK, split_lora_module
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes, suggest
+from tokenmill.core.speculative_config import SpeculativeConfig
 
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["none", "int8", "int4"]
@@ -142,6 +143,9 @@ class ModelConfig:
     speculation: Literal["off", "lookup"] = setting(
         "lookup", "'lookup' drafts tokens from the text so far. The output is the same."
     )
+    speculative_config: Mapping[str, Any] | None = setting(
+        None, 'Drafts from a model, as JSON: {"model": "A/SMALLER-ONE"}, or {"method": "mtp"}.'
+    )
     enable_lora: bool = setting(False, "Let requests use LoRA adapters.")
     lora_modules: tuple[str, ...] = setting(
         (), "An adapter to serve, as NAME=PATH, with a folder or a hub id. Can be repeated."
@@ -222,6 +226,7 @@ class ModelConfig:
             "pooler_config",
             "default_chat_template_kwargs",
             "override_generation_config",
+            "speculative_config",
         ):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise LoadError(f"{flag(name)} takes a JSON object, or a dict in Python.")
@@ -248,7 +253,7 @@ class ModelConfig:
         if self.prefix_cache_dir and not self.enable_prefix_caching:
             raise LoadError("--prefix-cache-dir needs --enable-prefix-caching. Drop one of them.")
         _check_sampling_defaults(self.override_generation_config or {})
-        _ = self.prefix_cache_bytes
+        _ = self.prefix_cache_bytes, self.model_drafts
         _ = self.kv_cache_bytes, self.min_memory_bytes, self.min_gpu_memory_bytes
 
     def _check_images(self) -> None:
@@ -286,6 +291,11 @@ class ModelConfig:
     @property
     def max_step_tokens(self) -> int:
         return self.max_num_batched_tokens or (2048 if self.device == "cuda" else 256)
+
+    @property
+    def model_drafts(self) -> SpeculativeConfig | None:
+        wanted = SpeculativeConfig.read(self.speculative_config or {})
+        return None if self.speculation == "off" else wanted
 
     @property
     def uses_lora(self) -> bool:

@@ -26,6 +26,7 @@ from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.images import ImageEncoder
 from tokenmill.engine.scheduler import MAX_ROWS_TO_DRAFT_FOR, Chunk, Scheduler, SchedulerOutput
 from tokenmill.engine.sequence import NO_SLOT, Sequence, SequenceGroup
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.steps import SamplingSlots, build_forward, compute_masks
 from tokenmill.engine.watchdog import Watchdog
 from tokenmill.models.vision.tower import Tower
@@ -52,10 +53,14 @@ class EngineCore:
         self.disk: DiskCache | None = None
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)
+        self._speculator: Speculator | None = None
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
         self._outbox: list[tuple[SequenceGroup, Update]] = []
         self._num_drafts = self._num_draft_tokens = 0
         self._num_accepted_by_position, self._num_steps_by_tokens = Counter[int](), Counter[int]()
+
+    def speculate_with(self, speculator: Speculator) -> None:
+        self._speculator, self.scheduler.draft_with_model = speculator, speculator.draft
 
     @property
     def stats(self) -> Stats:
@@ -101,6 +106,8 @@ class EngineCore:
         if step.chunks:
             self._num_steps_by_tokens[step.num_tokens] += 1
             self._apply(step, self._backend.read(), is_committed=ahead is not None)
+            if self._speculator and ahead is None:
+                self._speculator.follow(step)
         if self._can_overlap:
             following = ahead if ahead and ahead.chunks else self._forward(self._schedule())
             self._sample(following)
@@ -117,6 +124,8 @@ class EngineCore:
             self._fail(group, error)
         try:
             self._backend.close()
+            if self._speculator:
+                self._speculator.close()
         finally:
             self._deliver()
 
@@ -163,6 +172,8 @@ class EngineCore:
         if not self._can_overlap:
             return False
         may_draft = self._may_draft
+        if may_draft and self._speculator:
+            return False
         for chunk in step.chunks:
             sequence = chunk.sequence
             if sequence.is_removed:
@@ -253,7 +264,8 @@ class EngineCore:
             if not is_confirmed or draft_id in chunk.sequence.group.job.stop_ids:
                 break
             num_accepted += 1
-        chunk.sequence.drafter.record(len(chunk.draft_ids), num_accepted)
+        assert chunk.drafter
+        chunk.drafter.record(len(chunk.draft_ids), num_accepted)
         self._num_drafts += 1
         self._num_draft_tokens += len(chunk.draft_ids)
         self._num_accepted_by_position.update(range(num_accepted))

@@ -23,6 +23,7 @@ from tokenmill.engine.drafts import DRAFTERS
 from tokenmill.engine.grammar.compiler import GrammarCompiler
 from tokenmill.engine.prompt_images import PromptImages
 from tokenmill.engine.sequence import SequenceGroup
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Engine:
         adapters: AdapterStore | None = None,
         tower: Tower | None = None,
         storage: DiskStorage | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self._adapters = adapters
         self._submitted: weakref.WeakSet[SequenceGroup] = weakref.WeakSet()
@@ -61,6 +63,8 @@ class Engine:
         self._tower = tower
         if storage:
             self._core.disk = DiskCache(storage, self._core.cache, self._commands.put)
+        if speculator:
+            self._core.speculate_with(speculator)
         backend.on_failure(self._stop)
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()

@@ -8,12 +8,14 @@ fairness.py decides the order of both.
 import math
 import time
 import weakref
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Ids
 from dataclasses import dataclass, field
 
 from tokenmill.engine.adapters import RunningAdapters
 from tokenmill.engine.beams import Branch
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.drafts import Drafter
 from tokenmill.engine.fairness import Client, Request, TokenSharer, admission_order, choose_victim
 from tokenmill.engine.prompt_images import PromptImages
 from tokenmill.engine.sequence import Sequence, SequenceGroup
@@ -35,6 +37,7 @@ class Chunk:
     first_position: int
     end_position: int
     draft_ids: Ids[int] = ()
+    drafter: Drafter | None = None  # that proposed them
     # Its samples, once they are listed. Those that score its prompt end at `first_sample`.
     num_scored: int = 0
     first_sample: int = 0
@@ -57,6 +60,10 @@ class Scheduler:
         self.waiting: set[Sequence] = set()  # these hold no slot or pages
         self.encoding: dict[Sequence, None] = {}  # running, but for `missing_tiles`; oldest first
         self.num_preemptions = 0
+        # Given the most tokens for each, it has a model draft for some of a step's sequences.
+        self.draft_with_model: (
+            Callable[[SchedulerOutput, int], Mapping[Sequence, Drafter]] | None
+        ) = None
         self._clients = weakref.WeakValueDictionary[str, Client]()
         self._requests = weakref.WeakValueDictionary[object, Request]()
         self._active: dict[Request, None] = {}  # those with running sequences, oldest first
@@ -260,6 +267,11 @@ class Scheduler:
         if 0 < step.num_tokens <= MAX_ROWS_TO_DRAFT_FOR:
             spare_rows = min(_MAX_ROWS_WITH_DRAFTS, max_tokens) - step.num_tokens
             max_guesses = spare_rows // len(step.chunks)
+        drafted = (
+            self.draft_with_model(step, max_guesses)
+            if self.draft_with_model and max_guesses > 0
+            else {}
+        )
         for chunk in step.chunks:
             sequence = chunk.sequence
             if not (max_guesses or sequence.matcher):
@@ -274,7 +286,8 @@ class Scheduler:
                 and chunk.end_position == len(sequence.token_ids)
                 and not sequence.ended_by
             ):
-                draft_ids = sequence.drafter.propose(sequence.token_ids, limit)
+                chunk.drafter = drafted.get(sequence, sequence.drafter)
+                draft_ids = chunk.drafter.propose(sequence.token_ids, limit)
                 if self.cache.reserve(sequence, chunk.end_position + len(draft_ids)):
                     chunk.draft_ids = draft_ids
                     step.num_tokens += len(draft_ids)

@@ -27,6 +27,7 @@ from tokenmill.engine.pooling import PoolingEngine
 from tokenmill.loader import fallback
 from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
 from tokenmill.loader.disk_cache import plan_storage
+from tokenmill.loader.drafting import Drafting
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.encoders import describe_encoder
@@ -99,10 +100,11 @@ def _load_files(
         model, summary = connect_replicas(bare, budget, load, lambda f: find_spec(config, f))
         adapters.attach(model, store)
         return Loaded(model, summary)
+    drafting = Drafting(config, open_tensors)
     checkpoint = _fetch(config, vet=lambda found: find_spec(config, found))
     spec = find_spec(config, checkpoint)
     if isinstance(spec, ModelSpec):
-        return _load_engine(config, checkpoint, spec, adapters, budget)
+        return _load_engine(config, checkpoint, spec, adapters, drafting, budget)
     logger.warning("The decoder cannot run this model: %s", spec)
     # transformers tells nothing before it has loaded, so the files stand for the weights.
     shards = checkpoint.list_shards() if budget and config.load_format != "dummy" else ()
@@ -119,8 +121,8 @@ def load_engine(config: ModelConfig) -> LoadedEngine:
     """Refuses what `load` would leave to transformers."""
     checkpoint = _fetch(config, vet=lambda found: describe(found.read_config()))
     spec = describe(checkpoint.read_config(), config.max_model_len)
-    adapters = StartingAdapters.find(config)
-    return _load_engine(adapters.make_room(config), checkpoint, spec, adapters)
+    adapters, drafting = StartingAdapters.find(config), Drafting(config, open_tensors)
+    return _load_engine(adapters.make_room(config), checkpoint, spec, adapters, drafting)
 
 
 def find_spec(config: ModelConfig, checkpoint: Checkpoint) -> ModelSpec | UnsupportedModelError:
@@ -153,6 +155,7 @@ def _load_engine(
     checkpoint: Checkpoint,
     spec: ModelSpec,
     adapters: StartingAdapters,
+    drafting: Drafting,
     budget: MemoryBudget | None = None,
 ) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
@@ -181,8 +184,9 @@ def _load_engine(
     if formats.widening:
         logger.warning(formats.widening)
 
-    _reserve_weights(config, budget, formats.weight_bytes)
+    _reserve_weights(config, budget, formats.weight_bytes + drafting.num_bytes)
     with _explaining_memory_errors(), contextlib.ExitStack() as on_error:
+        drafting.start(_backend_class(config), on_error)
         backend = _backend_class(config)(
             BackendConfig(
                 model=model,
@@ -206,17 +210,21 @@ def _load_engine(
             )
             return LoadedEngine(pipeline, summary, backend)
         info = backend.info
+        if info.allowed_bytes is not None:
+            info = replace(info, allowed_bytes=max(info.allowed_bytes - drafting.num_bytes, 0))
         sizes = context, info.page_tokens, config.max_step_tokens, info.state_pages
         context_bytes = pages_per_sequence(layout.windows, *sizes) * info.page_bytes
         if budget and config.device != "cuda":
-            config = budget.reserve_with_cache(config, backend.weight_bytes, context_bytes)
+            fixed_bytes = backend.weight_bytes + drafting.num_bytes
+            config = budget.reserve_with_cache(config, fixed_bytes, context_bytes)
             info = replace(info, free_bytes=available_memory_bytes())  # others may have left
         capacity = plan_capacity(config, context, layout.windows, info)
         backend.allocate_cache(capacity.num_pages)
         store = None
         if config.uses_lora:
             store = AdapterStore(config, AdapterBinder(spec, model, tensors), backend.pack_adapter)
-        extras = text.tokenizer, store, tower, open_storage(backend)
+        speculator = drafting.speculator(backend, spec.vocab_size)
+        extras = text.tokenizer, store, tower, open_storage(backend), speculator
         engine = Engine(backend, config, capacity, spec.vocab_size, *extras)
         on_error.pop_all()
 

@@ -99,6 +99,21 @@ _HONOURED = (
         "It sets that key of `--hf-overrides`.",
         lambda value: {"hf_overrides": {"rope_theta": values.parse_json(value)}},
     ),
+    Honoured(
+        "spec_method=",
+        "It sets `method` in `--speculative-config`.",
+        lambda value: {"speculative_config": {"method": value}},
+    ),
+    Honoured(
+        "spec_model= speculative_model=",
+        "It sets `model` in `--speculative-config`.",
+        lambda value: {"speculative_config": {"model": value}},
+    ),
+    Honoured(
+        "spec_tokens= num_speculative_tokens=",
+        "It sets `num_speculative_tokens` in `--speculative-config`.",
+        lambda value: {"speculative_config": {"num_speculative_tokens": values.count(value)}},
+    ),
     Honoured("data_parallel_size=", "Above 1, it sets `--replicas`.", values.replicas),
     Honoured("shutdown_timeout=", "It sets `--drain-timeout`.", values.drain_timeout),
     Honoured(
@@ -143,10 +158,8 @@ _IGNORED = (
         "The scheduler always splits long prompts, shares steps fairly and follows `priority`.",
     ),
     Ignored(
-        "speculative_config= spec_method= spec_model= spec_tokens= speculative_model= "
-        "num_speculative_tokens= num_lookahead_slots= ngram_prompt_lookup_max= "
-        "ngram_prompt_lookup_min=",
-        "Drafts come from `--speculation`, and never change a reply.",
+        "num_lookahead_slots= ngram_prompt_lookup_max= ngram_prompt_lookup_min=",
+        "The engine chooses how long drafts are. They never change a reply.",
     ),
     Ignored(
         "distributed_executor_backend= worker_use_ray disable_custom_all_reduce "
