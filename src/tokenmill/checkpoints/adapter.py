@@ -1,5 +1,6 @@
 """The files of a LoRA adapter, as PEFT saves them."""
 
+import functools
 import math
 import re
 from collections.abc import Container
@@ -24,6 +25,8 @@ _REFUSED_OPTIONS = (
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload, and serve the result."
 
+_ByPattern = list[tuple[re.Pattern[str], Any]]
+
 
 class AdapterCheckpoint(Checkpoint):
     """Beside its own files, it may have a tokenizer and a chat template."""
@@ -41,7 +44,7 @@ class AdapterCheckpoint(Checkpoint):
 
     @property
     def max_rank(self) -> int:
-        return max([self._count("r"), *self._patterns("rank_pattern").values()])
+        return max(int(rank) for _, rank in self._ranks)
 
     def check_options(self) -> None:
         options = self.options
@@ -54,17 +57,19 @@ class AdapterCheckpoint(Checkpoint):
                 f"The adapter {self.origin} has {name} = {options.get(name)!r:.80}, which "
                 f"Tokenmill does not support. {_MERGE}"
             )
-        for rank in (self._count("r"), *self._patterns("rank_pattern").values()):
+        for _, rank in self._ranks:
             if type(rank) is not int or not 0 < rank <= MAX_RANK:
                 raise self._invalid("r and rank_pattern", f"whole numbers from 1 to {MAX_RANK}")
-        for alpha in (self._count("lora_alpha"), *self._patterns("alpha_pattern").values()):
+        for _, alpha in self._alphas:
             if type(alpha) not in (int, float) or not abs(alpha) < 2.0**64:
                 raise self._invalid("lora_alpha and alpha_pattern", "numbers")
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         """`module` is named as in transformers."""
-        rank = self._look_up("rank_pattern", module, self._count("r"))
-        alpha = self._look_up("alpha_pattern", module, self._count("lora_alpha"))
+        rank, alpha = (
+            next(value for pattern, value in patterns if pattern.fullmatch(module))
+            for patterns in (self._ranks, self._alphas)
+        )
         return rank, alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
 
     def list_tensors(self) -> dict[str, Entry]:
@@ -74,20 +79,22 @@ class AdapterCheckpoint(Checkpoint):
         entries = reader.list_tensors(self.folder / name)
         return {name.removeprefix("base_model.model."): own for name, own in entries.items()}
 
-    def _count(self, key: str) -> Any:
-        return 8 if self.options.get(key) is None else self.options[key]  # as in PEFT
+    @functools.cached_property
+    def _ranks(self) -> _ByPattern:
+        return self._read_patterns("rank_pattern", "r")
 
-    def _patterns(self, key: str) -> dict[str, Any]:
-        patterns = self.options.get(key) or {}
+    @functools.cached_property
+    def _alphas(self) -> _ByPattern:
+        return self._read_patterns("alpha_pattern", "lora_alpha")
+
+    def _read_patterns(self, key: str, default_key: str) -> _ByPattern:
+        """A pattern matches whole dotted parts at a name's end. The last one matches any name."""
+        default = 8 if self.options.get(default_key) is None else self.options[default_key]
         try:
-            return {f"(.*\\.)?({re.compile(p).pattern})": value for p, value in patterns.items()}
+            patterns = [*(self.options.get(key) or {}).items(), ("(?s:.*)", default)]
+            return [(re.compile(rf"(.*\.)?({own})"), value) for own, value in patterns]
         except (AttributeError, re.error, RecursionError, OverflowError):
             raise self._invalid(key, "an object whose keys are regular expressions") from None
-
-    def _look_up(self, key: str, module: str, default: Any) -> Any:
-        """A pattern matches whole dotted parts at the name's end. The first match wins."""
-        patterns = self._patterns(key).items()
-        return next((value for own, value in patterns if re.fullmatch(own, module)), default)
 
     def _invalid(self, keys: str, expected: str) -> LoadError:
         return LoadError(f"In {self.folder / CONFIG_NAME}, {keys} must be {expected}.")

@@ -22,6 +22,8 @@ _HEADINGS = {
     "served_model_name": "Prompts and sampling",
     "device": "Hardware and precision",
     "max_model_len": "Engine",
+    "enable_lora": "LoRA adapters",
+    "step_timeout": "Engine",
     "replicas": "Replicas",
     "upstream_model": "Fronting another server",
 }

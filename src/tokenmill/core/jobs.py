@@ -163,6 +163,9 @@ class Stats:
     num_pages: int = 0
     num_used_pages: int = 0  # held by a sequence, and not only kept for a later one
     page_tokens: int = 0
+    max_adapters: int = 0  # in one step
+    running_adapters: Counter[str] = field(default_factory=Counter)  # sequences, by its name
+    waiting_adapters: Counter[str] = field(default_factory=Counter)
     # Since it started.
     num_preemptions: int = 0
     num_drafts: int = 0

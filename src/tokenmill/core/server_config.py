@@ -1,11 +1,15 @@
 """The settings of a server, and of how it keeps each model."""
 
+import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import total_memory_bytes
 from tokenmill.core.settings import check_choices, check_seconds, flag, setting, size_bytes
+
+HUB_SCHEME = "hf://"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,9 @@ class ServerConfig:
     allow_pull: bool = setting(
         False, "Let clients download models from Hugging Face, if the server was given none."
     )
+    allowed_lora_paths: tuple[str, ...] = setting(
+        (), "A folder or hf://OWNER that clients may load adapters from. Can be repeated."
+    )
     max_concurrent_requests: int | None = setting(
         None, "Answer requests beyond this many with 429. Default: they all queue."
     )
@@ -126,6 +133,13 @@ class ServerConfig:
         for name in ("max_request_memory", "request_memory_pool"):
             if (num_bytes := size_bytes(self, name)) is not None and num_bytes < 2**20:
                 raise LoadError(f"{flag(name)} must be at least 1MiB, not {getattr(self, name)!r}.")
+        for path in self.allowed_lora_paths:
+            is_on_hub = re.fullmatch(rf"{HUB_SCHEME}[\w.-]+(/[\w.-]+)?", path)
+            if not (is_on_hub or os.path.isdir(os.path.expanduser(path))):  # noqa: PTH111, PTH112
+                raise LoadError(
+                    f"--allowed-lora-paths takes a folder that exists, {HUB_SCHEME}OWNER or "
+                    f"{HUB_SCHEME}OWNER/NAME, not {path!r}."
+                )
         if self.root_path and not self.root_path.startswith("/"):
             raise LoadError(f"--root-path starts with a slash, unlike {self.root_path!r}.")
         _ = self.memory_budget_bytes

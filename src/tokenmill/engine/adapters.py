@@ -2,16 +2,17 @@
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from tokenmill.checkpoints.adapter import AdapterCheckpoint
 from tokenmill.checkpoints.locate import locate_adapter
 from tokenmill.core.adapters import Adapter
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import GenerationError, LoadError
+from tokenmill.engine.sequence import Sequence
 from tokenmill.models.adapters import AdapterBinder, LowRank, digest_of
 
-Pack = Callable[[Sequence[LowRank]], object]  # into a backend's own form
+Pack = Callable[[list[LowRank]], object]  # into a backend's own form
 
 
 class AdapterStore:
@@ -74,6 +75,12 @@ class AdapterStore:
                 if len(self._weights) > self._config.max_held_adapters:
                     self._weights.popitem(last=False)
         return digest, weights
+
+
+def count_adapters(sequences: Iterable[Sequence]) -> Counter[str]:
+    """By name. Any thread may ask, since a copy of a set is made in one go."""
+    adapters = (sequence.group.job.adapter for sequence in list(sequences))
+    return Counter(adapter.name for adapter in adapters if adapter)
 
 
 class RunningAdapters:

@@ -19,6 +19,7 @@ from tokenmill.backends.base import Backend, StepOutput
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.jobs import Generated, Prefilled, Score, Stats, Update
+from tokenmill.engine.adapters import count_adapters
 from tokenmill.engine.beams import Search
 from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.cache.disk import DiskCache
@@ -53,6 +54,7 @@ class EngineCore:
         self.disk: DiskCache | None = None
         self.watchdog = Watchdog(config.step_timeout)
         self._slots = SamplingSlots(num_slots)
+        self._max_adapters = config.max_running_adapters if config.uses_lora else 0
         self._speculator: Speculator | None = None
         self._queued: SchedulerOutput | None = None  # forwarded and sampled, but not yet read
         self._outbox: list[tuple[SequenceGroup, Update]] = []
@@ -73,6 +75,9 @@ class EngineCore:
             num_pages=pool.num_pages,
             num_used_pages=max(pool.num_pages - pool.num_available, 0),
             page_tokens=self.cache.page_tokens,
+            max_adapters=self._max_adapters,
+            running_adapters=count_adapters(scheduler.running if self._max_adapters else ()),
+            waiting_adapters=count_adapters(scheduler.waiting if self._max_adapters else ()),
             num_preemptions=scheduler.num_preemptions,
             num_drafts=self._num_drafts,
             num_draft_tokens=self._num_draft_tokens,

@@ -50,7 +50,7 @@ class Pipeline:
         self.source = source
         self.prompts = prompts
         self.reads_images = prompts.reads_images
-        self.name = name
+        self.name = self.base_name = name  # they differ only `with_adapter`
         self.origin = origin  # the hub id or folder
         self.commit = commit
         self.pooler = pooler  # of a model that generates nothing

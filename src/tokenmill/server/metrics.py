@@ -163,10 +163,7 @@ class Metrics:
         )
         for name, stats in loaded.items():
             cache.add_metric([name, _ENGINE, str(stats.page_tokens), str(stats.num_pages)], 1)
-        lora_labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
-        lora = GaugeMetricFamily("vllm:lora_requests_info", "No adapters.", labels=lora_labels)
-        lora.add_metric(["0", "", ""], time.time())  # gateways take the series with the latest
-        yield from (is_loaded, cache, lora)
+        yield from (is_loaded, cache, _adapters_metric(list(loaded.values())))
         yield from self._under_old_name(
             "inter_token_latency_seconds", "time_per_output_token_seconds"
         )
@@ -185,6 +182,16 @@ class Metrics:
                 f"vllm:{metric}", meaning, [*_LABELS, *labels], registry=self._registry, **options
             )
         return self._families[metric]
+
+
+def _adapters_metric(stats: list[Stats]) -> Metric:
+    labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+    family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters in use.", labels=labels)
+    running = ",".join(name for own in stats for name in sorted(own.running_adapters))
+    waiting = ",".join(name for own in stats for name in sorted(own.waiting_adapters))
+    most = sum(own.max_adapters for own in stats)
+    family.add_metric([str(most), running, waiting], time.time())  # gateways take the latest
+    return family
 
 
 def _step_metrics(stats_by_model: Mapping[str, Stats]) -> Iterator[Metric]:

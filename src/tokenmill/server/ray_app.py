@@ -20,6 +20,7 @@ from tokenmill.core.errors import EngineStoppedError, LoadError
 from tokenmill.core.server_config import ListenerConfig
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader import load as loader
+from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.server.app import App, build_app
 from tokenmill.server.settings import Settings, read_settings, read_untyped
@@ -96,4 +97,7 @@ class FrontEnd:
             if not cluster.replicas:  # a front end must be able to restart while some are missing
                 raise
         checkpoint = locate_without_weights(config, vet=lambda found: None)
-        return loader.Loaded(*assemble(config, checkpoint, cluster))
+        loaded = loader.Loaded(*assemble(config, checkpoint, cluster))
+        store = store_for_replicas(config, vet=lambda found: None)
+        StartingAdapters.find(config).attach(loaded.model, store)
+        return loaded

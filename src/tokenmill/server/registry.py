@@ -27,6 +27,7 @@ from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.load import Loaded, load
 from tokenmill.pipeline.features import Features
 from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.server.adapters import ServedAdapter, ServedAdapters
 from tokenmill.server.api.catalog import ModelInfo
 from tokenmill.server.model_entries import DownloadedEntries, Hosted, ModelEntries, ModelEntry
 from tokenmill.server.resident_models import ResidentModel, ResidentModels, unstoppable_future
@@ -61,6 +62,7 @@ class ModelRegistry:
         self._residents = ResidentModels(budget_bytes, config.swap_timeout)
         self._shared = shared or (ModelConfig(model=""), HostingConfig())
         self._entries = ModelEntries(models) if models else DownloadedEntries(self._shared)
+        self._adapters = ServedAdapters(self._entries, config.allowed_lora_paths)
         self._first = self._entries.all[0] if models else None
         num_local = sum("://" not in model.model for model, _ in models)
         self._num_shares = max(num_local, 1) if models else _NUM_SHARES_OF_DOWNLOADED
@@ -144,17 +146,20 @@ class ModelRegistry:
         return self._starting.done() and self.is_alive and self._info_of(first).is_ready
 
     async def list_models(self) -> list[ModelInfo]:
-        return [self._info_of(entry) for entry in await self._list()]
+        return [info for entry in await self._list() for info in self._with_adapters(entry)]
 
     async def list_summaries(self) -> list[tuple[ModelInfo, ModelSummary]]:
         entries = await self._list()
-        return await asyncio.to_thread(lambda: [(self._info_of(e), e.summarize()) for e in entries])
+        return await asyncio.to_thread(
+            lambda: [(info, e.summarize()) for e in entries for info in self._with_adapters(e)]
+        )
 
     async def describe(self, name: str | None) -> ModelInfo:
-        return self._info_of(await self._find(name))
+        entry, adapter = await self._find_with_adapter(name)
+        return adapter.describe(self._info_of(entry)) if adapter else self._info_of(entry)
 
     async def examine(self, name: str | None) -> tuple[ModelSummary, Features]:
-        entry = await self._find(name)
+        entry, _ = await self._find_with_adapter(name)
 
         def examine() -> tuple[ModelSummary, Features]:
             loaded = entry.resident.loaded if entry.resident else None
@@ -163,11 +168,20 @@ class ModelRegistry:
         return await asyncio.to_thread(examine)
 
     def keep_alive(self, name: str, idle_timeout_s: float | None) -> None:
-        entry = self._entries.get(name)
+        entry = adapter.base if (adapter := self._adapters.get(name)) else self._entries.get(name)
         with self._residents.changed:
             if entry and entry.resident and not entry.is_permanent:
                 entry.resident.idle_timeout_s = idle_timeout_s
                 self._residents.changed.notify_all()
+
+    async def load_adapter(self, name: str, path: str, base: str | None, may_replace: bool) -> None:
+        entry = await self._find(base)
+        async with self._lease(entry) as model:
+            arguments = name, path, entry, model, may_replace
+            await asyncio.wrap_future(self._pulls.submit(self._adapters.load, *arguments))
+
+    def unload_adapter(self, name: str) -> None:
+        self._adapters.unload(name)
 
     async def pull(self, name: str, report: ReportProgress) -> None:
         from tokenmill.loader.pull import pull  # the hub's library is slow to import
@@ -181,7 +195,13 @@ class ModelRegistry:
 
     @contextlib.asynccontextmanager
     async def lease(self, name: str | None) -> AsyncIterator[Pipeline]:
-        resident = self._acquire(await self._find(name))
+        entry, adapter = await self._find_with_adapter(name)
+        async with self._lease(entry) as model:
+            yield model.with_adapter(adapter.of(model)) if adapter else model
+
+    @contextlib.asynccontextmanager
+    async def _lease(self, entry: ModelEntry) -> AsyncIterator[Pipeline]:
+        resident = self._acquire(entry)
         try:
             if resident.loaded is None:
                 try:
@@ -219,6 +239,15 @@ class ModelRegistry:
         if entry is None:
             raise self._entries.not_found(name)
         return entry
+
+    async def _find_with_adapter(self, name: str | None) -> tuple[ModelEntry, ServedAdapter | None]:
+        await self._started()
+        adapter = self._adapters.get(name)
+        return adapter.base if adapter else await self._find(name), adapter
+
+    def _with_adapters(self, entry: ModelEntry) -> list[ModelInfo]:
+        info = self._info_of(entry)
+        return [info, *(adapter.describe(info) for adapter in self._adapters.of(entry))]
 
     def _info_of(self, entry: ModelEntry) -> ModelInfo:
         resident = entry.resident

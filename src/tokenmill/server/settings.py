@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+from tokenmill.core.adapters import split_lora_module
 from tokenmill.core.config import SAMPLING_DEFAULTS, ModelConfig
 from tokenmill.core.errors import LoadError
 from tokenmill.core.server_config import HostingConfig, ListenerConfig, ServerConfig
@@ -30,7 +31,7 @@ GROUPS = (ListenerConfig, ServerConfig, HostingConfig, ModelConfig)
 _TYPES = {f.name: f.type for group in GROUPS for f in dataclasses.fields(group) if f.metadata}
 _SECRETS = {f.name for group in GROUPS for f in dataclasses.fields(group) if not f.repr}
 _PER_MODEL = [f.name for group in (HostingConfig, ModelConfig) for f in dataclasses.fields(group)]
-_NOT_SHARED = ("served_model_name", "alias", "revision")
+_NOT_SHARED = ("served_model_name", "alias", "revision", "lora_modules")
 # In a file, these are relative to that file, where they start with ./ or ../ or exist beside it.
 _PATHS = (
     "model", "tokenizer", "chat_template", "download_dir", "ssl_certfile", "ssl_keyfile",
@@ -271,6 +272,11 @@ def _check_table(table: Values, folder: Path | None, also_known: str = "models")
             cure = suggest(name, [*_TYPES, also_known])
             raise LoadError(f"There is no setting {name!r:.80}. {cure}")
         value = _convert(name, value, name)
+        if folder and name == "lora_modules" and isinstance(value, tuple):
+            pairs = map(split_lora_module, value)
+            value = tuple(f"{own}={_beside(folder, origin)}" for own, origin in pairs)
+        elif folder and name == "allowed_lora_paths" and isinstance(value, tuple):
+            value = tuple(_beside(folder, path) for path in value)
         checked[name] = _beside(folder, str(value)) if folder and name in _PATHS else value
     return checked
 

@@ -143,7 +143,7 @@ class Speculator:
                     del survivals[draft]
 
     def _cost_s(self, num_rows: int, num_more: int) -> float:
-        """Of drafting and verifying so many more. What is unknown counts as free, so it is tried."""
+        """Of drafting and verifying so many more. An unknown cost counts as 0, so it is tried."""
         before_s, after_s = self._steps.get(num_rows), self._steps.get(num_rows + num_more)
         verifying_s = max(after_s - before_s, 0) if before_s and after_s else 0
         return (self._passes.get(num_more) or 0) + verifying_s

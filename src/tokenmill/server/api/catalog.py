@@ -23,6 +23,7 @@ class ModelInfo:
     is_loaded: bool
     is_ready: bool  # it answers, at once or after loading
     reads_images: bool | None = None  # None until it has been loaded once
+    parent: str | None = None  # of an adapter: its base model's name
     # While it is loaded.
     memory_bytes: int = 0  # of the weights
     is_on_gpu: bool = False
@@ -54,6 +55,11 @@ class Catalog(Protocol):
 
     def keep_alive(self, name: str, idle_timeout_s: float | None) -> None:
         """How long a model that is in memory stays there once it is idle. None is for ever."""
+
+    async def load_adapter(self, name: str, path: str, base: str | None, may_replace: bool) -> None:
+        """Offers a LoRA adapter of the model `base`, if the operator allows its path."""
+
+    def unload_adapter(self, name: str) -> None: ...
 
     async def pull(self, name: str, report: ReportProgress) -> None:
         """Downloads a model, which is then offered. `report` is called on another thread."""

@@ -77,7 +77,7 @@ async def prepare(model: Pipeline, make_requests: Callable[[], Iterable[Request]
     if not model.source.is_healthy:
         raise EngineStoppedError("The engine has stopped. See the server's log, and restart it.")
     admitted = current_request.get()
-    watch = admitted.watch(model.name)
+    watch = admitted.watch(model.base_name)
     ids = {"client_id": admitted.client_id, "request_id": admitted.scheduling_id}
     requests: list[Request] = []
     prepared: list[PreparedRequest] = []

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokenmill.core.events import Delta, Event, Finished, fold
 from tokenmill.core.request import Request, Text
+from tokenmill.server.api import vllm_adapters
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import renaming
 from tokenmill.server.api.http import (
@@ -101,6 +102,7 @@ DIALECT = Dialect(
         Endpoint("GET", "/health", health),
         Endpoint("GET", "/health/live", liveness),
         Endpoint("GET", "/version", show_version),
+        *vllm_adapters.ENDPOINTS,
     ],
     error_response=error_response,
 )

@@ -27,7 +27,7 @@ def _model_object(info: ModelInfo) -> Json:
         "created": info.created_at,
         "owned_by": "tokenmill",
         "root": info.origin,
-        "parent": None,
+        "parent": info.parent,
         "revision": info.commit,
         "max_model_len": info.max_model_len,
         "input_modalities": _INPUT_MODALITIES[info.reads_images],
