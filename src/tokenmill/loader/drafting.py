@@ -12,7 +12,7 @@ from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.formats import plan_formats
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
-from tokenmill.checkpoints.tensors import Tensors
+from tokenmill.checkpoints.tensors import RandomTensors, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError, UnsupportedModelError
 from tokenmill.core.resources import format_bytes
@@ -24,6 +24,7 @@ from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.families import describe
 from tokenmill.models.graph import ModelSpec
 from tokenmill.models.layers.decoder import Decoder
+from tokenmill.models.recurrence import RecurrentOp
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +108,8 @@ def _plan_draft_model(
     spec = describe(outline.read_config())
     if not isinstance(spec, Decoder):
         raise LoadError("It generates no text.")
+    if any(isinstance(op, RecurrentOp) for op in spec.bind(RandomTensors("float32")).ops):
+        raise LoadError("It has recurrent layers, which cannot take back a rejected draft.")
     _check_vocabularies(outline, spec, served, served_spec)
     checkpoint = locate(config, vet=lambda found: None)
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")

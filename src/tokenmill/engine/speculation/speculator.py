@@ -13,43 +13,33 @@ from collections.abc import Callable, Mapping
 from tokenmill.engine.drafts import Drafter
 from tokenmill.engine.scheduler import SchedulerOutput
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.draft import Draft, DraftSource
+from tokenmill.engine.speculation.draft import Draft, DraftSource, Guess
 
-_TRIAL_SHARE = 0.015  # of the time, for drafts that are not expected to pay
+_TRIAL_SHARE = 0.02  # of the time, for drafts that are not expected to pay
 _FIRST_CHANCE = 0.6
 _NUM_CONFIDENCE_LEVELS = 8
-_MAX_TIMING_AGE_STEPS = 128  # a step's time grows with the context, so it is measured again
+_MAX_TIMING_AGE_STEPS = 64  # a step's time changes with the context, so it is measured again
 _MIN_EXPECTED_TOKENS = 32  # that a reply has yet to generate
 
 
 class _Average:
-    """Of about the last `span` values."""
+    """Of about the last `span` values. Until there are so many, `first` counts `weight` times."""
 
-    def __init__(self, value: float, span: int) -> None:
-        self.value, self._span = value, span
+    def __init__(self, span: int, first: float = 0, weight: int = 0) -> None:
+        self.value, self._span, self._count = first, span, weight
 
     def add(self, value: float) -> None:
-        self.value += (value - self.value) / self._span
+        self._count = min(self._count + 1, self._span)
+        self.value += (value - self.value) / self._count
 
 
-class _Timings:
-    """The recent times of small steps or passes, by their size."""
-
+class _Duration(_Average):
     def __init__(self) -> None:
-        self._by_size: dict[int, tuple[float, int]] = {}  # with the step that began the average
-        self.num_steps = 0
+        super().__init__(span=8)
 
-    def get(self, size: int) -> float | None:
-        duration_s, since = self._by_size.get(size, (None, 0))
-        return duration_s if self.num_steps - since < _MAX_TIMING_AGE_STEPS else None
-
-    def add(self, size: int, duration_s: float) -> None:
-        """Interruptions only ever add time, so a short one counts for more."""
-        if (known_s := self.get(size)) is None:
-            self._by_size[size] = duration_s, self.num_steps
-        else:
-            change_s = (duration_s - known_s) / (2 if duration_s < known_s else 8)
-            self._by_size[size] = known_s + change_s, self._by_size[size][1]
+    def add(self, value: float) -> None:
+        """Interruptions only ever add time, and one must not stop the drafts for long."""
+        super().add(min(value, 2 * self.value) if self.value else value)
 
 
 class Speculator:
@@ -62,25 +52,29 @@ class Speculator:
     ) -> None:
         self._source, self._max_tokens, self._vocab_size = source, max_tokens, vocab_size
         self._clock = clock
-        self._steps, self._passes = _Timings(), _Timings()  # by rows, and by drafts
-        self._started_s: float | None = None  # of the step that is being timed
+        self._plain_steps: dict[int, tuple[float, int]] = {}  # by rows: seconds, and which step
+        self._pass_s = _Duration()  # to guess a token for each draft
+        self._row_share = _Average(span=8)  # of a plain step's time, to verify one token
         self._trial_s = 0.0  # that trials may take
+        self._num_steps = 0
+        self._timed: tuple[float, int] | None = None  # a step's start, and its rows without drafts
         # That a guess is accepted, if those before it were. The first two go by `_is_greedy`.
-        self._chance = defaultdict[bool, _Average](lambda: _Average(_FIRST_CHANCE, 64))
+        self._chance = defaultdict[bool, _Average](lambda: _Average(64, _FIRST_CHANCE, weight=4))
         self._chance_by_confidence: dict[tuple[bool, int], _Average] = {}
         self._chance_by_sequence = weakref.WeakKeyDictionary[Sequence, _Average]()
 
     def draft(self, step: SchedulerOutput, limit: int) -> Mapping[Sequence, Drafter]:
         """For a step of a few rows, each of whose sequences may get up to `limit` more."""
         drafts = []
-        if step_s := self._steps.get(step.num_tokens):  # or else this step measures it
+        step_s, measured_at = self._plain_steps.get(step.num_tokens, (0, 0))
+        if step_s and self._num_steps - measured_at < _MAX_TIMING_AGE_STEPS:
             self._trial_s += _TRIAL_SHARE * step_s
-            sequences = (
-                c.sequence for c in step.chunks if c.end_position == len(c.sequence.token_ids)
-            )
-            drafts = [Draft(own, self._learn) for own in sequences if self._may_gain(own, step_s)]
-            self._extend(drafts, min(limit, self._max_tokens), step.num_tokens, step_s)
-        self._started_s = self._clock()
+            ending = (c for c in step.chunks if c.end_position == len(c.sequence.token_ids))
+            drafts = [
+                Draft(c.sequence, self._learn) for c in ending if self._may_gain(c.sequence, step_s)
+            ]
+            self._extend(drafts, min(limit, self._max_tokens), step_s, step.num_tokens)
+        self._timed = self._clock(), step.num_tokens
         return {
             own.sequence: own.under(matcher) if (matcher := own.sequence.matcher) else own
             for own in drafts
@@ -89,14 +83,23 @@ class Speculator:
 
     def follow(self, step: SchedulerOutput) -> None:
         """Once the step has been applied."""
-        if self._started_s is not None:
-            self._steps.add(step.num_tokens, self._clock() - self._started_s)
-            self._steps.num_steps = self._passes.num_steps = self._steps.num_steps + 1
-        self._started_s = None
+        if self._timed:
+            started_s, num_rows = self._timed
+            self._record_step(num_rows, step.num_tokens - num_rows, self._clock() - started_s)
+        self._timed = None
         self._source.follow(step)
 
     def close(self) -> None:
         self._source.close()
+
+    def _record_step(self, num_rows: int, num_drafted: int, duration_s: float) -> None:
+        self._num_steps += 1
+        if not num_drafted:
+            self._plain_steps[num_rows] = duration_s, self._num_steps
+        elif num_rows in self._plain_steps:
+            plain_s, measured_at = self._plain_steps[num_rows]
+            self._plain_steps[num_rows] = min(plain_s, duration_s), measured_at
+            self._row_share.add(min(max(duration_s / plain_s - 1, 0) / num_drafted, 1))
 
     def _may_gain(self, sequence: Sequence, step_s: float) -> bool:
         """A source that has to catch up needs a reply that is long enough to repay that."""
@@ -105,68 +108,54 @@ class Speculator:
         num_generated = len(sequence.token_ids) - len(sequence.group.prompt_ids)
         num_expected = min(sequence.num_tokens_allowed, max(num_generated, _MIN_EXPECTED_TOKENS))
         chance = self._chance_of(sequence).value
-        saved_s = (chance * step_s - (self._passes.get(1) or 0)) / (1 + chance)  # on each token
-        return self._source.catch_up_s(sequence) <= num_expected * max(
-            saved_s, _TRIAL_SHARE * step_s
-        )
+        saved_s = (chance * step_s - self._cost_s(1, step_s)) / (1 + chance)  # on each token
+        affordable_s = num_expected * max(saved_s, _TRIAL_SHARE * step_s)
+        return self._source.catch_up_s(sequence) <= affordable_s
 
-    def _extend(self, drafts: list[Draft], limit: int, num_rows: int, step_s: float) -> None:
-        token_s = step_s / num_rows  # what an accepted token saves
+    def _extend(self, drafts: list[Draft], limit: int, step_s: float, num_rows: int) -> None:
         survivals = dict.fromkeys(drafts, 1.0)  # of the growing ones: that all so far is accepted
         for length in range(limit):
-            if not survivals:
+            num_gained = sum(p * self._chance_of(d.sequence).value for d, p in survivals.items())
+            cost_s = self._cost_s(len(survivals), step_s)
+            is_trial = not length and self._trial_s >= cost_s
+            if not survivals or not (is_trial or num_gained * step_s / num_rows > cost_s):
                 return
-            gain_s = token_s * sum(
-                p * self._chance_of(d.sequence).value for d, p in survivals.items()
-            )
-            cost_s = self._cost_s(num_rows, len(survivals))
-            if gain_s <= cost_s and (length or self._trial_s < cost_s):
-                return
-            if not length:
-                self._trial_s = 0
-            started_s, growing = self._clock(), list(survivals)
-            is_catching_up = not length and any(
-                self._source.catch_up_s(d.sequence) for d in growing
-            )
-            guesses = self._source.guess(growing)
-            if all(guesses) and not is_catching_up:
-                self._passes.add(len(growing), self._clock() - started_s)
-            for draft, guess in zip(growing, guesses, strict=True):
-                if guess is None or guess[0] >= self._vocab_size:
-                    del survivals[draft]
-                    continue
-                draft.token_ids.append(guess[0])
-                draft.probabilities.append(guess[1])
-                survivals[draft] *= self._chance_at(draft.sequence, guess[1]).value
-                num_rows += 1
-                if _is_whole(draft):
-                    del survivals[draft]
+            self._trial_s = 0
+            for draft, guess in zip(list(survivals), self._guess(list(survivals)), strict=True):
+                survival = survivals.pop(draft)
+                if guess and guess[0] < self._vocab_size:
+                    draft.token_ids.append(guess[0])
+                    draft.probabilities.append(guess[1])
+                    if not _is_whole(draft):
+                        survivals[draft] = survival * self._chance_at(draft, -1).value
 
-    def _cost_s(self, num_rows: int, num_more: int) -> float:
-        """Of drafting and verifying so many more. An unknown cost counts as 0, so it is tried."""
-        before_s, after_s = self._steps.get(num_rows), self._steps.get(num_rows + num_more)
-        verifying_s = max(after_s - before_s, 0) if before_s and after_s else 0
-        return (self._passes.get(num_more) or 0) + verifying_s
+    def _guess(self, drafts: list[Draft]) -> list[Guess | None]:
+        is_catching_up = any(self._source.catch_up_s(d.sequence) for d in drafts if not d.token_ids)
+        started_s = self._clock()
+        guesses = self._source.guess(drafts)
+        if all(guesses) and not is_catching_up:
+            self._pass_s.add(self._clock() - started_s)
+        return guesses
+
+    def _cost_s(self, num_drafts: int, step_s: float) -> float:
+        """Of drafting and verifying one more token of each."""
+        return self._pass_s.value + num_drafts * self._row_share.value * step_s
 
     def _learn(self, draft: Draft, num_proposed: int, num_accepted: int) -> None:
-        sequence = draft.sequence
+        chances = self._chance_of(draft.sequence), self._chance[_is_greedy(draft.sequence)]
         for index in range(min(num_proposed, num_accepted + 1)):
-            for chance in (
-                self._chance_of(sequence),
-                self._chance[_is_greedy(sequence)],
-                self._chance_at(sequence, draft.probabilities[index]),
-            ):
+            for chance in (*chances, self._chance_at(draft, index)):
                 chance.add(index < num_accepted)
 
     def _chance_of(self, sequence: Sequence) -> _Average:
         usual = self._chance[_is_greedy(sequence)].value
-        return self._chance_by_sequence.setdefault(sequence, _Average(usual, 16))
+        return self._chance_by_sequence.setdefault(sequence, _Average(16, usual, weight=4))
 
-    def _chance_at(self, sequence: Sequence, probability: float) -> _Average:
+    def _chance_at(self, draft: Draft, index: int) -> _Average:
         """A guess that its model is sure of is right more often."""
-        level = math.ceil(probability * _NUM_CONFIDENCE_LEVELS)
-        first = _Average(0.2 + 0.75 * level / _NUM_CONFIDENCE_LEVELS, 32)
-        return self._chance_by_confidence.setdefault((_is_greedy(sequence), level), first)
+        level = math.ceil(draft.probabilities[index] * _NUM_CONFIDENCE_LEVELS)
+        first = _Average(32, 0.2 + 0.75 * level / _NUM_CONFIDENCE_LEVELS, weight=2)
+        return self._chance_by_confidence.setdefault((_is_greedy(draft.sequence), level), first)
 
 
 def _is_greedy(sequence: Sequence) -> bool:

@@ -1,0 +1,26 @@
+"""What the tests of drafts from a model share."""
+
+from dataclasses import replace
+
+from tests.support.scoring import random_ids
+from tokenmill import LLM, SamplingParams
+
+_COMMON = SamplingParams(max_tokens=30, logprobs=2, ignore_eos=True)
+PROMPTS = [random_ids(100), random_ids(270, seed=1), random_ids(7, seed=2)]
+PARAMS = [
+    replace(_COMMON, temperature=0),
+    replace(_COMMON, temperature=0.9, seed=0, top_p=0.9, top_k=40, n=2),
+    replace(_COMMON, seed=7, logit_bias={5: 9}, repetition_penalty=1.1),
+]
+
+
+def load(folder, **settings):
+    return LLM(folder, **{"threads": 1} | settings)
+
+
+def generate(llm, prompts, params):
+    return [result.outputs for result in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def stats_of(llm):
+    return llm._executor.model.source.stats
