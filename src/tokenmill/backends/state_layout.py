@@ -27,4 +27,4 @@ class StateLayout:
         return cls(offsets, num_values)
 
     def num_pages(self, page_bytes: int) -> int:
-        return -(-self.num_values // (page_bytes // 4))
+        return self.num_values and -(-self.num_values // (page_bytes // 4))

@@ -22,7 +22,7 @@ _TOKENIZER_SETTINGS = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-_SENTENCE_SETTINGS = (
+SENTENCE_SETTINGS = (
     "config_sentence_transformers.json",
     "modules.json",
     "sentence_bert_config.json",
@@ -105,7 +105,7 @@ def select(files: Files, needs: Needs) -> Checkpoint:
     checkpoint = Checkpoint(files.folder, files.commit, choose_weights(files.names))
     fetch_if_listed("config.json", MODELOPT_FILE, GPTQ_FILE)
     if needs.model:
-        fetch_if_listed(*_SENTENCE_SETTINGS)
+        fetch_if_listed(*SENTENCE_SETTINGS)
         fetch_if_listed(*(f"{path}/config.json" for _, path in checkpoint.read_modules()))
         checkpoint.read_quantization()  # which may refuse it
     needs.vet(checkpoint)

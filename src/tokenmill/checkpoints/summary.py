@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.core.pooling import Task
 
 _TYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}  # GGUF's
 
@@ -13,6 +14,7 @@ class ModelSummary:
     """The defaults stand for a model whose files are not on this machine."""
 
     digest: str  # 64 hexadecimal digits, which change with the files
+    tasks: tuple[Task, ...] | None = None
     format: str = ""
     family: str = ""
     quantization: str = ""  # such as BF16 or Q4_K_M

@@ -1,5 +1,6 @@
 """What loading a model would come to, found by the steps of loading that read no weights."""
 
+import textwrap
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from tokenmill.engine.cache.capacity import pages_per_sequence, wanted_context
 from tokenmill.loader import fallback
 from tokenmill.loader.load import find_spec, open_tensors
 from tokenmill.models.graph import ModelSpec
+from tokenmill.models.layers.encoder import Encoder
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.input.template_source import find_chat_format
+from tokenmill.pipeline.pooling.settings import TextSettings
 
 _PAGE_TOKENS = 16  # on every device
 
@@ -67,7 +70,22 @@ def inspect_model(config: ModelConfig) -> Report:
         "Chat format": (chat.name or own_chat) if chat else "none; see --chat-template",
         "Tool format": text.tool_format_name or "none",
     }
+    if isinstance(spec, Encoder):
+        del facts["Chat format"], facts["Tool format"]
+        facts |= _describe_pooling(config, checkpoint, spec)
     return Report(facts, conversions, free_bytes, needs)
+
+
+def _describe_pooling(config: ModelConfig, checkpoint: Checkpoint, spec: Encoder) -> dict[str, str]:
+    settings = TextSettings.read(checkpoint, spec.max_positions)
+    vector = f"{spec.output_size} dimensions{', normalized' * spec.is_normalized}"
+    return {
+        "Context": f"{config.max_model_len or settings.max_tokens} tokens",
+        "Tasks": ", ".join(spec.tasks),
+        "Pooling": ", ".join(spec.pooling) or "none",
+        "Output": textwrap.shorten(", ".join(spec.labels), 200) if spec.labels else vector,
+        "Prompts": ", ".join(name for name, text in settings.prompts.items() if text) or "none",
+    }
 
 
 def _measure(
@@ -81,7 +99,7 @@ def _measure(
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
         plan = plan_formats(model, tensors, ModelConfig(model="", device=config.device, **settings))
-        entry_bytes = max(plan.cache_bytes_per_token(cache.spec) for cache in model.caches)
+        entry_bytes = max((plan.cache_bytes_per_token(c.spec) for c in model.caches), default=0)
         return MemoryNeed(label, plan.weight_bytes, num_entries * entry_bytes)
 
     return plan_formats(model, tensors, config).describe_conversions(), [

@@ -25,6 +25,11 @@ def can_do(tasks: Sequence[Task], task: Task) -> bool:
     return task in tasks or (task == "rerank" and "embed" in tasks)
 
 
+def wrong_task(model: str, tasks: Sequence[Task], task: Task, cure: str) -> InvalidRequestError:
+    message = f"{model} can {' and '.join(tasks)}, but cannot {task}. {cure}"
+    return InvalidRequestError(message, "model", WRONG_TASK)
+
+
 class Pair(NamedTuple):
     """Two texts that a model reads together, such as a query and a document."""
 

@@ -103,7 +103,7 @@ def classify(
     inputs = _list_texts(texts, "texts", takes_pairs=True)
     options = {"activation": "probability", **options}
     request = _request(model, "classify", inputs, options, ScoreOptions)
-    names = model.pooler.model.labels if model.pooler else ()
+    names = model.labels
     return PoolingCall(
         model, request, lambda rows: ClassifyOutput([names[i] for i in rows.argmax(1)], rows, names)
     )

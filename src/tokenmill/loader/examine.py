@@ -11,9 +11,12 @@ from tokenmill.core.errors import LoadError, UnsupportedModelError
 from tokenmill.engine.cache.capacity import wanted_context
 from tokenmill.loader.fallback import choose_context
 from tokenmill.loader.load import find_spec
+from tokenmill.models.encoders import describe_encoder
 from tokenmill.models.families import describe
+from tokenmill.models.layers.encoder import Encoder
 from tokenmill.pipeline.builder import PipelineBuilder
-from tokenmill.pipeline.features import Features, find_features
+from tokenmill.pipeline.features import Features, find_features, pooling_features
+from tokenmill.pipeline.pooling.settings import TextSettings
 
 
 def summarize_model(config: ModelConfig) -> ModelSummary:
@@ -23,15 +26,16 @@ def summarize_model(config: ModelConfig) -> ModelSummary:
     """
     checkpoint = locate(config, vet=lambda found: None, is_offline=True)
     options = checkpoint.read_config()
+    encoder = describe_encoder(checkpoint, config)
     try:
-        describe(options)
+        _ = encoder or describe(options)
     except UnsupportedModelError:
         classes = map(str, options.get("architectures") or ())
         is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
         if not (is_causal and find_module("transformers")):
             raise
     try:
-        return summarize(checkpoint)
+        return replace(summarize(checkpoint), tasks=encoder.tasks if encoder else ("chat",))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -40,6 +44,9 @@ def examine_features(config: ModelConfig) -> Features:
     """Of a hub model, it downloads all but the weights."""
     checkpoint = locate(replace(config, load_format="dummy"), lambda c: find_spec(config, c))
     spec = find_spec(config, checkpoint)
+    if isinstance(spec, Encoder):
+        trained_tokens = TextSettings.read(checkpoint, spec.max_positions).max_tokens
+        return pooling_features(spec.tasks, config.max_model_len or trained_tokens)
     if isinstance(spec, UnsupportedModelError):
         outline = outline_model(config, checkpoint)
         vocab_size = outline.config.get_text_config().vocab_size

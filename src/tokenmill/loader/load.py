@@ -201,6 +201,7 @@ def _load_engine(
         on_error.callback(backend.close)
         summary = f"Kernel set: {backend.kernel_set}. Threads: {backend.num_threads}."
         if pooler:
+            pooler = replace(pooler, weight_format=backend.weight_format)
             pipeline = text.join(PoolingEngine(backend, config, spec.vocab_size, context), pooler)
             on_error.pop_all()
             logger.info(

@@ -49,7 +49,7 @@ class RelativeBias(Vector):
         growth = np.log2(np.maximum(distances, exact) / exact) / np.log2(self.max_distance / exact)
         far = np.minimum(exact + (growth * (half - exact)).astype(int), half - 1)
         buckets = np.where(distances < exact, distances, far) + half * (back < 0)
-        return to_float32(tensors.read(*next(self.shapes())))[buckets].T.ravel()
+        return np.ravel(to_float32(tensors.read(*next(self.shapes())))[buckets].T)
 
 
 @dataclass(frozen=True)

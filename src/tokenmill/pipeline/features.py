@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.pooling import Task
 from tokenmill.core.request import Chat, Tool
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder
@@ -18,12 +19,18 @@ Capability = Literal["completion", "tools", "insert", "thinking", "vision", "emb
 class Features:
     """The defaults stand for a model that cannot be loaded."""
 
+    tasks: tuple[Task, ...] = ()
     capabilities: Sequence[Capability] = ()
     max_model_len: int = 0
     template: str = ""  # in Jinja
     system_prompt: str = ""
     sampling: Mapping[str, float] = field(default_factory=dict)  # the defaults
     stop_strings: Sequence[str] = ()
+
+
+def pooling_features(tasks: tuple[Task, ...], max_model_len: int) -> Features:
+    capabilities: list[Capability] = ["embedding"] if "embed" in tasks else []
+    return Features(tasks=tasks, capabilities=capabilities, max_model_len=max_model_len)
 
 
 def find_features(prompts: PromptEncoder, defaults: GenerationDefaults) -> Features:
@@ -43,6 +50,7 @@ def find_features(prompts: PromptEncoder, defaults: GenerationDefaults) -> Featu
         _ = prompts.infill
         capabilities.append("insert")
     return Features(
+        tasks=("chat",),
         capabilities=capabilities,
         max_model_len=prompts.max_model_len,
         template=prompts.template_source or "",

@@ -11,10 +11,10 @@ from tokenmill.core.adapters import Adapter, AdapterSource
 from tokenmill.core.budget import charge, charge_each_choice, scratch
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.jobs import BeamSearch, ExtraKey, Job, TokenSource
-from tokenmill.core.pooling import WRONG_TASK, PoolingRequest, PoolingSource, Task, can_do
+from tokenmill.core.pooling import PoolingRequest, PoolingSource, Task, can_do, wrong_task
 from tokenmill.core.request import Chat, Infill, Prompt, Request, Text
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.pipeline.features import Features, find_features
+from tokenmill.pipeline.features import Features, find_features, pooling_features
 from tokenmill.pipeline.input.constraints import build_constraint
 from tokenmill.pipeline.input.defaults import GenerationDefaults
 from tokenmill.pipeline.input.prompts import PromptEncoder, tokenizing_bytes
@@ -69,8 +69,14 @@ class Pipeline:
         adapted.adapter, adapted.name, adapted.origin = adapter, adapter.name, adapter.origin
         return adapted
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.pooler.model.labels if self.pooler else ()
+
     @functools.cached_property
     def features(self) -> Features:
+        if self.pooler:
+            return pooling_features(self.tasks, self.source.max_model_len)
         return find_features(self.prompts, self._defaults)
 
     def prepare(
@@ -159,11 +165,7 @@ class Pipeline:
 
     def require(self, task: Task) -> None:
         if not can_do(self.tasks, task):
-            raise InvalidRequestError(
-                f"{self.name} cannot {task}. It can {' and '.join(self.tasks)}.",
-                "model",
-                WRONG_TASK,
-            )
+            raise wrong_task(self.name, self.tasks, task, "Choose another model.")
 
     def pool(
         self, request: PoolingRequest, client_id: str = "", request_id: str = ""

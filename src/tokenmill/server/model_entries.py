@@ -16,13 +16,11 @@ from tokenmill.core.log_once import warn_once
 from tokenmill.core.server_config import HostingConfig
 from tokenmill.loader.examine import examine_features, summarize_model
 from tokenmill.pipeline.features import Features
-from tokenmill.server.api.catalog import ModelInfo
+from tokenmill.server.api.catalog import PLACEHOLDER_NAMES, ModelInfo
 from tokenmill.server.resident_models import ResidentModel
 
 Hosted = tuple[ModelConfig, HostingConfig]
 
-# What clients send where they name no model. The last two are those of TGI's.
-_PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 _DEFAULT_IDLE_TIMEOUT_S = 900
 _MAX_NAMES_IN_ERROR = 20
 
@@ -47,6 +45,11 @@ class ModelEntry:
             warn_once(f"{self.info.name} cannot be loaded. {error}")
             return Features()
         return replace(features, max_model_len=self.info.max_model_len or features.max_model_len)
+
+    def find_tasks(self) -> None:
+        """Where its files are here, and it has not been loaded."""
+        if self.info.tasks is None and (tasks := self.summarize().tasks):
+            self.info = replace(self.info, tasks=tasks)
 
     def summarize(self) -> ModelSummary:
         if self.summary is None and "://" not in self.config.model:
@@ -84,11 +87,11 @@ class ModelEntries:
 
     def get(self, name: str | None) -> ModelEntry | None:
         entry = name and (self._by_name.get(name) or self._by_key.get(_key_of(name)))
-        return entry or (self.default if name in _PLACEHOLDER_NAMES else None)
+        return entry or (self.default if name in PLACEHOLDER_NAMES else None)
 
     def not_found(self, name: str | None) -> UnknownModelError:
         fault = f"The model {name!r:.200} is not served here."
-        if name in _PLACEHOLDER_NAMES:
+        if name in PLACEHOLDER_NAMES:
             fault = "The request names no model, and this server has no default."
         return UnknownModelError(f"{fault} {self._cure_for(name)}", "model", "model_not_found")
 

@@ -21,6 +21,7 @@ from tokenmill.core.errors import (
     ModelUnavailableError,
     TokenmillError,
 )
+from tokenmill.core.pooling import Task
 from tokenmill.core.resources import available_memory_bytes, return_freed_memory
 from tokenmill.core.server_config import HostingConfig, ServerConfig
 from tokenmill.engine.memory_budget import MemoryBudget
@@ -145,8 +146,15 @@ class ModelRegistry:
             return False
         return self._starting.done() and self.is_alive and self._info_of(first).is_ready
 
+    @property
+    def default_tasks(self) -> tuple[Task, ...] | None:
+        return entry.info.tasks if (entry := self._entries.default) else None
+
     async def list_models(self) -> list[ModelInfo]:
-        return [info for entry in await self._list() for info in self._with_adapters(entry)]
+        entries = await self._list()
+        if any(entry.info.tasks is None for entry in entries):
+            await asyncio.to_thread(_find_tasks, entries)
+        return [info for entry in entries for info in self._with_adapters(entry)]
 
     async def list_summaries(self) -> list[tuple[ModelInfo, ModelSummary]]:
         entries = await self._list()
@@ -334,6 +342,7 @@ class ModelRegistry:
                 commit=model.commit or entry.info.commit,
                 max_model_len=model.source.max_model_len,
                 reads_images=model.reads_images,
+                tasks=model.tasks,
             )
             if model.commit:  # a branch that moves must not change the model between two requests
                 entry.config = replace(entry.config, revision=model.commit)
@@ -380,6 +389,11 @@ class ModelRegistry:
         del loaded
         if self._starting.done() and not self._residents.is_closed:
             return_freed_memory()
+
+
+def _find_tasks(entries: Sequence[ModelEntry]) -> None:
+    for entry in entries:
+        entry.find_tasks()
 
 
 def _loaded_of(resident: ResidentModel) -> Loaded:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tokenmill.core.budget import RequestBudget
 from tokenmill.core.errors import OverloadedError, TokenmillError
 from tokenmill.core.events import Delta, Event, Finished, Started, Usage
+from tokenmill.core.pooling import PoolingResult
 from tokenmill.pipeline.output.generation import Watch
 from tokenmill.server.api.failures import describe
 from tokenmill.server.metrics import Metrics, ModelMetrics
@@ -92,6 +93,21 @@ class RequestTracker:
         self._on_generation()
         self._model = model = self._metrics.of(model_name)
         return lambda event: self._see(event, model)
+
+    def watch_pooling(self, model_name: str) -> Callable[[PoolingResult | TokenmillError], None]:
+        self._on_generation()
+        self._model = model = self._metrics.of(model_name)
+
+        def see(outcome: PoolingResult | TokenmillError) -> None:
+            if isinstance(outcome, TokenmillError):
+                self._see(outcome, model)
+                return
+            self._usage.num_prompt_tokens += outcome.num_tokens
+            model.num_prompt_tokens.inc(outcome.num_tokens)
+            model.endings["stop"].inc(len(outcome.lengths))
+            model.total_time.observe(time.monotonic() - self._arrived_at)
+
+        return see
 
     def end(self, status: int) -> None:
         """Only the first call counts. A stream that failed takes its error's status, not 200."""

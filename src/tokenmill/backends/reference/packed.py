@@ -31,8 +31,8 @@ class _PackedOps(ReferenceOps):
         return rows.clip(*bounds.read(self.tensors))
 
     def rope_angles(self, rope: Rope) -> Tensor:
-        angles = np.outer(self.batch.positions.astype(np.float32), np.float32(rope.frequencies))
-        return np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(rope.magnitude)
+        angles = np.outer(self.positions.astype(np.float32), np.array(rope.frequencies, np.float32))
+        return np.hstack([np.cos(angles), np.sin(angles)]) * rope.magnitude
 
     def self_attend(
         self,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.selection import SENTENCE_SETTINGS
 from tokenmill.core.config import ModelConfig
 from tokenmill.loader.load import find_spec
 from tokenmill.loader.preflight import check_before_loading
@@ -25,6 +26,8 @@ def fingerprint(config: ModelConfig) -> str:
     """It depends on content alone, so a copy of the files, or a new download, has the same one."""
     overrides = json.dumps(config.hf_overrides, sort_keys=True, default=str)
     facts = [config.load_format == "dummy", overrides, config.upstream_model]
+    if config.convert != "auto" or config.pooler_config:
+        facts.append(json.dumps([config.convert, config.pooler_config], sort_keys=True))
     digest = hashlib.sha256(json.dumps(facts).encode())
     if "://" not in config.model:
         for piece in _sample_checkpoint(config):
@@ -42,8 +45,10 @@ def _sample_checkpoint(config: ModelConfig) -> Iterator[bytes]:
         yield checkpoint.commit.encode()
         return
     shards = checkpoint.list_shards() if checkpoint.can_list_tensors() else []
+    modules = [f"{path}/config.json" for _, path in checkpoint.read_modules() if path]
+    modules += [*SENTENCE_SETTINGS, *checkpoint.list_module_weights(checkpoint)] if modules else []
     paths = [
-        *map(checkpoint.find, (*_MODEL_FILES, *shards)),
+        *map(checkpoint.find, (*_MODEL_FILES, *shards, *modules)),
         *map(checkpoint.tokenizer_home.find, _TOKENIZER_FILES),
     ]
     for path in filter(None, paths):

@@ -20,7 +20,17 @@ _OUTAGE_STATUSES = (502, 503, 504)  # no fault of the line's, and the next would
 class _LineFields(WireModel):
     custom_id: str | int
     method: str = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+    url: Literal[
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/embeddings",
+        "/v1/score",
+        "/score",
+        "/v1/rerank",
+        "/rerank",
+        "/classify",
+    ]
     body: Json
 
 

@@ -122,8 +122,8 @@ def _score_by(encoder: Encoder, decoder: Decoder, token_ids: Sequence[int]) -> E
 def _find_ids(checkpoint: Checkpoint, *words: str) -> list[int]:
     """A model is vetted before its tokenizer is fetched, and any ids will do for that."""
     tokenizer = checkpoint.tokenizer_home.build_tokenizer()
-    token_ids = [tokenizer.token_to_id(word) if tokenizer else 0 for word in words]
-    if None in token_ids:
+    found = [tokenizer.token_to_id(word) if tokenizer else 0 for word in words]
+    if len(token_ids := [id for id in found if id is not None]) < len(words):
         raise LoadError(f"This reranker's vocabulary lacks {' or '.join(words)}, its answers.")
     return token_ids
 

@@ -81,7 +81,7 @@ def _with_pooling(encoder: Encoder, options: Options) -> Encoder:
         names = given if isinstance(given, list) else [given]
         by_name = {name: mode for name, _, mode in _MODES}
         modes = options.with_values(pooling_mode=names).choices("pooling_mode", by_name, len(names))
-    pooling = tuple(modes or ["mean"])
+    pooling: tuple[Pooling, ...] = tuple(modes) or ("mean",)
     size = encoder.hidden_size * len(pooling)
     return replace(encoder, pooling=pooling, output_size=size, is_normalized=False)
 

@@ -23,6 +23,7 @@ class Pooler:
     templated: TemplateEncoder | None
     max_model_len: int
     truncates: bool  # unless a request says otherwise
+    weight_format: str = ""  # once they are loaded
 
     @classmethod
     def load(

@@ -65,14 +65,16 @@ class PoolingRun:
     def num_sequences(self) -> int:
         return len(self._items)
 
+    @property
+    def num_characters(self) -> int:
+        return sum(map(_size_of, self._items))
+
     def submit_next(self) -> None:
         """Tokenizes some inputs. If a budget interrupts it, nothing has changed."""
         first, num_characters = len(self._lengths), 0
         end = first
         while end < len(self._items) and num_characters < _JOB_CHARACTERS:
-            item, end = self._items[end], end + 1
-            sizes = map(len, item.texts) if isinstance(item, Item) else [len(item.ids)]
-            num_characters += _INPUT_CHARACTERS + sum(sizes)
+            num_characters, end = num_characters + _size_of(self._items[end]), end + 1
         if end == first:
             return
         job = self._make_job(first, end)
@@ -221,7 +223,12 @@ class PoolingRun:
         if len(model.labels) == 1 or model.is_multi_label:
             return np.exp(-np.logaddexp(0, -exact)).astype(np.float32)
         weights = np.exp(exact - exact.max(1, keepdims=True))
-        return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+        return np.asarray(weights / weights.sum(1, keepdims=True), np.float32)
+
+
+def _size_of(item: Item | TokenIds) -> int:
+    sizes = map(len, (item.prompt, *item.texts)) if isinstance(item, Item) else [len(item.ids)]
+    return _INPUT_CHARACTERS + sum(sizes)
 
 
 def _positions_of(
@@ -234,7 +241,8 @@ def _positions_of(
         return np.arange(len(token_ids), dtype=np.int32) - starts[:-1].repeat(lengths)
     is_counted = token_ids != padding_id
     counts = np.concatenate([[0], is_counted.cumsum()], dtype=np.int32)
-    return (counts[1:] - counts[starts[:-1]].repeat(lengths)) * is_counted + np.int32(padding_id)
+    counts = counts[1:] - counts[starts[:-1]].repeat(lengths)
+    return np.asarray(counts * is_counted + padding_id, np.int32)
 
 
 def _check_count(count: object, most: int, field: str) -> None:

@@ -6,8 +6,12 @@ from typing import Protocol
 
 from tokenmill.checkpoints.selection import ReportProgress
 from tokenmill.checkpoints.summary import ModelSummary
+from tokenmill.core.pooling import Task
 from tokenmill.pipeline.features import Features
 from tokenmill.pipeline.pipeline import Pipeline
+
+# What clients send where they name no model. The last two are those of TGI's.
+PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,7 @@ class ModelInfo:
     is_ready: bool  # it answers, at once or after loading
     reads_images: bool | None = None  # None until it has been loaded once
     parent: str | None = None  # of an adapter: its base model's name
+    tasks: tuple[Task, ...] | None = None  # None while its files are not on this machine
     # While it is loaded.
     memory_bytes: int = 0  # of the weights
     is_on_gpu: bool = False
@@ -40,6 +45,10 @@ class Catalog(Protocol):
     @property
     def is_alive(self) -> bool:
         """No engine is dead or stuck."""
+
+    @property
+    def default_tasks(self) -> tuple[Task, ...] | None:
+        """Of the first model, once they are known."""
 
     async def list_models(self) -> list[ModelInfo]: ...
 

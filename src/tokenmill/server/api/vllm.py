@@ -1,4 +1,4 @@
-"""vLLM's own routes: its old /generate, and its status."""
+"""vLLM's own routes: its old /generate, those of pooling models, and its status."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from importlib.metadata import version
@@ -23,6 +23,8 @@ from tokenmill.server.api.http import (
 )
 from tokenmill.server.api.openai.errors import error_object, error_response
 from tokenmill.server.api.openai.sampling import SamplingFields
+from tokenmill.server.api.pooling.openai import InputBody, PoolingBody, classify, pooling
+from tokenmill.server.api.pooling.rerank import RerankBody, ScoreBody, rerank, score
 from tokenmill.server.api.wire import Json, charge_repeats, to_json
 
 # By setting: what ends each piece of a stream, and the stream's media type.
@@ -99,6 +101,10 @@ DIALECT = Dialect(
     endpoints=[
         Endpoint("POST", "/", generate, VllmBody, when=_has_prompt),
         Endpoint("POST", "/generate", generate, VllmBody, when=_has_prompt),
+        Endpoint("POST", "/classify", classify, InputBody),
+        Endpoint("POST", "/pooling", pooling, PoolingBody),
+        *(Endpoint("POST", f"{v}/score", score, ScoreBody) for v in ("", "/v1")),
+        *(Endpoint("POST", f"{v}/rerank", rerank, RerankBody) for v in ("", "/v1", "/v2")),
         Endpoint("GET", "/health", health),
         Endpoint("GET", "/health/live", liveness),
         Endpoint("GET", "/version", show_version),

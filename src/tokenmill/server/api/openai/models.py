@@ -31,6 +31,7 @@ def _model_object(info: ModelInfo) -> Json:
         "revision": info.commit,
         "max_model_len": info.max_model_len,
         "input_modalities": _INPUT_MODALITIES[info.reads_images],
+        "tasks": info.tasks,
         "aliases": info.aliases,
         "loaded": info.is_loaded,
     }

@@ -9,6 +9,7 @@ from tokenmill.server.api.openai.completions import CompletionBody, create_compl
 from tokenmill.server.api.openai.errors import error_response
 from tokenmill.server.api.openai.responses import handlers as responses
 from tokenmill.server.api.openai.responses.body import ResponseBody
+from tokenmill.server.api.pooling.openai import EmbeddingsBody, create_embeddings
 from tokenmill.server.api.wire import Json
 
 
@@ -24,6 +25,7 @@ DIALECT = Dialect(
         Endpoint("POST", "/v1/responses", responses.create_response, ResponseBody),
         Endpoint("GET", "/v1/responses/{id}", responses.retrieve_response),
         Endpoint("DELETE", "/v1/responses/{id}", responses.delete_response),
+        Endpoint("POST", "/v1/embeddings", create_embeddings, EmbeddingsBody),
         Endpoint("GET", "/v1/models", models.list_models),
         Endpoint("GET", "/v1/models/{name:path}", models.retrieve_model),
         Endpoint("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),

@@ -41,7 +41,7 @@ class DetokenizeBody(WireModel):
 
 
 async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
-    model = await find_model(http, body.model)
+    model = await find_model(http, body.model, None)
     return await off_loop(lambda: _tokenize(body, model))
 
 
@@ -61,7 +61,7 @@ def _tokenize(body: TokenizeBody, model: Pipeline) -> Json:
 
 
 async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
-    model = await find_model(http, body.model)
+    model = await find_model(http, body.model, None)
     return await off_loop(lambda: _detokenize(body, model))
 
 
@@ -73,7 +73,7 @@ def _detokenize(body: DetokenizeBody, model: Pipeline) -> Json:
 
 async def describe_tokenizer(http: HttpRequest) -> Json:
     """With this, lm-evaluation-harness needs no tokenizer of its own."""
-    model = await find_model(http, http.query_params.get("model"))
+    model = await find_model(http, http.query_params.get("model"), None)
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **model.prompts.tokenizer.named_tokens,

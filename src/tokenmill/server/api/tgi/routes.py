@@ -27,6 +27,7 @@ from tokenmill.server.api.http import (
     sse_frame,
 )
 from tokenmill.server.api.openai.completions import MAX_CHOICES_IN_ALL
+from tokenmill.server.api.pooling.tei import describe_model
 from tokenmill.server.api.tgi.bodies import SENT_AS, TgiBody
 from tokenmill.server.api.tgi.rendering import TgiRenderer
 from tokenmill.server.api.wire import Json
@@ -67,7 +68,7 @@ async def generate_as_pipeline(body: TgiBody, http: HttpRequest) -> Response:
 
 
 async def tokenize(body: TgiBody, http: HttpRequest) -> Response:
-    model = await find_model(http, None)
+    model = await find_model(http, None, None)
     return await off_loop(lambda: _list_tokens(body, model.prompts))
 
 
@@ -85,7 +86,8 @@ def _list_tokens(body: TgiBody, prompts: PromptEncoder) -> list[Json]:
 
 
 async def info(http: HttpRequest) -> Json:
-    model = await find_model(http, None)
+    if (model := await find_model(http, None, None)).pooler:
+        return describe_model(model, http)
     return {
         "model_id": model.name,
         "model_sha": model.commit,
