@@ -28,10 +28,14 @@ def model_folder(model: str) -> Path:
     return locate(ModelConfig(model=model), vet=lambda checkpoint: None).folder
 
 
+def gguf_path(model: str, format: str) -> Path:
+    folder = ROOT / "build/gguf"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{Path(model).name}-{format}.gguf"
+
+
 def gguf_file(model: str, format: str) -> Path:
-    path = ROOT / "build/gguf" / f"{Path(model).name}-{format}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if not (path := gguf_path(model, format)).exists():
         subprocess.run(_peer_command("convert.py", model_folder(model), path, format), check=True)
     return path
 

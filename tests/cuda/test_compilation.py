@@ -37,6 +37,11 @@ MODELS = {
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
     "gpt_oss": _SHALLOW | {"model_type": "gpt_oss", "num_local_experts": 32, "dtype": "bfloat16"},
     "deepseek_v3": _SHALLOW | {"model_type": "deepseek_v3", "dtype": "bfloat16"},
+    "qwen3.5": {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "dtype": "bfloat16"}
+    | {"full_attention_interval": 2},
+    "nemotron": {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "dtype": "bfloat16"},
+    "lfm2": {"model_type": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1]}
+    | {"hidden_size": 2048, "dtype": "bfloat16"},
     "gpt2": {"model_type": "gpt2", "n_layer": 1},
     "awkward": TINY["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "dtype": "float16"},
 }

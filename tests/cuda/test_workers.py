@@ -39,6 +39,12 @@ MODELS = {
     "gpt_oss": {},
     "deepseek_v3": {},
     "opt-350m": {"num_attention_heads": 4, "hidden_size": 68},
+    # The GPUs share Mamba's one group, and so its norm.
+    "granitemoehybrid": {"num_local_experts": 0},
+    "nemotron_h": {},
+    "qwen3_5_text": {},
+    "qwen3_next": {},
+    "lfm2": {},
 }
 
 

@@ -61,6 +61,7 @@ void test_16_bit_sources_are_read_exactly(const std::string& kernel_set);
 void test_stored_types_keep_their_values(const std::string& kernel_set);
 void test_attention_matches_the_slow_twin(const std::string& kernel_set);
 void test_attention_sums_do_not_overflow(const std::string& kernel_set);
+void test_scans_match_the_slow_twin(const std::string& kernel_set);
 void test_row_kernels_match_their_slow_twins(const std::string& kernel_set);
 void test_rows_get_the_experts_they_choose(const std::string& kernel_set);
 void test_a_whole_step_is_the_same_however_it_is_split(const std::string& kernel_set);

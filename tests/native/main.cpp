@@ -14,7 +14,7 @@ int main() {
           test_16_bit_sources_are_read_exactly, test_stored_types_keep_their_values,
           test_attention_matches_the_slow_twin, test_attention_sums_do_not_overflow,
           test_row_kernels_match_their_slow_twins, test_rows_get_the_experts_they_choose,
-          test_a_whole_step_is_the_same_however_it_is_split}) {
+          test_scans_match_the_slow_twin, test_a_whole_step_is_the_same_however_it_is_split}) {
       try {
         test(kernel_set);
         ++num_passed;

@@ -8,6 +8,7 @@ from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.cuda.availability import free_gpu_bytes
 from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.transformers import models as fallback_models
+from tokenmill.backends.state_layout import StateLayout
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES
@@ -96,11 +97,12 @@ def _measure(
     layout = CacheLayout.plan(model.caches, context)
     num_pages = pages_per_sequence(layout.windows, context, _PAGE_TOKENS, config.max_step_tokens)
     num_entries = num_pages * layout.layers_per_page * _PAGE_TOKENS
+    state_bytes = 2 * 4 * StateLayout.plan(model).num_values  # with a snapshot, in float32
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
         plan = plan_formats(model, tensors, ModelConfig(model="", device=config.device, **settings))
         entry_bytes = max((plan.cache_bytes_per_token(c.spec) for c in model.caches), default=0)
-        return MemoryNeed(label, plan.weight_bytes, num_entries * entry_bytes)
+        return MemoryNeed(label, plan.weight_bytes, num_entries * entry_bytes + state_bytes)
 
     return plan_formats(model, tensors, config).describe_conversions(), [
         measure("as stored"),
