@@ -179,7 +179,8 @@ class ModelRunner(PackedRunner):
     def _pass(self, buffers: InputBuffers) -> None:
         inputs = buffers.view(self._inputs)
         adapters = self._adapters
-        adapted = adapters and AdaptedRows(adapters, adapters.row_slots[: buffers.num_rows])
+        num_rows = buffers.num_rows
+        adapted = AdaptedRows(adapters, adapters.row_slots[:num_rows]) if adapters else None
         step = inputs, self._cache, self._sampler, adapted, self._recurrent, self._features
         ops = CudaOps(self._weights, self._dtype, self._rank, *step)
         self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)

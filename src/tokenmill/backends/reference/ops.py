@@ -130,7 +130,8 @@ class ReferenceOps:
         self, projected: Tensor, config: ConvConfig, weights: ConvWeights
     ) -> Tensor:
         (first, second, third), state = np.split(projected, 3, axis=1), self.states[weights]
-        return second * recurrence.convolve(first * third, config, weights, self.tensors, state)
+        convolved = recurrence.convolve(first * third, config, weights, self.tensors, state)
+        return np.asarray(second * convolved)
 
     def rotate(self, rows: Tensor, rope: Rope, head_size: int) -> Tensor:
         frequencies = np.array(rope.frequencies, np.float32)
