@@ -23,6 +23,15 @@ def test_each_family_scores_as_its_original(name, tmp_path):
     assert np.median(errors) < 1e-4
 
 
+def test_a_layer_that_only_drafts_is_left_out(tmp_path):
+    original = make_tiny("qwen3_5_text", **CONVERTIBLE["qwen3_5_text"])
+    original.save_pretrained(tmp_path)
+    metadata = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    tensors = {f"blk.3.{name}.weight": np.ones(78, "f") for name in ("nextn.enorm", "attn_norm")}
+    path = write_gguf(tmp_path, tmp_path / "model.gguf", metadata=metadata, tensors=tensors)
+    assert score_errors(model_scores(original, TOKEN_IDS), path, TOKEN_IDS).max() < 0.01
+
+
 @pytest.fixture
 def path(tiny, tmp_path):
     return write_gguf(tiny("llama"), tmp_path / "model.gguf")

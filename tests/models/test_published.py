@@ -13,11 +13,21 @@ import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.checkpoints import copy_with, make_tiny
-from tests.support.published_configs import DEEPSEEK_V3, GEMMA4_31B, GEMMA4_E2B, GPT_OSS_20B
+from tests.support.published_configs import (
+    DEEPSEEK_V3,
+    GEMMA4_31B,
+    GEMMA4_E2B,
+    GPT_OSS_20B,
+    GRANITE4_H_350M,
+    LFM2_1_2B,
+    NEMOTRON3_NANO,
+    QWEN3_5_08B,
+)
 from tests.support.scoring import TOKEN_IDS, model_scores, reference_scores, score_errors
 from tokenmill.backends.compiler import PagedAttention, compile_graphs
 from tokenmill.backends.cpu.ops import CpuOps
 from tokenmill.backends.formats import plan_formats
+from tokenmill.backends.state_layout import StateLayout
 from tokenmill.checkpoints import safetensors_file
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.tensors import Entry, RandomTensors
@@ -58,6 +68,29 @@ def test_gemma4(text, tmp_path, monkeypatch):
         shapes["model.language_model.layers.34.self_attn.k_proj.weight"] = (512, 1536)
     model, _ = bind({"model_type": "gemma4", "text_config": text}, shapes, tmp_path, monkeypatch)
     assert len(model.caches) == text["num_hidden_layers"] - text.get("num_kv_shared_layers", 0)
+
+
+def test_qwen3_5(tmp_path, monkeypatch):
+    stored = shapes_in_transformers(QWEN3_5_08B)
+    del stored["lm_head.weight"]
+    shapes = {name.replace("model.", "model.language_model."): s for name, s in stored.items()}
+    shapes |= {"model.visual.merger.norm.bias": (768,), "mtp.fc.weight": (1024, 2048)}
+    config = {"model_type": "qwen3_5", "text_config": QWEN3_5_08B}
+    model, _ = bind(config, shapes, tmp_path, monkeypatch)
+    assert StateLayout.plan(model).num_values == 18 * (16 * 128 * 128 + 3 * 6144)
+
+
+@pytest.mark.parametrize(
+    ("config", "prefix", "num_attending"),
+    [(LFM2_1_2B, "model.", 6), (GRANITE4_H_350M, "model.", 4), (NEMOTRON3_NANO, "backbone.", 6)],
+    ids=["LFM2", "Granite 4", "Nemotron 3"],
+)
+def test_other_hybrids(config, prefix, num_attending, tmp_path, monkeypatch):
+    shapes = {n.replace("model.", prefix): s for n, s in shapes_in_transformers(config).items()}
+    if prefix == "model.":  # the head is tied
+        del shapes["lm_head.weight"]
+    model, _ = bind(config, shapes, tmp_path, monkeypatch)
+    assert len(model.caches) == num_attending
 
 
 def test_a_prompt_passes_only_the_layers_that_write_a_cache():

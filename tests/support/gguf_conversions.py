@@ -6,6 +6,8 @@ given a name of GGUF's own keeps it.
 
 import numpy as np
 
+from tests.support.gguf_recurrent_conversions import RECURRENT_CONVERSIONS
+
 
 def _take(weights, ending):
     """Removes the weights whose names end so. Yields each with its block's prefix in the file."""
@@ -102,7 +104,7 @@ def _deepseek2(config, weights):
 
 
 # By `model_type`, with the architecture.
-CONVERSIONS = {
+CONVERSIONS = RECURRENT_CONVERSIONS | {
     "ministral3": ("mistral3", _ministral3),
     "gpt_oss": ("gpt-oss", _gpt_oss),
     "gemma4_text": ("gemma4", _gemma4),

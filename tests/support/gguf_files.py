@@ -30,6 +30,9 @@ _KEYS = {
 }
 # Tiny models, without the options that GGUF has no place for.
 _GEMMA = {"query_pre_attn_scalar": 22}
+_DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_MAMBA = {"time_step_limit": [0.0, float("inf")]}
+_GRANITE = {"mamba_d_state": 24, "head_dim": 14, "hidden_size": 84}
 CONVERTIBLE = {
     "llama-biased-tied": {},
     "llama3-rope": {},
@@ -51,6 +54,16 @@ CONVERTIBLE = {
     "deepseek_v3": {"attention_bias": False}
     | {"rope_parameters": TINY["deepseek_v3"]["rope_parameters"] | {"mscale": 0.8}},
     "glm4_moe_lite": {"rope_interleave": True, "q_lora_rank": 19},
+    "qwen3_5_text": _DELTA_NET | {"attention_bias": False},
+    "qwen3_5_moe_text": _DELTA_NET,
+    "qwen3_next": _DELTA_NET | {"mlp_only_layers": []},
+    "granite": {},
+    "granitemoehybrid": _GRANITE,
+    "granitemoehybrid-dense": _GRANITE,
+    "nemotron_h": _MAMBA | {"hybrid_override_pattern": "M-*-M", "use_bias": False},
+    "nemotron_h-latent": _MAMBA | {"hybrid_override_pattern": "ME*EM", "use_conv_bias": True},
+    "lfm2": {"conv_bias": False},
+    "lfm2_moe": {"routed_scaling_factor": 1.0},
 }
 
 
@@ -63,6 +76,8 @@ def write_gguf(folder, path, store=None, metadata=(), tensors=(), **writer_optio
     model_type = config["model_type"]
     architecture = _ARCHITECTURES.get(model_type, model_type.removesuffix("_text"))
     architecture, convert = CONVERSIONS.get(model_type, (architecture, lambda *_: {}))
+    if "moe" in config.get("layers_block_type", ()):
+        architecture += "_moe"
     stored = safetensors.torch.load_file(folder / "model.safetensors")
     weights = {name: tensor.float().numpy() for name, tensor in stored.items()}
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
@@ -135,7 +150,7 @@ def _convert_weights(originals, config, architecture, head_size):
 
 
 def _describe_rope(config, head_size):
-    rope = config.get("rope_parameters") or {"rope_theta": float(config["rope_theta"])}
+    rope = config.get("rope_parameters") or {"rope_theta": float(config.get("rope_theta", 1e4))}
     rope, tensors = rope.get("full_attention", rope), {}
     num_rotated = int(head_size * rope.get("partial_rotary_factor", 1))
     values = {"rope.freq_base": rope["rope_theta"], "rope.dimension_count": num_rotated}

@@ -223,6 +223,7 @@ FAMILIES = {
 }
 # These compute nothing that another does not, so the slower tests leave them out.
 REPEATS = {"mistral3", "gemma4_unified", "gemma4_unified_text", "glm4_moe_lite"}
+REPEATS |= {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "lfm2_moe"}
 TINY = FAMILIES | {
     "gemma4-experts": _GEMMA4_EXPERTS,
     "llama-biased-tied": _LLAMA

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.cuda.availability import free_gpu_bytes
 from tokenmill.backends.formats import plan_formats
-from tokenmill.backends.transformers import models as fallback_models
 from tokenmill.backends.state_layout import StateLayout
+from tokenmill.backends.transformers import models as fallback_models
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenmill.models.families.glm import ignore_drafting_layers
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.layers.base import Branch, Linear, Residual
 from tokenmill.models.layers.decoder import Decoder
@@ -67,13 +68,14 @@ def describe(options: Options) -> Decoder:
     if "E" in pattern:
         mixers["E"] = _read_moe(options, mlp)
     require_attention(mixers[letter] for letter in pattern)
-    return llama.decoder(
+    decoder = llama.decoder(
         ((Residual(mixers[letter], llama.norm("norm")),) for letter in pattern),
         optional_prefix="backbone.model.",
         ignored=("mtp.*",),
         embeddings="embeddings",
         final_norm=llama.norm("norm_f"),
     )
+    return ignore_drafting_layers(decoder, options.with_defaults(num_nextn_predict_layers=0))
 
 
 def _read_pattern(options: Options) -> str:

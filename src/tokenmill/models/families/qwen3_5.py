@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tokenmill.models.families.glm import ignore_drafting_layers
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.families.wrapped import wrapped
 from tokenmill.models.layers.base import Branch
@@ -102,4 +103,5 @@ def _decoder(llama: Llama, mlps: Iterable[Branch], is_packed: bool = False) -> D
         attends = options.choices("layer_types", _ATTENDS, len(llama.layers))
     mixers: list[Branch] = [attention if own else delta_net for own in attends]
     require_attention(mixers)
-    return llama.decoder(map(llama.block, mixers, mlps), ignored=("mtp.*",))
+    decoder = llama.decoder(map(llama.block, mixers, mlps), ignored=("mtp.*",))
+    return ignore_drafting_layers(decoder, options.with_defaults(num_nextn_predict_layers=0))

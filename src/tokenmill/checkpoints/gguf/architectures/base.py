@@ -18,6 +18,15 @@ EXPERTS = {
     "ffn_gate_up_exps": "mlp.experts.{}.gate_up_proj",
     "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
+# Of the layers that follow the last, and draft further tokens.
+DRAFTING = {
+    "nextn.eh_proj": "eh_proj",
+    "nextn.embed_tokens": "embed_tokens",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_head": "shared_head.head",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
 
 
 @dataclass(frozen=True)

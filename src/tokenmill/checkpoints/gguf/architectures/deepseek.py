@@ -1,6 +1,12 @@
 """DeepSeek V3, and GLM-4.7-Flash, which is written as it."""
 
-from tokenmill.checkpoints.gguf.architectures.base import EXPERTS, Architecture, Config, Names
+from tokenmill.checkpoints.gguf.architectures.base import (
+    DRAFTING,
+    EXPERTS,
+    Architecture,
+    Config,
+    Names,
+)
 from tokenmill.checkpoints.gguf.metadata import Metadata
 
 _SIGMOID = 2  # as `expert_gating_func`
@@ -63,11 +69,6 @@ DEEPSEEK2 = Architecture(
         "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
         "ffn_up_shexp": "mlp.shared_experts.up_proj",
         "ffn_down_shexp": "mlp.shared_experts.down_proj",
-        "nextn.eh_proj": "eh_proj",
-        "nextn.embed_tokens": "embed_tokens",
-        "nextn.enorm": "enorm",
-        "nextn.hnorm": "hnorm",
-        "nextn.shared_head_head": "shared_head.head",
-        "nextn.shared_head_norm": "shared_head.norm",
+        **DRAFTING,
     },
 )

@@ -5,6 +5,7 @@ from tokenmill.checkpoints.gguf.architectures.llama import unpermute
 from tokenmill.checkpoints.gguf.architectures.recurrent import (
     attention_layers,
     has_tensor,
+    largest,
     restore_recurrent,
     scan_names,
     scan_sizes,
@@ -26,7 +27,7 @@ def _granite(metadata: Metadata, names: Names, config: Config) -> Config:
         "model_type": "granite",
         "attention_multiplier": max(config["head_dim"], 1) ** -0.5,
         "attention_bias": has_tensor(names, "attn_q.bias"),
-        "num_key_value_heads": attention_layers(metadata, names, "")["num_key_value_heads"] or None,
+        "num_key_value_heads": largest(metadata, "attention.head_count_kv") or None,
         **{own: given[key] for key, own in _MULTIPLIERS.items() if given.get(key)},
     }
 

@@ -1,6 +1,6 @@
 """Nemotron-H, dense or with experts. Without rope, the order within its heads does not matter."""
 
-from tokenmill.checkpoints.gguf.architectures.base import Architecture, Config, Names
+from tokenmill.checkpoints.gguf.architectures.base import DRAFTING, Architecture, Config, Names
 from tokenmill.checkpoints.gguf.architectures.recurrent import (
     attention_layers,
     has_tensor,
@@ -43,6 +43,7 @@ def _nemotron_h(metadata: Metadata, names: Names, config: Config) -> Config:
 
 
 _NAMES = {
+    **DRAFTING,
     **scan_names(
         "mixer",
         attn_q="q_proj",
@@ -61,6 +62,7 @@ _NAMES = {
     ),
     "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
     "attn_norm": "norm",
+    "post_attention_norm": "post_attention_layernorm",  # of a drafting layer
 }
 _OUTER_NAMES = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
 

@@ -1,6 +1,7 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next."""
 
 from tokenmill.checkpoints.gguf.architectures.base import (
+    DRAFTING,
     EXPERTS,
     Architecture,
     Config,
@@ -61,6 +62,7 @@ def _restore(name: str, entry: Entry, config: Config) -> Entry:
 
 
 _NAMES = {
+    **DRAFTING,
     **EXPERTS,
     **scan_names(
         "linear_attn",

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tokenmill.checkpoints.gguf.architectures.base import Config, Names, changed
+from tokenmill.checkpoints.gguf.architectures.base import Config, Names, changed, list_per_layer
 from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.tensors import Entry, Shape, Tensor, to_float32
 
@@ -44,6 +44,7 @@ def attention_layers(metadata: Metadata, names: Names, other: str) -> Config:
     attends = [f"blk.{i}.attn_q.weight" in names for i in layers(metadata, names)]
     return {
         "num_hidden_layers": len(attends),
+        "num_nextn_predict_layers": metadata.get("nextn_predict_layers", int, 0),
         "layer_types": ["full_attention" if own else other for own in attends],
         "num_key_value_heads": largest(metadata, "attention.head_count_kv"),
         "intermediate_size": largest(metadata, "feed_forward_length") or None,
@@ -51,9 +52,7 @@ def attention_layers(metadata: Metadata, names: Names, other: str) -> Config:
 
 
 def largest(metadata: Metadata, key: str) -> int:
-    if isinstance(metadata.values.get(key), list):
-        return max(metadata.get_list(key, int), default=0)
-    return metadata.get(key, int, 0)
+    return max(list_per_layer(metadata, key), default=0) if key in metadata.values else 0
 
 
 def has_tensor(names: Names, ending: str) -> bool:
