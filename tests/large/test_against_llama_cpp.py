@@ -30,7 +30,7 @@ VOCABULARY = {
     "tokenizer.ggml.merges": ["a b"],
 }
 # llama.cpp rounds YaRN's bounds even for gpt-oss, whose config says not to. Here they are 0 and 4.
-WHOLE_BOUNDS = {"beta_slow": 175 / (2 * np.pi * 5000 ** (3.9999 / 11))}
+WHOLE_BOUNDS = {"rope_theta": (175 / (2 * np.pi)) ** (11 / 3.9999)}
 CHANGES = {"gpt_oss": {"rope_parameters": TINY["gpt_oss"]["rope_parameters"] | WHOLE_BOUNDS}}
 
 

@@ -89,6 +89,8 @@ def changes_of(part, parts):
         case RouterConfig():
             plain |= {"is_normalized": not part.is_normalized, "num_chosen": part.num_chosen - 1}
             plain["num_chosen_groups"] = part.num_groups
+            if any(hasattr(own, "moe_norms") for own in parts):  # which undo any common factor
+                del plain["is_normalized"]
     for name, value in plain.items():
         if name not in LAYOUT_FIELDS and value not in (dataclasses.MISSING, getattr(part, name)):
             yield {name: value}
@@ -101,7 +103,11 @@ def test_the_scores_need_every_option(tiny, expected, name):
     changes = [(part, change) for part in parts for change in changes_of(part, parts)]
     assert changes
     for part, change in changes:
-        variant = replace(swap(spec, part, replace(part, **change)), ignored=("*",))
+        variant = spec
+        for own in parts:  # layers that share a cache must agree on its window
+            if own is part or ("window" in change and getattr(own, "window", 0) == part.window):
+                variant = swap(variant, own, replace(own, **change))
+        variant = replace(variant, ignored=("*",))
         scores = reference_scores(tiny(name), TOKEN_IDS[:320], lambda _, own=variant: own)
         assert not np.abs(scores - expected(name)[:319]).max() <= 0.01, (type(part), change)
 

@@ -50,7 +50,7 @@ CONVERTIBLE = {
     "ministral3": {},
     "gpt_oss": {},
     "gemma4_text": {"vocab_size_per_layer_input": 211},
-    "gemma4-experts": {},
+    "gemma4-experts": {"final_logit_softcapping": 30.0},  # which llama.cpp assumes if none is given
     "deepseek_v3": {"attention_bias": False}
     | {"rope_parameters": TINY["deepseek_v3"]["rope_parameters"] | {"mscale": 0.8}},
     "glm4_moe_lite": {"rope_interleave": True, "q_lora_rank": 19},
@@ -157,8 +157,6 @@ def _describe_rope(config, head_size):
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
     if kind in ("linear", "yarn"):
         values["rope.scaling.type"], values["rope.scaling.factor"] = kind, rope["factor"]
-    if kind == "yarn":
-        values |= {f"rope.scaling.yarn_{key}": rope.get(key) for key in ("beta_fast", "beta_slow")}
     if kind in ("yarn", "longrope"):
         values["rope.scaling.original_context_length"] = original
     if kind == "longrope":
