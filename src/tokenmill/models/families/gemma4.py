@@ -51,7 +51,8 @@ def describe_text(options: Options) -> Decoder:
         all(caches.get(own.window) == own.cache_spec for own in attentions[num_own:]),
         "num_kv_shared_layers must leave a layer of each type, with the heads of those that share",
     )
-    attentions[num_own:] = [replace(own, projects="q") for own in attentions[num_own:]]
+    for layer in llama.layers[num_own:]:
+        attentions[layer] = replace(attentions[layer], projects="q", key_norm=None, value_norm=None)
     per_layer = _per_layer_inputs(llama)
     decoder = llama.decoder(
         (_block(llama, attention, layer, per_layer) for layer, attention in enumerate(attentions)),
