@@ -4,11 +4,14 @@ import subprocess
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.select import Select
 
 from tests.support import scripted_events
 from tests.support.browser import Playground, open_browser
+from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.reciter import reciting
-from tests.support.servers import serve_in_thread
+from tests.support.servers import serve, serve_in_thread
+from tests.support.vision import data_url, noise, save_tiny_vlm
 from tokenmill.core.errors import InvalidRequestError, OverloadedError
 from tokenmill.core.jobs import Stats
 from tokenmill.core.server_config import ServerConfig
@@ -340,3 +343,44 @@ def test_the_log_follows_a_long_reply(browser, scripted):
     measures = "const {scrollHeight: all, scrollTop: top, clientHeight: shown} = arguments[0];"
     script = f"{measures} return top > 10 * shown && all - top - shown < 2"
     assert page.wait(lambda: browser.execute_script(script, page["#log"]))
+
+
+def test_images_outlast_a_reload_and_reach_the_model(browser, tmp_path):
+    picture, notes = tmp_path / "picture.png", tmp_path / "notes.txt"
+    noise(16, 16).save(picture)
+    notes.write_text("Hi")
+    with serve(save_tiny_vlm("idefics3", tmp_path / "model"), "--threads", 1) as server:
+        page = Playground(browser, server.url)
+        page.set(max_tokens=2)
+        page["#files"].send_keys(str(notes))
+        assert "notes.txt is not an image" in page.wait(lambda: page["#error"].text)
+        page["#files"].send_keys(f"{picture}\n{picture}")
+        page.wait(lambda: page.all(".attachment"))
+        page[".attachment .remove"].click()
+        page.reload()
+        assert page["#attach"].is_displayed() and len(page.all(".attachment")) == 1
+        page.say("What?")
+        page.reload()
+        assert page.wait(lambda: page[".bubble img"].get_property("naturalWidth")) == 16
+        parts = [{"type": "image_url", "image_url": {"url": data_url(picture.read_bytes())}}]
+        messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}]
+        usage = server.post("/v1/chat/completions", messages=messages, max_tokens=1).json()["usage"]
+        assert page["#cached"].text.endswith(f"of {usage['prompt_tokens']} tokens")
+
+
+def test_the_list_follows_loading_and_an_embedder_and_a_reranker_can_be_tried(browser):
+    with serve(EMBEDDER, RERANKER, "--threads", 1) as server:
+        page = Playground(browser, server.url, size=(360, 700))
+        assert page.texts("#model option") == [EMBEDDER, f"{RERANKER} (not loaded)"]
+        for model, caption in ((EMBEDDER, "384 values"), (RERANKER, "Relevance")):
+            Select(page["#model"]).select_by_value(model)
+            page.set(query="When does it depart?")
+            page["#run"].click()
+            page.wait(lambda: page.all("#results tr"))
+            assert caption in page["caption"].text
+            assert page.texts("#results td")[1] == "The train to the coast leaves at noon."
+        page.wait(lambda: page.texts("#model option") == [EMBEDDER, RERANKER])
+        page.reload()
+        name = page["#model-name"]
+        assert name.text == RERANKER
+        assert name.get_property("scrollWidth") <= name.get_property("clientWidth")

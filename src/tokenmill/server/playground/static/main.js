@@ -6,7 +6,7 @@ import { Conversation, unansweredCall } from "./conversation.js";
 import { attempt, button, byId, element, onEnter, showError } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { showTurns } from "./log.js";
-import { chosenModel, readsImages, watchModels } from "./models.js";
+import { chosenModel, readsImages, useModel, watchModels } from "./models.js";
 import { closePanels } from "./panels.js";
 import { buildRequest } from "./request.js";
 import { showRetrieval } from "./retrieval.js";
@@ -84,7 +84,7 @@ async function ask(target, turns, onAccepted) {
   if (isPreparing) return;
   if (current.isRunning) throw new Error("Wait for the reply to end, or stop it.");
   isPreparing = true;
-  const body = await buildRequest(chosenModel()?.id, turns).finally(() => (isPreparing = false));
+  const body = await buildRequest(useModel(), turns).finally(() => (isPreparing = false));
   onAccepted?.();
   closePanels();
   input.focus();

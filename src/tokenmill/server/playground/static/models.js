@@ -5,19 +5,30 @@ import { byId, showError } from "./dom.js";
 import { remember, stored } from "./settings.js";
 
 const POLL_MS = 3000;
+const NO_MODELS = "No model yet. Run: tokenmill pull OWNER/NAME";
 const KEY_NAME = "tokenmill.key";
 
 const select = byId("model");
 let models = [];
 let problem = null; // why the last listing failed
 
+// Of a model that has never been loaded, the server may not know the tasks or the inputs.
+const tasksOf = (model) => model?.tasks ?? ["chat"];
+
 export function chosenModel() {
-  return models.find(({ id }) => id === stored.model) ?? models[0];
+  const chosen = models.find(({ id }) => id === stored.model);
+  return chosen ?? models.find((model) => tasksOf(model).includes("chat")) ?? models[0];
 }
 
-// Of a model that has never been loaded, the server may know neither.
-export const can = (task) => (chosenModel()?.tasks ?? ["chat"]).includes(task);
+export const can = (task) => tasksOf(chosenModel()).includes(task);
 export const readsImages = () => chosenModel()?.input_modalities?.includes("image") ?? true;
+
+/** Once it is used, it stays chosen even if the list's order changes. */
+export function useModel() {
+  const id = chosenModel()?.id;
+  if (id) remember("model", id);
+  return id;
+}
 
 const titleOf = ({ id, loaded }) => (loaded ? id : `${id} (not loaded)`);
 
@@ -28,7 +39,7 @@ function show() {
   }
   const model = chosenModel();
   if (model && select.value !== model.id) select.value = model.id;
-  byId("model-name").textContent = model ? titleOf(model) : "No model";
+  byId("model-name").textContent = model ? titleOf(model) : problem ? "No model" : NO_MODELS;
 }
 
 async function list() {
