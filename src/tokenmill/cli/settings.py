@@ -23,6 +23,7 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 # Where a flag's type differs from its field's.
 _FLAG_TYPES: dict[object, object] = {
     str | int | None: str | None,
+    str | int: str,
     Mapping[str, Any] | None: str | None,
     tuple[str, ...]: list[str] | None,
 }
