@@ -250,7 +250,7 @@ void Program::place_rows(const Graph& graph) {
       require(is_below(image.num_ahead, end - position) &&
                   (image.feature + Index{1}) * images.width <= std::ssize(images.features),
               "an image's row points outside the step");
-      places_.push_back({int32_t(position), slots[s]});
+      places_.push_back({int32_t(position), slots[s], image.num_ahead});
     }
   }
 }

@@ -15,7 +15,7 @@ from tests.support.vision import (
 )
 
 
-@pytest.mark.parametrize("name", cases(["qwen3_vl"], TINY))
+@pytest.mark.parametrize("name", cases(["gemma3", "qwen3_vl"], TINY))
 def test_scores(name, tmp_path):
     folder, chat = save_tiny_vlm(name, tmp_path), [user(noise(24, 16), "?")]
     _, expected = oracle_chat_scores(oracle_processor(name, folder), folder, chat)

@@ -4,7 +4,6 @@ import base64
 import copy
 import importlib
 import io
-import json
 import sys
 from typing import NamedTuple
 
@@ -163,7 +162,7 @@ def save_tiny_vlm(name, folder):
             weight.copy_((centre + 0.12 * torch.randn_like(weight)).bfloat16())
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(tiny.settings))
+    _image_processor(tiny).save_pretrained(folder)
     return folder
 
 
@@ -186,6 +185,12 @@ def _make_tokenizer(tiny):
     )
 
 
+def _image_processor(tiny):
+    import transformers
+
+    return getattr(transformers, f"{tiny.image_processor}ImageProcessorPil")(**tiny.settings)
+
+
 def oracle_processor(name, folder):
     import transformers
 
@@ -203,14 +208,13 @@ def oracle_processor(name, folder):
             """Those for video and audio need torchvision, and are left out."""
 
     tiny, tokenizer = TINY[name], transformers.AutoTokenizer.from_pretrained(folder)
-    images = getattr(transformers, f"{tiny.image_processor}ImageProcessorPil")(**tiny.settings)
     others = {
         "Idefics3": {"image_seq_len": 4},
         "Gemma3": {"image_seq_length": 25},
         "Pixtral": {"patch_size": 4, "spatial_merge_size": 2},
         "Gemma4": {"feature_extractor": None, "video_processor": None},
     }.get(tiny.processor, {})
-    return ForImages(image_processor=images, tokenizer=tokenizer, **others)
+    return ForImages(image_processor=_image_processor(tiny), tokenizer=tokenizer, **others)
 
 
 def oracle_chat_scores(processor, folder, messages):

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.support.vision import CHAT, oracle_chat_scores, oracle_processor, our_chat_scores
+from tests.support.vision import CHAT, TINY, oracle_chat_scores, oracle_processor, our_chat_scores
 from tokenmill import LLM
 from tokenmill.models.vision import stages
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
+@pytest.mark.parametrize("name", TINY)
 def test_a_chat_with_images_scores_as_in_transformers(tiny_vlm, name, monkeypatch):
     folder = tiny_vlm(name)
     expected_ids, expected = oracle_chat_scores(oracle_processor(name, folder), folder, CHAT)

@@ -41,7 +41,7 @@ def calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_vl"])
 def test_the_same_bits_alone_cached_and_in_a_crowd_short_of_pages(tiny_vlm, name):
     chats = [CHAT, CHAT[:1], [user("Hi " * 9)], [user(OTHER, "Hi")], [user(PICTURE, "Hi")]]
     params = SamplingParams(max_tokens=100, n=2, seed=1, logprobs=0, ignore_eos=True)

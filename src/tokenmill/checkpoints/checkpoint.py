@@ -77,6 +77,13 @@ class Checkpoint(Folder):
         choices = ([f"{path}/{name}" for name in _WEIGHT_FILES[::2]] for path in folders)
         return [next((name for name in own if name in names), own[0]) for own in choices]
 
+    def read_vision_config(self) -> dict[str, Any]:
+        """The config.json that describes its vision tower, if it has one."""
+        return self.read_config()
+
+    def add_projector(self, path: Path) -> None:
+        raise LoadError("--mmproj is for a GGUF model. Any other has its own tower: leave it out.")
+
     def read_processor_config(self) -> dict[str, Any]:
         """The settings of its image processor, if it has one."""
         nested = self.read_json("processor_config.json").get("image_processor")

@@ -33,6 +33,12 @@ def list_tags(names: Collection[str]) -> dict[str, str]:
     }
 
 
+def list_projectors(names: Collection[str]) -> list[str]:
+    """The files of vision towers, those in 16 bits first."""
+    found = (name for name in names if re.search(r"mmproj[^/]*\.gguf$", name, re.IGNORECASE))
+    return sorted(found, key=lambda name: ("f16" not in name.lower(), name))
+
+
 def choose_file(
     origin: str, names: Collection[str], tag: str | None, default_tag: str | None = None
 ) -> str | None:

@@ -36,6 +36,7 @@ def locate(
         only_safetensors=config.load_format == "safetensors",
         tokenizer=not is_tokenizer_apart,
         code=config.trust_remote_code,
+        projector=not (config.language_model_only or config.mmproj),
         vet=lambda checkpoint: vet(with_overrides(checkpoint)),
     )
     # First, since a mistake in it should not cost a download of the weights.
@@ -44,6 +45,8 @@ def locate(
         home = locate_tokenizer(replace(config, revision=None), is_offline)
     checkpoint = with_overrides(_find(config.model, config, needs))
     checkpoint.tokenizer_home = home or checkpoint
+    if config.mmproj:
+        checkpoint.add_projector(Path(config.mmproj).expanduser())
     return checkpoint
 
 

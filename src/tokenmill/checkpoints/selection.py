@@ -1,5 +1,6 @@
 """Takes from a model's files, wherever they are, just those that are needed."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.checkpoints.adapter import CONFIG_NAME, AdapterCheckpoint
 from tokenmill.checkpoints.checkpoint import Checkpoint, choose_weights, no_config
-from tokenmill.checkpoints.gguf_names import choose_file, list_parts
+from tokenmill.checkpoints.gguf_names import choose_file, list_parts, list_projectors
 from tokenmill.checkpoints.quantized.schemes import GPTQ_FILE, MODELOPT_FILE
 from tokenmill.checkpoints.vocabularies import choose_vocabulary_files
 from tokenmill.core.errors import LoadError
 
 if TYPE_CHECKING:
+    from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint
     from tokenmill.checkpoints.gguf.header import Header
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZER_SETTINGS = (
     "additional_chat_templates/tool_use.jinja",
@@ -52,6 +56,7 @@ class Needs:
     only_safetensors: bool = False
     tokenizer: bool = True
     code: bool = False
+    projector: bool = False  # a GGUF model's vision tower, if one is among its files
     vet: Callable[[Checkpoint], object] = lambda checkpoint: None  # refuses by raising
 
 
@@ -156,10 +161,22 @@ def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:
         unfetched = GgufCheckpoint(paths, files.commit, headers.__getitem__)
         needs.vet(unfetched)
         if not needs.weights:
-            return unfetched
+            return _with_projector(unfetched, files, needs)
         for part in names:
             files.fetch(part, is_large=True)
-    return GgufCheckpoint(paths, files.commit)
+    return _with_projector(GgufCheckpoint(paths, files.commit), files, needs)
+
+
+def _with_projector(checkpoint: "GgufCheckpoint", files: Files, needs: Needs) -> Checkpoint:
+    for name in list_projectors(files.names) if needs.projector else ():
+        path = files.folder / name
+        if misfit := checkpoint.try_projector(path, files.read_header(path)):
+            logger.warning("%s is not used: %s.", name, misfit)
+            continue
+        if needs.weights:
+            files.fetch(name, is_large=True)
+        break
+    return checkpoint
 
 
 def _check_format(files: Files, weights_name: str, needs: Needs) -> None:

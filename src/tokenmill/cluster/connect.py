@@ -67,6 +67,7 @@ def pin(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         model=_absolute(config.model),
         revision=checkpoint.commit,
         tokenizer=config.tokenizer and _absolute(config.tokenizer),
+        mmproj=config.mmproj and _absolute(config.mmproj),
         download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
     )
 

@@ -88,6 +88,10 @@ class ModelConfig:
     language_model_only: bool = setting(
         False, "Leave out a model's vision tower. It then reads only text."
     )
+    mmproj: str | None = setting(
+        None,
+        "The GGUF file of a vision tower. Default: the one in the model's folder or repository.",
+    )
     mm_processor_kwargs: Mapping[str, Any] | None = setting(
         None, "Keys that replace those of preprocessor_config.json, as JSON."
     )

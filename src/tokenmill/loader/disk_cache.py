@@ -33,6 +33,9 @@ _SETTINGS_WITHOUT_EFFECT = {
     *("kv_cache_memory", "gpu_memory_utilization", "prefix_cache_dir", "prefix_cache_size"),
     *("min_gpus", "min_gpu_memory", "min_memory", "replicas", "max_replicas", "ray_address"),
     *("requests_per_replica", "scale_down_delay", "cluster_timeout"),
+    # Which images are let in. Their pixels are in their pages' own keys.
+    *("max_images", "max_image_size", "max_image_pixels", "media_timeout"),
+    *("allowed_media_domains", "allowed_local_media_path"),
     "lora_modules",  # an adapter's content is in its pages' own keys
 }
 _COMPUTING_PACKAGES = ("backends", "checkpoints", "engine", "models")
@@ -46,7 +49,8 @@ def plan_storage(
         return lambda backend: None
     folder, weights = open_folder(config.prefix_cache_dir), _identify_weights(checkpoint)
     names = (each.name for each in fields(config) if each.name not in _SETTINGS_WITHOUT_EFFECT)
-    model = [{name: getattr(config, name) for name in names}, checkpoint.read_config(), weights]
+    stored = checkpoint.read_config(), checkpoint.read_processor_config(), weights
+    model = [{name: getattr(config, name) for name in names}, *stored]
 
     def open_storage(backend: "CpuBackend | CudaBackend") -> DiskStorage:
         page_bytes = backend.info.page_bytes * config.tensor_parallel_size

@@ -72,12 +72,11 @@ class PipelineBuilder:
             return None
         processor = merge(checkpoint.read_processor_config(), config.mm_processor_kwargs or {})
         try:
-            tower = describe_tower(checkpoint.read_config(), processor)
+            tower = describe_tower(checkpoint.read_vision_config(), processor)
+            if tower and len(ids_of(self.tokenizer, tower.marker, tower.placeholder)) < 2:
+                raise UnsupportedModelError("Its tokenizer has no tokens for images.")
         except UnsupportedModelError as error:
             logger.warning("This model will read only text. %s", error)
-            return None
-        if tower and len(ids_of(self.tokenizer, tower.marker, tower.placeholder)) < 2:
-            logger.warning("This model will read only text: its tokenizer has no image tokens.")
             return None
         return tower
 

@@ -90,6 +90,7 @@ class CpuOps:
             window=config.window or 0,
             soft_cap=config.soft_cap or 0,
             alibi_slopes=config.alibi_slopes,
+            sees_ahead=config.sees_ahead,
             log_scaling_start=config.log_scaling_start or 0,
             has_adjacent_pairs=bool(rope and rope.has_adjacent_pairs),
             query_norm=norms[0],

@@ -265,4 +265,5 @@ class CudaOps(RowOps):
     ) -> Rows:
         slopes = step.config.alibi_slopes
         on_gpu = self._weights.constant(slopes) if slopes else None
-        return attend(queries, step, self._inputs.tiles, on_gpu, sinks)
+        num_ahead = self._inputs.image_rows[1] if step.config.sees_ahead else None
+        return attend(queries, step, self._inputs.tiles, on_gpu, sinks, num_ahead)

@@ -14,6 +14,7 @@ from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf.config import ROPE_TENSORS, build_config
 from tokenmill.checkpoints.gguf.header import Header, read_header
 from tokenmill.checkpoints.gguf.metadata import Metadata
+from tokenmill.checkpoints.gguf.projector import Projector
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.gguf.weights import list_tensors
 from tokenmill.checkpoints.tensors import StoredTensors, to_float32
@@ -40,6 +41,7 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(parts[0].parent, commit, parts[0].name)
         self._parts = parts
         self._header_of = header_of
+        self.projector: Projector | None = None
 
     def find(self, name: str) -> None:
         return None
@@ -54,16 +56,43 @@ class GgufCheckpoint(Checkpoint):
             self._parsed[name] = makers[name]()
         return self._parsed.get(name, {})
 
+    def add_projector(self, path: Path) -> None:
+        if misfit := self.try_projector(path, read_header(path)):
+            raise LoadError(f"{path} cannot serve as this model's --mmproj: {misfit}.")
+
+    def try_projector(self, path: Path, header: Header) -> str | None:
+        """Takes it, or says why not."""
+        projector, own = Projector(path, header), self._section(f"{self._architecture}.")
+        if not (misfit := projector.find_misfit(own.get("embedding_length", int, 0))):
+            self.projector = projector
+        return misfit
+
+    def read_vision_config(self) -> dict[str, Any]:
+        if self.projector is None:
+            return {}
+        own = self._section(f"{self._architecture}.")
+        return self.projector.read_config(self.read_config(), own)
+
+    def read_processor_config(self) -> dict[str, Any]:
+        config = self.projector.read_processor_config() if self.projector else {}
+        # Gemma 3's placeholder lies past the end of some files' vocabularies.
+        tokens = self._section("tokenizer.ggml.").get_list("tokens", str, [])
+        if config and tokens and "<image_soft_token>" not in tokens:
+            config["image_token"] = "<pad>"
+        return config
+
     def build_tokenizer(self) -> tokenizers.Tokenizer | None:
         return self._vocabulary.build_tokenizer(self._architecture)
 
     def open_tensors(self, optional_prefix: str) -> StoredTensors:
         config = self.read_config()  # which refuses an unknown architecture
         entries = list_tensors(ARCHITECTURES[self._architecture], self._header.tensors, config)
+        if self.projector:
+            entries |= self.projector.list_tensors()
         return StoredTensors(self._parts[0], entries, optional_prefix)
 
     def list_weight_files(self) -> list[Path]:
-        return list(self._parts)
+        return [*self._parts, self.projector.path] if self.projector else list(self._parts)
 
     def can_list_tensors(self) -> bool:
         return True

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tokenmill.checkpoints.folder import damaged, read_file
 from tokenmill.checkpoints.gguf.checkpoint import GgufCheckpoint
+from tokenmill.checkpoints.gguf.header import read_header
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.ollama_store import read_layers
 from tokenmill.core.errors import LoadError
@@ -39,6 +40,8 @@ class OllamaCheckpoint(GgufCheckpoint):
                 "its base model."
             )
         super().__init__([layers["model"]])
+        if path := layers.get("projector"):  # one that does not fit leaves a model for text
+            self.try_projector(path, read_header(path))
         self._parameters = self._read_layer("params", dict)
         system = read_file(layers["system"]).decode(errors="replace") if "system" in layers else ""
         try:

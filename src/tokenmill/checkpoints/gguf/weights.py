@@ -39,11 +39,14 @@ def list_tensors(
 ) -> dict[str, Entry]:
     entries = {}
     for name, tensor in _rename(architecture, stored):
-        entry = Entry(tensor.shape, tensor.kind.name, None)
-        if _can_read(tensor.kind):
-            entry = Entry(tensor.shape, tensor.dtype_name, tensor.map)
-        entries[name] = architecture.restore(name, entry, config)
+        entries[name] = architecture.restore(name, to_entry(tensor), config)
     return entries
+
+
+def to_entry(tensor: StoredTensor) -> Entry:
+    if _can_read(tensor.kind):
+        return Entry(tensor.shape, tensor.dtype_name, tensor.map)
+    return Entry(tensor.shape, tensor.kind.name, None)
 
 
 def _rename(

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tokenmill.core.errors import UnsupportedModelError
 from tokenmill.models.options import Options
-from tokenmill.models.vision import pixtral, qwen, siglip
+from tokenmill.models.vision import gemma4, pixtral, qwen, siglip
 from tokenmill.models.vision.tower import Tower
 
 # By `model_type`. Each takes config.json, and the settings of the image processor.
 TOWERS: Mapping[str, Callable[[Options, Options], Tower]] = {
+    "gemma3": siglip.Gemma3Tower,
+    "gemma4": gemma4.Gemma4Tower,
     "idefics3": siglip.Idefics3Tower,
     "mistral3": pixtral.PixtralTower,
     "qwen3_5": qwen.Qwen35Tower,
@@ -23,6 +26,8 @@ def describe_tower(config: Mapping[str, Any], processor: Mapping[str, Any]) -> T
     options = Options(config)
     if "vision_config" not in options or config.get("model_type") not in TOWERS:
         return None
+    if not processor:
+        raise UnsupportedModelError("It lacks preprocessor_config.json. Save that beside it.")
     return TOWERS[config["model_type"]](
         options, Options(processor, origin="preprocessor_config.json")
     )

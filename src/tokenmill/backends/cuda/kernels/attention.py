@@ -56,10 +56,12 @@ def attend(
     tiles: torch.Tensor,
     slopes: torch.Tensor | None,
     sinks: torch.Tensor | None = None,
+    num_ahead: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[row, head * dimension]. Rows that are in no tile get any values.
 
     `tiles` is [tile, 4]: first row, number of tokens, first position, start in the page tables.
+    `num_ahead` is [row]: how many later keys it sees. Where that sight ends never falls in a tile.
     """
     config, (num_rows, num_heads, size) = step.config, queries.shape
     value_size, tile_heads = config.value_size, heads_per_tile(config)
@@ -85,7 +87,8 @@ def attend(
     launch(
         _attend,
         (*grid, num_splits),
-        *(queries, step.pages, tiles, step.tables, slopes, sinks, partials, summaries, output),
+        *(queries, step.pages, tiles, step.tables, slopes, sinks, num_ahead),
+        *(partials, summaries, output),
         float(config.scale),
         float(config.soft_cap) if config.soft_cap else None,
         window,
@@ -107,7 +110,8 @@ def attend(
         launch(
             _merge_spans,
             (num_rows, divide_up(num_heads, _HEADS_PER_MERGE)),
-            *(partials, summaries, sinks, step.positions, output, window, max_spans, num_heads),
+            *(partials, summaries, sinks, step.positions, num_ahead, output),
+            *(window, max_spans, num_heads),
             SIZE=value_size,
             PADDED=max(16, power_of_two_from(value_size)),
             HEADS=_HEADS_PER_MERGE,
@@ -123,6 +127,7 @@ def _attend(
     tables,
     slopes,
     sinks,
+    num_ahead,
     partials,
     summaries,
     output,
@@ -147,6 +152,8 @@ def _attend(
     first_row, num_tokens = tl.load(tiles), tl.load(tiles + 1)
     first_position, table_start = tl.load(tiles + 2), tl.load(tiles + 3)
     start, end = tl.maximum(first_position - window + 1, 0), first_position + num_tokens
+    if num_ahead is not None:
+        end += tl.load(num_ahead + first_row + num_tokens - 1, num_tokens > 0, 0)
     first_span = start // _SPAN + tl.program_id(2)
     if first_span * _SPAN >= end:  # as in a tile of padding, which ends at 0
         return
@@ -166,6 +173,9 @@ def _attend(
     query = tl.load(queries, is_query & (depths < SIZE), 0.0)
     if slopes is not None:
         slope = tl.load(slopes + heads)[:, None]
+    nearest = 0
+    if num_ahead is not None:
+        nearest = -tl.load(num_ahead + first_row + tokens, tokens < num_tokens, 0)[:, None]
     cache += first_head // GROUP * (PAGE * SIZE)
 
     merged_peak, merged_total = _start_softmax(sinks, heads)
@@ -198,7 +208,9 @@ def _attend(
                 scores = cap_softly(scores, soft_cap)
             if slopes is not None:
                 scores -= slope * distances.to(tl.float32)
-            scores = tl.where((distances >= 0) & (distances < window), scores * _LOG2_E, -INFINITY)
+            scores = tl.where(
+                (distances >= nearest) & (distances < window), scores * _LOG2_E, -INFINITY
+            )
 
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
@@ -225,6 +237,7 @@ def _merge_spans(
     summaries,
     sinks,
     positions,
+    num_ahead,
     output,
     window,
     max_spans,
@@ -244,6 +257,8 @@ def _merge_spans(
     peak, total = _start_softmax(sinks, tl.minimum(heads, num_heads - 1))
     merged = tl.full((HEADS, PADDED), 0, tl.float32)
     first_span = tl.maximum(position - window + 1, 0) // _SPAN
+    if num_ahead is not None:
+        position += tl.load(num_ahead + tl.program_id(0))
     for span in tl.range(first_span, position // _SPAN + 1, num_stages=3):
         parts = vectors * max_spans + span
         span_peak = tl.load(summaries + 2 * parts, heads < num_heads, 0.0)

@@ -21,6 +21,8 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
     "qwen3moe": llama.QWEN3_MOE,
+    "qwen3vl": llama.QWEN3,
+    "qwen3vlmoe": llama.QWEN3_MOE,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma4.GEMMA4,
