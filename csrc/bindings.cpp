@@ -283,6 +283,7 @@ NB_MODULE(_native, module) {
       .def("logits", &Program::logits)
       .def("input_rows", &Program::input_rows)
       .def("self_attend", &Program::self_attend, nb::arg(), nb::arg().none(), nb::arg())
+      .def("attend_long", &Program::attend_long, nb::arg(), nb::arg().none(), nb::arg())
       .def("pool", &Program::pool)
       .def("output_rows", &Program::output_rows)
       .def("encode", encode, nb::rv_policy::reference_internal)

@@ -12,6 +12,7 @@
 #include "runtime/attention.h"
 #include "runtime/batch_sampler.h"
 #include "runtime/experts.h"
+#include "runtime/long_attention.h"
 #include "runtime/matrix.h"
 #include "runtime/packed_batch.h"
 #include "runtime/recurrence.h"
@@ -62,6 +63,7 @@ class Program {
   // Graphs over whole sequences, which use no cache (program_packed.cpp).
   Value input_rows(size_t index, Index width);
   Value self_attend(Value qkv, std::optional<Value> angles, SelfAttentionLayer layer);
+  Value attend_long(Value qkv, std::optional<Value> angles, AttentionLayer layer);
   Value pool(Value input, std::vector<Pooling> modes);
   // Ends such a graph, and returns its number.
   size_t output_rows(Value input);
@@ -122,6 +124,7 @@ class Program {
   std::deque<Matrix> matrices_;
   KvCache cache_;
   AttentionRunner attention_;
+  LongAttention long_attention_{machine_};
   ExpertsRunner experts_;
   AdapterRunner adapter_runner_{machine_};
   RecurrenceRunner recurrence_{machine_, cache_};

@@ -51,6 +51,17 @@ Value Program::self_attend(Value qkv, std::optional<Value> angles, SelfAttention
   });
 }
 
+Value Program::attend_long(Value qkv, std::optional<Value> angles, AttentionLayer layer) {
+  layer.num_rotated_pairs = angles ? info(*angles).width / 2 : 0;
+  layer.complete();
+  require(has_shape(qkv, layer.input_width(), false), "the heads do not fit their input");
+  long_attention_.add_layer(layer);
+  return record(layer.output_width(), false, {qkv, angles}, [=, this](Rows output) {
+    require(packed_.row_starts.size() == 2, "long sequences come one at a time");
+    long_attention_.run(layer, rows(qkv), angles ? rows(*angles) : Rows{}, output);
+  });
+}
+
 Value Program::pool(Value input, std::vector<Pooling> modes) {
   const Index width = info(input).width;
   require(!info(input).is_sampled && !modes.empty(), "there is nothing to pool");

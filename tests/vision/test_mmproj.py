@@ -18,7 +18,9 @@ def swap_mlps(name):
     return name.replace("ffn_up", "_").replace("ffn_down", "ffn_up").replace("._.", ".ffn_down.")
 
 
-@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_vl", "mistral3"])
+@pytest.mark.parametrize(
+    "name", ["idefics3", "gemma3", "qwen3_vl", "mistral3", "gemma4", "gemma4_small"]
+)
 def test_a_folder_of_gguf_files(tiny_vlm, name, tmp_path):
     folder = tiny_vlm(name)
     pattern = {"gemma3.attention.sliding_window_pattern": 3}
@@ -26,7 +28,8 @@ def test_a_folder_of_gguf_files(tiny_vlm, name, tmp_path):
     write_mmproj(
         folder, tmp_path / "mmproj-F32.gguf", rename=swap_mlps if name == "gemma3" else str
     )
-    assert np.abs(scores(tmp_path, tokenizer=folder) - scores(folder)).max() < 1e-4
+    settings = {"tokenizer": folder, "mm_processor_kwargs": {"max_soft_tokens": 70}}
+    assert np.abs(scores(tmp_path, **settings) - scores(folder)).max() < 1e-4
 
 
 def test_beside_one_file_it_must_be_named_and_must_fit(tiny_vlm, tmp_path):

@@ -28,6 +28,8 @@ class SelfAttentionConfig:
     is_causal: bool = False  # and none that follow it
     is_segmented: bool = False  # it stays within a segment of the batch, and not only a sequence
     has_adjacent_pairs: bool = False  # as in `Rope`
+    # Batches are one long sequence each, with nothing masked. A CPU has a faster kernel for that.
+    is_long: bool = False
 
 
 @dataclass(frozen=True)

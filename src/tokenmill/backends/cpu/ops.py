@@ -165,6 +165,24 @@ class CpuOps:
         bias: RelativeBias | None,
     ) -> Value:
         norms = [norm.read(self._tensors)[0].tolist() for norm in head_norms or ()] or [[], []]
+        if config.is_long and self._formats.dtype_name != "float32":
+            paged = _native.AttentionLayer(
+                num_heads=config.num_heads,
+                num_kv_heads=config.num_kv_heads,
+                head_size=config.head_size,
+                scale=config.scale,
+                has_adjacent_pairs=config.has_adjacent_pairs,
+                query_norm=norms[0],
+                key_norm=norms[1],
+                norm_epsilon=head_norms[0].epsilon if head_norms else 0,
+                sees_ahead=True,
+                window=0,
+                soft_cap=0,
+                alibi_slopes=(),
+                log_scaling_start=0,
+                cache_place=_native.CachePlace(0, 0),
+            )
+            return self._program.attend_long(qkv, angles, paged)
         layer = _native.SelfAttentionLayer(
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,

@@ -13,6 +13,7 @@ from tokenmill.models.layers.base import Scope
 from tokenmill.models.layers.decoder import Block, Decoder
 from tokenmill.models.ops import InsertFeatures, Matmul, Op
 from tokenmill.models.options import MAX_HEADS, MAX_LAYERS, Options
+from tokenmill.models.packed_ops import SelfAttend
 from tokenmill.models.vision.stages import Encoding, StagedBlock, run_by_rows
 
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
@@ -191,6 +192,8 @@ def rope_base(vision: Options, default: float) -> float:
 
 def _as_tower_op(op: Op) -> Op:
     """With several GPUs, each has the whole tower."""
+    if isinstance(op, SelfAttend):
+        return replace(op, config=replace(op.config, is_long=True))
     if not isinstance(op, Matmul):
         return op
     return Matmul(op.rows, replace(op.matrix, role="tower", split=None), op.activation, op.residual)
