@@ -97,7 +97,7 @@ class ServerConfig:
     memory_budget: str | int | None = setting(
         None,
         "Most memory for the weights and KV caches of all loaded models, such as 12GiB. "
-        "Default: with several models, 85% of what is free at start.",
+        "Default: with several models or none, 85% of what is free at start.",
     )
     swap_timeout: float = setting(
         300.0, "Seconds that a model waits for a busy one to give up its memory."
