@@ -4,16 +4,24 @@ import asyncio
 import json
 import math
 
+import numpy as np
 import ollama
+import PIL.Image
 import pydantic
 import pytest
 from langchain_core.messages import HumanMessage, ToolMessage
-from langchain_ollama import ChatOllama
+from langchain_ollama import ChatOllama, OllamaEmbeddings
 
 from tests.support.reciter import Reciter, reciting
 from tests.support.scripted_events import CALLS, CUT_OFF
 from tests.support.scripted_text import CHATML, ScriptedModel, byte_tokenizer
+from tests.support.servers import serve_in_thread
 from tests.support.templates import source_of
+from tests.support.vision import save_tiny_vlm
+from tokenmill.cli.chat.attachments import attach_images
+from tokenmill.core.config import ModelConfig
+from tokenmill.loader.examine import examine_features
+from tokenmill.loader.load import load
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.request import Infill
 from tokenmill.pipeline.input.infill import InfillEncoder
@@ -21,6 +29,8 @@ from tokenmill.server.api.ollama.bodies import OllamaChatBody, OllamaGenerateBod
 
 HI = [{"role": "user", "content": "Hi"}]
 MODEL = "reciter:latest"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GREEDY = {"temperature": 0, "max_tokens": 3, "logprobs": True}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
 
 
@@ -185,6 +195,62 @@ def test_format_binds_a_real_model(server):
     assert reply.response.startswith("{")
     model = ChatOllama(model=server.model, base_url=server.url, **options)
     assert model.with_structured_output(Fruit).invoke(question).name
+
+
+def test_an_object_has_only_the_keys_that_format_lists():
+    model = ScriptedModel()
+
+    def allows(schema, value):
+        body = OllamaGenerateBody(model="m", prompt="Hi", format=schema)
+        prepared = model.model.prepare(*body.to_requests(model.model))
+        return model.allows(prepared, json.dumps(value))
+
+    a, b = ({"type": "object", "properties": {key: {"type": "integer"}}} for key in "ab")
+    nested = {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": a}}
+    assert allows(nested, [{"a": 1}]) and not allows(nested, [{"a": 1, "b": 2}])
+    for schema in (a | {"additionalProperties": True}, {"allOf": [a, b]}, a | {"anyOf": [b]}):
+        assert allows(schema, {"a": 1, "b": 2})
+
+
+def test_embeddings_are_those_of_the_other_apis():
+    with serve_in_thread(load(ModelConfig(model=MINILM, threads=1)).model) as server:
+        client, texts = ollama.Client(server.url), ["A cat.", "A long road. " * 100]
+        assert client.show(MINILM).capabilities == ["embedding"]
+        expected = server.client.embeddings.create(model=MINILM, input=texts[0]).data[0].embedding
+        reply = client.embed(MINILM, texts)
+        assert reply.embeddings[0] == expected and reply.prompt_eval_count == 5 + 256
+        assert OllamaEmbeddings(model=MINILM, base_url=server.url).embed_query("A cat.") == expected
+
+        (short,) = client.embed(MINILM, texts[0], dimensions=8).embeddings
+        assert short == pytest.approx(expected[:8] / np.linalg.norm(expected[:8]), abs=1e-6)
+        old = np.array(client.embeddings(MINILM, texts[0]).embedding)
+        assert np.linalg.norm(old) > 2
+        assert old / np.linalg.norm(old) == pytest.approx(expected, abs=1e-6)
+        assert client.embed(MINILM, []).embeddings == client.embeddings(MINILM).embedding == []
+        with pytest.raises(ollama.ResponseError, match="256"):
+            client.embed(MINILM, texts, truncate=False)
+        with pytest.raises(ollama.ResponseError, match="does not support chat"):
+            client.chat(MINILM, HI)
+
+
+def test_images_are_read_as_in_the_other_apis(tmp_path):
+    config = ModelConfig(model=str(save_tiny_vlm("idefics3", tmp_path)), served_model_name="m", threads=1)
+    assert "vision" in examine_features(config).capabilities
+    PIL.Image.linear_gradient("L").save(path := tmp_path / "image.png")
+    with serve_in_thread(load(config).model) as server:
+        content, _ = attach_images(f"{path} What?")
+        expected = server.client.chat.completions.create(
+            model="m", messages=[{"role": "user", "content": content}], **GREEDY
+        ).choices[0]
+        client = ollama.Client(server.url)
+        asked = {"options": {"temperature": 0, "num_predict": 3}, "logprobs": True}
+        for reply in (
+            client.chat("m", [{"role": "user", "content": "What?", "images": [path]}], **asked),
+            client.generate("m", "What?", images=[path], **asked),
+        ):
+            assert [t.logprob for t in reply.logprobs] == [t.logprob for t in expected.logprobs.content]
+        refusal = server.post("/api/generate", model="m", prompt="?", images=[server.url])
+        assert refusal.json()["error"].startswith("images[0]")
 
 
 def test_langchain_runs_a_tool_loop(thinker):

@@ -29,6 +29,7 @@ SYSTEM You are a travel guide.
 MESSAGE user What is the capital of Italy?
 MESSAGE assistant It is Rome.
 PARAMETER temperature 0
+PARAMETER repeat_penalty 1.0
 PARAMETER num_predict 8""",
 }
 QUESTION = "What is the capital of France?"

@@ -35,6 +35,10 @@ _ENFORCED_FORMATS = (
 )
 _MAX_BOUND = 2**53 - 1  # llguidance holds bounds as floats
 _SIGN_OF_BOUND = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_MAY_NEED_OTHER_KEYS = frozenset(
+    {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
+    | {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
+)
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -97,6 +101,36 @@ def map_schemas(value: Any, change: Callable[[Schema], Schema]) -> Any:
         elif key not in _DATA:
             changed[key] = map_schemas(item, change)
     return changed
+
+
+def close_object(schema: Schema) -> Schema:
+    """An object that lists its keys takes no others, unless its schema says more about them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    is_listed = (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(str(key) in properties for key in required)
+        and _MAY_NEED_OTHER_KEYS.isdisjoint(schema)
+    )
+    return schema | {"additionalProperties": False} if is_listed else schema
+
+
+def close_objects(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each object in it, unless some are parts of one. A faulty schema is left to be refused."""
+    try:
+        schema = parse_schema(given)
+    except SchemaError:
+        return given
+    joins_objects = False
+
+    def close(own: Schema) -> Schema:
+        nonlocal joins_objects
+        sources = own.keys() & {"properties", "$ref", "anyOf", "oneOf"}
+        joins_objects |= len(sources) + len(listed(own, "allOf")) > 1
+        return close_object(own)
+
+    closed: Schema = map_schemas(schema, close)
+    return schema if joins_objects else closed
 
 
 def resolve(root: Schema, reference: str) -> Any:

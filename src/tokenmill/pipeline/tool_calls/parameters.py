@@ -6,12 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, NamedTool, Tool, ToolGrammar
-from tokenmill.pipeline.schemas import TYPES, Schema, SchemaError, listed, parse_schema
-
-_MAY_NEED_OTHER_KEYS = frozenset(
-    {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
-    | {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
-)
+from tokenmill.pipeline.schemas import TYPES, Schema, SchemaError, close_object, listed, parse_schema
 
 
 @dataclass(frozen=True)
@@ -51,11 +46,4 @@ def _schema_of(tool: Tool) -> Schema:
             raise SchemaError('their type must be "object"')
     schema["type"] = "object"
     schema.pop("nullable", None)
-    properties, required = schema.get("properties"), schema.get("required", [])
-    is_listed = (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(str(key) in properties for key in required)
-        and _MAY_NEED_OTHER_KEYS.isdisjoint(schema)
-    )
-    return schema | {"additionalProperties": False} if is_listed else schema
+    return close_object(schema)

@@ -22,6 +22,7 @@ from tokenmill.core.request import (
 from tokenmill.core.sampling_params import StructuredOutputsParams
 from tokenmill.pipeline.input.message_dicts import Node, opening_index, to_call, to_tools
 from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.pipeline.schemas import close_objects
 from tokenmill.server.api.ollama.context import read_context
 from tokenmill.server.api.ollama.options import ModelBody
 from tokenmill.server.api.wire import Json, WireList, WireModel
@@ -63,9 +64,10 @@ class GenerationBody(ModelBody, abc.ABC):
         return [Request(self.to_prompt(model), params, truncate=self.truncate)]
 
     def _structured_outputs(self) -> StructuredOutputsParams | None:
-        if self.format == "json":
-            return StructuredOutputsParams(json_object=True)
-        return None if self.format == "" else StructuredOutputsParams(json=self.format)
+        """As in Ollama, an object has only the keys that its schema lists."""
+        if isinstance(self.format, str):
+            return StructuredOutputsParams(json_object=True) if self.format else None
+        return StructuredOutputsParams(json=close_objects(self.format))
 
     def _fit_to(self, model: Pipeline, chat: Chat) -> Chat:
         """Clients match the first words of these errors."""

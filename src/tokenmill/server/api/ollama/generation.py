@@ -7,7 +7,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from tokenmill.server.api.failures import renaming
-from tokenmill.server.api.http import EventStream, WholeResponse, catalog_of, json_response, prepare
+from tokenmill.server.api.http import EventStream, WholeResponse, json_response, prepare
 from tokenmill.server.api.ollama.bodies import (
     SENT_AS,
     GenerationBody,
@@ -15,7 +15,7 @@ from tokenmill.server.api.ollama.bodies import (
     OllamaGenerateBody,
 )
 from tokenmill.server.api.ollama.context import read_context, write_context
-from tokenmill.server.api.ollama.models import lease, naming
+from tokenmill.server.api.ollama.models import lease, load_or_unload
 from tokenmill.server.api.ollama.rendering import NDJSON, Renderer, Stopwatch, error_line, line_of
 
 
@@ -23,9 +23,9 @@ async def generate(body: GenerationBody, http: HttpRequest) -> Response:
     stopwatch = Stopwatch()
     renderer = Renderer(body.model, isinstance(body, OllamaChatBody), stopwatch)
     if body.is_empty:
-        reason = await _load_or_unload(body, http)
+        reason = await load_or_unload(http, body)
         return json_response(renderer.piece() | {"done": True, "done_reason": reason})
-    model = await lease(http, body, stopwatch)
+    model = await lease(http, body, stopwatch, "chat")
     with renaming(SENT_AS):
         generation = await prepare(model, lambda: body.to_requests(model))
     stopwatch.prepared = time.monotonic_ns()
@@ -36,16 +36,6 @@ async def generate(body: GenerationBody, http: HttpRequest) -> Response:
     return EventStream(
         generation, renderer.lines, error_line, NDJSON, keep_alive=lambda: line_of(renderer.piece())
     )
-
-
-async def _load_or_unload(body: GenerationBody, http: HttpRequest) -> str:
-    if body.keep_alive_s != 0:
-        await lease(http, body, Stopwatch())
-        return "load"
-    with naming(body.model):
-        await catalog_of(http).describe(body.model)
-    catalog_of(http).keep_alive(body.model, 0)
-    return "unload"
 
 
 def _context_after(body: OllamaGenerateBody, reply: str) -> list[int]:

@@ -5,12 +5,13 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from starlette.requests import Request as HttpRequest
 
 from tokenmill.checkpoints.summary import ModelSummary
-from tokenmill.core.errors import UnknownModelError
+from tokenmill.core.errors import InvalidRequestError, UnknownModelError
+from tokenmill.core.pooling import WRONG_TASK, Task
 from tokenmill.pipeline.features import Features
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.server.api.catalog import ModelInfo
@@ -35,22 +36,40 @@ class NamedBody(WireModel):
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Clients match the first words of this error."""
+def naming(name: str, task: Task | None = None) -> Iterator[None]:
+    """Clients match the first words of these errors."""
     try:
         yield
     except UnknownModelError as error:
         message = f"model '{name:.200}' not found. {error}"
         raise UnknownModelError(message, error.field, error.code) from None
+    except InvalidRequestError as error:
+        if error.code != WRONG_TASK:
+            raise
+        message = f'"{name}" does not support {"embeddings" if task == "embed" else task}. {error}'
+        raise InvalidRequestError(message, error.field, error.code) from None
 
 
-async def lease(http: HttpRequest, body: ModelBody, stopwatch: Stopwatch) -> Pipeline:
-    with naming(body.model):
-        model = await find_model(http, body.model)
+async def lease(
+    http: HttpRequest, body: ModelBody, stopwatch: Stopwatch, task: Task | None
+) -> Pipeline:
+    with naming(body.model, task):
+        model = await find_model(http, body.model, task)
     stopwatch.loaded = time.monotonic_ns()
     if (seconds := body.keep_alive_s) is not None:
-        catalog_of(http).keep_alive(body.model, seconds if math.isfinite(seconds) else None)
+        catalog_of(http).keep_alive(model.name, seconds if math.isfinite(seconds) else None)
     return model
+
+
+async def load_or_unload(http: HttpRequest, body: ModelBody) -> Literal["load", "unload"]:
+    """All that a request without any input asks for."""
+    if body.keep_alive_s != 0:
+        await lease(http, body, Stopwatch(), None)
+        return "load"
+    with naming(body.model):
+        await catalog_of(http).describe(body.model)
+    catalog_of(http).keep_alive(body.model, 0)
+    return "unload"
 
 
 async def list_models(http: HttpRequest) -> Json:

@@ -9,7 +9,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.api.dialect import Dialect, Endpoint
 from tokenmill.server.api.failures import Failure
 from tokenmill.server.api.http import health, json_response
-from tokenmill.server.api.ollama import models
+from tokenmill.server.api.ollama import embeddings, models
 from tokenmill.server.api.ollama.bodies import OllamaChatBody, OllamaGenerateBody
 from tokenmill.server.api.ollama.generation import generate
 from tokenmill.server.api.ollama.pull import PullBody, pull
@@ -50,6 +50,8 @@ DIALECT = Dialect(
     endpoints=[
         Endpoint("POST", "/api/chat", generate, OllamaChatBody),
         Endpoint("POST", "/api/generate", generate, OllamaGenerateBody),
+        Endpoint("POST", "/api/embed", embeddings.embed, embeddings.OllamaEmbedBody),
+        Endpoint("POST", "/api/embeddings", embeddings.embed_one, embeddings.OllamaEmbeddingsBody),
         Endpoint("GET", "/api/tags", models.list_models),
         Endpoint("GET", "/api/ps", models.list_loaded_models),
         Endpoint("POST", "/api/show", models.show_model, models.NamedBody),
