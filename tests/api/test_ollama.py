@@ -20,10 +20,10 @@ from tests.support.templates import source_of
 from tests.support.vision import save_tiny_vlm
 from tokenmill.cli.chat.attachments import attach_images
 from tokenmill.core.config import ModelConfig
-from tokenmill.loader.examine import examine_features
-from tokenmill.loader.load import load
 from tokenmill.core.errors import GenerationError
 from tokenmill.core.request import Infill
+from tokenmill.loader.examine import examine_features
+from tokenmill.loader.load import load
 from tokenmill.pipeline.input.infill import InfillEncoder
 from tokenmill.server.api.ollama.bodies import OllamaChatBody, OllamaGenerateBody
 
@@ -234,7 +234,9 @@ def test_embeddings_are_those_of_the_other_apis():
 
 
 def test_images_are_read_as_in_the_other_apis(tmp_path):
-    config = ModelConfig(model=str(save_tiny_vlm("idefics3", tmp_path)), served_model_name="m", threads=1)
+    config = ModelConfig(
+        model=str(save_tiny_vlm("idefics3", tmp_path)), served_model_name="m", threads=1
+    )
     assert "vision" in examine_features(config).capabilities
     PIL.Image.linear_gradient("L").save(path := tmp_path / "image.png")
     with serve_in_thread(load(config).model) as server:
@@ -248,7 +250,9 @@ def test_images_are_read_as_in_the_other_apis(tmp_path):
             client.chat("m", [{"role": "user", "content": "What?", "images": [path]}], **asked),
             client.generate("m", "What?", images=[path], **asked),
         ):
-            assert [t.logprob for t in reply.logprobs] == [t.logprob for t in expected.logprobs.content]
+            assert [t.logprob for t in reply.logprobs] == [
+                t.logprob for t in expected.logprobs.content
+            ]
         refusal = server.post("/api/generate", model="m", prompt="?", images=[server.url])
         assert refusal.json()["error"].startswith("images[0]")
 

@@ -9,8 +9,8 @@ import ollama
 import pexpect
 import pytest
 
+from benchmarks.beside_ollama import ollama_environment, real_ollama
 from tests.support.checkpoints import SMOLLM, real_folder
-from tests.support.model_stores import ollama_environment, real_ollama
 from tests.support.servers import DEADLINE_S, serve, wait_until
 
 pytestmark = [

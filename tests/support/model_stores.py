@@ -1,16 +1,10 @@
 """Writes models as Hugging Face's cache and Ollama's store hold them."""
 
-import contextlib
 import hashlib
 import json
-import os
-import socket
-import subprocess
-from subprocess import DEVNULL
 
 from tests.support.checkpoints import make_tiny
 from tests.support.scripted_text import CHATML, byte_tokenizer
-from tests.support.servers import wait_until
 
 
 def add_to_cache(cache, repo_id, files, commit="a" * 40):
@@ -53,33 +47,3 @@ def save_talker(folder):
     settings = {"chat_template": CHATML, **tokenizer.named_tokens}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
-
-
-@contextlib.contextmanager
-def real_ollama(home, **variables):
-    """The `ollama` program's own server, on loopback and offline. Yields its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        url = f"http://127.0.0.1:{free.getsockname()[1]}"
-    environment = ollama_environment(home, url) | variables
-    with subprocess.Popen(
-        ["ollama", "serve"], env=environment, stdout=DEVNULL, stderr=DEVNULL
-    ) as process:
-        try:
-            wait_until(lambda: process.poll() is not None or _answers(url))
-            yield url
-        finally:
-            process.terminate()
-
-
-def ollama_environment(home, url):
-    own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": url}
-    return os.environ | own | {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOHISTORY": "1"}
-
-
-def _answers(url):
-    with (
-        contextlib.suppress(OSError),
-        socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))),
-    ):
-        return True
-    return False

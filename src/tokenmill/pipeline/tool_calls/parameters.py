@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.request import Chat, NamedTool, Tool, ToolGrammar
-from tokenmill.pipeline.schemas import TYPES, Schema, SchemaError, close_object, listed, parse_schema
+from tokenmill.pipeline.schemas import (
+    TYPES,
+    Schema,
+    SchemaError,
+    close_object,
+    listed,
+    parse_schema,
+)
 
 
 @dataclass(frozen=True)
