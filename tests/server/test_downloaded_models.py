@@ -138,6 +138,20 @@ def test_models_come_and_go_with_their_files(start, machine, gguf):
     assert listed.json()["data"] == []
 
 
+def test_a_long_context_leaves_room_for_others_and_show_tells_its_length_in_advance(
+    start, machine, talker
+):
+    long = copy_with(talker, machine / "long", max_position_embeddings=10**6)
+    add_to_cache(machine / "cache", "owner/long", long)
+    server = start(kv_cache_memory=None, memory_budget="8MiB")
+    promised = server.ollama.show("owner/long").modelinfo["llama.context_length"]
+    for name in ("owner/long", "talker"):
+        server.ollama.chat(name, HI, options=SHORT)
+    assert loaded(server).keys() == {"owner/long:latest", "talker:latest"}
+    assert 700 < promised < 10**6
+    assert promised == pytest.approx(loaded(server)["owner/long:latest"].context_length, rel=0.02)
+
+
 def test_keep_alive_decides_when_a_model_is_unloaded(start):
     server = start(idle_timeout=600)
 

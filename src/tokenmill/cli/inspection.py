@@ -4,26 +4,23 @@ import textwrap
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.cuda.availability import free_gpu_bytes
 from tokenmill.backends.formats import plan_formats
-from tokenmill.backends.state_layout import StateLayout
 from tokenmill.backends.transformers import models as fallback_models
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import available_memory_bytes
-from tokenmill.engine.cache.capacity import pages_per_sequence, wanted_context
+from tokenmill.engine.cache.capacity import wanted_context
 from tokenmill.loader import fallback
+from tokenmill.loader.footprint import Footprint
 from tokenmill.loader.load import find_spec, open_tensors
 from tokenmill.models.graph import ModelSpec
 from tokenmill.models.layers.encoder import Encoder
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.input.template_source import find_chat_format
 from tokenmill.pipeline.pooling.settings import TextSettings
-
-_PAGE_TOKENS = 16  # on every device
 
 
 class MemoryNeed(NamedTuple):
@@ -94,15 +91,11 @@ def _measure(
 ) -> tuple[list[str], list[MemoryNeed]]:
     tensors = open_tensors(checkpoint, spec, is_dummy=not checkpoint.can_list_tensors())
     model = spec.bind(tensors)
-    layout = CacheLayout.plan(model.caches, context)
-    num_pages = pages_per_sequence(layout.windows, context, _PAGE_TOKENS, config.max_step_tokens)
-    num_entries = num_pages * layout.layers_per_page * _PAGE_TOKENS
-    state_bytes = 2 * 4 * StateLayout.plan(model).num_values  # with a snapshot, in float32
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
-        plan = plan_formats(model, tensors, ModelConfig(model="", device=config.device, **settings))
-        entry_bytes = max((plan.cache_bytes_per_token(c.spec) for c in model.caches), default=0)
-        return MemoryNeed(label, plan.weight_bytes, num_entries * entry_bytes + state_bytes)
+        in_format = replace(config, **{"dtype": "auto", "quantization": "none"} | settings)
+        footprint = Footprint.estimate(model, tensors, in_format, context)
+        return MemoryNeed(label, footprint.weight_bytes, footprint.context_bytes)
 
     return plan_formats(model, tensors, config).describe_conversions(), [
         measure("as stored"),

@@ -87,6 +87,7 @@ def _divide(budget: MemoryBudget, num_replicas: int) -> MemoryBudget:
         budget.budget_bytes // num_replicas,
         budget.share_bytes // num_replicas,
         lambda memory_bytes, gpu_share=0.0: None,
+        budget.context_share,
     )
 
 

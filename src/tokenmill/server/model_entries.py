@@ -14,6 +14,7 @@ from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError, UnknownModelError
 from tokenmill.core.log_once import warn_once
 from tokenmill.core.server_config import HostingConfig
+from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.examine import examine_features, summarize_model
 from tokenmill.pipeline.features import Features
 from tokenmill.server.api.catalog import PLACEHOLDER_NAMES, ModelInfo
@@ -37,10 +38,10 @@ class ModelEntry:
     summary: ModelSummary | None = None  # once its files have been found
     features: Features | None = None  # once they have been asked for
 
-    def examine(self) -> Features:
+    def examine(self, budget: MemoryBudget | None) -> Features:
         """Only a load tells for sure how long a context the memory allows."""
         try:
-            self.features = features = self.features or examine_features(self.config)
+            self.features = features = self.features or examine_features(self.config, budget)
         except LoadError as error:  # some clients give up a whole list over one failure
             warn_once(f"{self.info.name} cannot be loaded. {error}")
             return Features()

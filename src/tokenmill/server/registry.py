@@ -39,7 +39,9 @@ Load = Callable[[ModelConfig, MemoryBudget | None], Loaded]
 
 _DEFAULT_BUDGET_SHARE = 0.85  # of the free memory; tokenizers and requests are outside the budget
 _RETRY_DELAY_S = 5  # for so long, requests get a failed load's error and start no other
-_NUM_SHARES_OF_DOWNLOADED = 3  # of the budget: few of a machine's models are in use at once
+# Few of a machine's models are in use at once. But a chat model must leave room for an embedder.
+_NUM_SHARES_OF_DOWNLOADED = 3
+_CONTEXT_SHARE_OF_DOWNLOADED = 0.5
 _MAX_PULLS = 2
 
 
@@ -65,8 +67,7 @@ class ModelRegistry:
         self._entries = ModelEntries(models) if models else DownloadedEntries(self._shared)
         self._adapters = ServedAdapters(self._entries, config.allowed_lora_paths)
         self._first = self._entries.all[0] if models else None
-        num_local = sum("://" not in model.model for model, _ in models)
-        self._num_shares = max(num_local, 1) if models else _NUM_SHARES_OF_DOWNLOADED
+        self._budget = _divide(budget_bytes, models) if budget_bytes else None
         self._pulls = ThreadPoolExecutor(_MAX_PULLS, "tokenmill-pull")
         self._starting = unstoppable_future()
 
@@ -171,7 +172,9 @@ class ModelRegistry:
 
         def examine() -> tuple[ModelSummary, Features]:
             loaded = entry.resident.loaded if entry.resident else None
-            return entry.summarize(), loaded.model.features if loaded else entry.examine()
+            return entry.summarize(), loaded.model.features if loaded else entry.examine(
+                self._budget
+            )
 
         return await asyncio.to_thread(examine)
 
@@ -326,10 +329,8 @@ class ModelRegistry:
                 self._residents.changed.notify_all()
 
     def _budget_for(self, resident: ResidentModel) -> MemoryBudget | None:
-        if (budget_bytes := self._residents.budget_bytes) is None:
-            return None
         reserve = functools.partial(self._residents.reserve, resident)
-        return MemoryBudget(budget_bytes, budget_bytes // self._num_shares, reserve)
+        return self._budget and replace(self._budget, reserve=reserve)
 
     def _finish_load(self, entry: ModelEntry, resident: ResidentModel, loaded: Loaded) -> None:
         model = loaded.model
@@ -394,6 +395,19 @@ class ModelRegistry:
 def _find_tasks(entries: Sequence[ModelEntry]) -> None:
     for entry in entries:
         entry.find_tasks()
+
+
+def _divide(budget_bytes: int, models: Sequence[Hosted]) -> MemoryBudget:
+    """What each model may take. Only the copy that a load gets can reserve."""
+    num_shares, context_share = _NUM_SHARES_OF_DOWNLOADED, _CONTEXT_SHARE_OF_DOWNLOADED
+    if models:
+        num_shares, context_share = max(sum("://" not in m.model for m, _ in models), 1), 1
+    return MemoryBudget(
+        budget_bytes,
+        budget_bytes // num_shares,
+        lambda memory_bytes, gpu_share=0.0: None,
+        context_share,
+    )
 
 
 def _loaded_of(resident: ResidentModel) -> Loaded:
