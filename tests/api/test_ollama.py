@@ -254,7 +254,7 @@ def test_images_are_read_as_in_the_other_apis(tmp_path):
                 t.logprob for t in expected.logprobs.content
             ]
         refusal = server.post("/api/generate", model="m", prompt="?", images=[server.url])
-        assert refusal.json()["error"].startswith("images[0]")
+        assert "images[0] is not valid base64" in refusal.json()["error"]
 
 
 def test_langchain_runs_a_tool_loop(thinker):

@@ -29,8 +29,10 @@ class ScriptedEvents:
     script: list = field(default_factory=list)  # the events after `Started`; an error is raised
     requests: list = field(default_factory=list)
     queued_s: float = 0  # before the first event
-    name = origin = "scripted"
+    name = base_name = origin = "scripted"
     commit = None
+    tasks = ("chat",)
+    reads_images = False
     is_accepted = True
     source = SimpleNamespace(is_healthy=True, stats=Stats(), max_model_len=512)
 
