@@ -6,7 +6,7 @@ JOBS ?= 2
 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
-BENCHMARKS := accuracy beside-ollama cluster constraints costs disk-cache drafts families fronting gguf images isolation kernel-sets lora serving shapes sharing
+BENCHMARKS := accuracy beside-ollama cluster constraints costs disk-cache drafts families fronting gguf images isolation kernel-sets lora quantized serving shapes sharing
 # Bytecode is written on first use, which is quicker than compiling all of torch.
 # Ninja cannot share make's jobs.
 DEV := MAKEFLAGS= PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
@@ -17,7 +17,7 @@ CACHED := CMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache) CCACHE_BASEDIR=
 TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
-.PHONY: test-large test-cluster test-gpu soak pins bench bench-gpu gpu-report bench-regression
+.PHONY: test-makers test-large test-cluster test-gpu soak pins bench bench-gpu gpu-report bench-regression
 .PHONY: $(BENCHMARKS:%=bench-%) clean
 
 serve: .venv/installed
@@ -29,6 +29,10 @@ test: .venv-dev/installed $(TRITON_SERVER)
 # Downloads SmolLM3-3B, which is 6 GB.
 test-large: .venv-dev/installed
 	$(DEV) LARGE_MODELS=1 pytest tests/large $(ARGS)
+
+# Quantized checkpoints, as their formats' own libraries write and read them.
+test-makers: .venv-dev/installed build/makers/installed
+	$(DEV) MAKERS=1 PYTHONPATH=build/makers pytest tests/makers $(ARGS)
 
 # Twenty kills, two nodes, autoscaling and more, in a quarter of an hour. It needs root, or
 # `unshare -r -n make test-cluster`.
@@ -71,7 +75,7 @@ test-packaging: .venv-dev/installed
 bench: .venv-dev/installed .venv-peers/installed
 	$(DEV) python -m benchmarks.speed $(ARGS)
 
-bench-accuracy bench-families bench-gguf: .venv-peers/installed
+bench-accuracy bench-families bench-gguf bench-quantized: .venv-peers/installed
 
 $(BENCHMARKS:%=bench-%): bench-%: .venv-dev/installed
 	$(DEV) python -m benchmarks.$(subst -,_,$*) $(ARGS)
@@ -131,6 +135,11 @@ clean:
 	$(PYTHON) -m venv --without-pip .venv-triton
 	.venv-dev/bin/pip --python .venv-triton/bin/python install --quiet --no-deps --no-compile \
 		nvidia-pytriton==0.7.0 'numpy<2'
+	touch $@
+
+build/makers/installed: tests/makers/requirements.txt | .venv-dev/tools
+	.venv-dev/bin/pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade \
+		--target $(@D) --requirement $<
 	touch $@
 
 # llama.cpp is compiled for this processor, which takes some minutes.

@@ -74,5 +74,20 @@ def convert(folder: Path, path: Path, format: str) -> None:
     partial.rename(path)
 
 
+def convert_and_requantize(folder: Path, path: Path, format: str) -> None:
+    """Only llama.cpp itself writes the K types."""
+    import llama_cpp
+
+    wide, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
+    convert(folder, wide, "F16")
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = gguf.LlamaFileType[f"MOSTLY_{format}"]
+    if llama_cpp.llama_model_quantize(bytes(wide), bytes(partial), settings):
+        raise RuntimeError(f"llama.cpp could not write {format}")
+    wide.unlink()
+    partial.rename(path)
+
+
 if __name__ == "__main__":
-    convert(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    write = convert_and_requantize if "_K" in sys.argv[3] else convert
+    write(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

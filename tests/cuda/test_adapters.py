@@ -7,8 +7,9 @@ from tests.support.adapters import EVERY_MODULE, adapted_scores, save_adapter
 from tests.support.checkpoints import make_tiny
 from tests.support.cuda import RUNS_ALL_CASES, cases, load
 from tests.support.interpreter import SITE_SCRIPT
+from tests.support.quantized_files import SIZES, save_quantized
 from tests.support.scoring import TOKEN_IDS
-from tokenmill import LoRARequest, SamplingParams
+from tokenmill import LLM, LoRARequest, SamplingParams
 from tokenmill.backends.cuda.adapters import AdapterSlots, HostAdapter
 from tokenmill.backends.cuda.kernels import tuning
 
@@ -36,6 +37,20 @@ def test_scores(tmp_path, monkeypatch, name, num_gpus, options):
     with load(tmp_path, tensor_parallel_size=num_gpus, enable_lora=True, max_loras=2) as llm:
         scores = adapted_scores(llm, TEXT, LoRARequest("a", 1, tmp_path / "a"))
     assert np.abs(scores - expected).max() < 0.001
+
+
+@pytest.mark.skipif(not RUNS_ALL_CASES, reason="slow under the interpreter")
+def test_over_modules_that_run_apart(tmp_path):
+    pytest.importorskip("tokenmill.backends.cpu._native")
+    quantized, plain = save_quantized(tmp_path, "gptq-act-order")
+    save_adapter("llama", tmp_path / "a", sizes=SIZES)
+    request = LoRARequest("a", 1, tmp_path / "a")
+    with (
+        load(quantized, enable_lora=True, dtype="float16") as llm,
+        LLM(plain, enable_lora=True, threads=1) as on_cpu,
+    ):
+        errors = adapted_scores(llm, TEXT, request) - adapted_scores(on_cpu, TEXT, request)
+    assert np.abs(errors).max() < 0.02
 
 
 @pytest.mark.parametrize("quantization", cases(["int8"], ["none", "int4"]))

@@ -1,10 +1,15 @@
 """Quantized types that run as stored."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
-from tests.support.cuda import DEVICE, assert_close, cases, noise
+from tests.support.cuda import DEVICE, IS_INTERPRETED, assert_close, cases, load, noise
+from tests.support.interpreter import SITE_SCRIPT
+from tests.support.quantized_files import FORMATS, save_quantized
+from tests.support.scoring import TOKEN_IDS, our_scores, reference_scores
 from tests.support.stored_types import GGUF_TYPES, GROUPED_TYPES, StoredMatrix, random_blocks
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
@@ -78,3 +83,22 @@ def test_the_parts_of_a_matrix_keep_their_own_types(names, is_gated):
     expected = inputs @ stack.values.T
     expected = np.maximum(expected[:, :64], 0) * expected[:, 64:] if is_gated else expected
     np.testing.assert_allclose(stack.multiply(inputs), expected, atol=2e-3 * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("format", "family", "num_gpus"),
+    cases(
+        [("gptq-act-order", "qwen3_moe", 1)],
+        itertools.product(FORMATS, ["llama", "qwen3_moe"], [1, 2]),
+    ),
+)
+def test_a_checkpoint(tmp_path, monkeypatch, format, family, num_gpus):
+    if not IS_INTERPRETED and torch.cuda.device_count() < num_gpus:
+        pytest.skip("needs two GPUs")
+    experts = {"moe_intermediate_size": 192, "mlp_only_layers": [], "decoder_sparse_step": 1}
+    quantized, plain = save_quantized(tmp_path, format, family, **experts)
+    (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)
+    monkeypatch.syspath_prepend(tmp_path)
+    with load(quantized, tensor_parallel_size=num_gpus, dtype="float16") as llm:
+        errors = our_scores(llm, TOKEN_IDS[:5]) - reference_scores(plain, TOKEN_IDS[:5])
+    assert np.abs(errors).max() < 0.02

@@ -15,6 +15,7 @@ from tokenmill.backends.transformers.models import vet as vet_fallback
 from tokenmill.checkpoints.adapter import NotAModelError
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
+from tokenmill.checkpoints.quantized.random_tensors import RandomQuantizedTensors
 from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import LoadError, UnsupportedModelError
@@ -279,4 +280,7 @@ def open_tensors(checkpoint: Checkpoint, spec: ModelSpec, is_dummy: bool) -> Ten
         return checkpoint.open_tensors(spec.optional_prefix)
     options = Options(checkpoint.read_config())
     key = "dtype" if "dtype" in options else "torch_dtype"
-    return RandomTensors(options.choice(key, {name: name for name in DTYPES}, "float32"))
+    dtype_name = options.choice(key, {name: name for name in DTYPES}, "float32")
+    if scheme := checkpoint.read_quantization():
+        return RandomQuantizedTensors(dtype_name, scheme, spec.optional_prefix)
+    return RandomTensors(dtype_name)

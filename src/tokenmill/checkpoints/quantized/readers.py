@@ -140,8 +140,9 @@ def read_gptq(module: Module, scheme: Scheme) -> None:
     order = _take_order(module, "g_idx", num_columns, group_size)
 
     def read_zeros() -> Tensor:
-        stored = words.unpack(read(zeros), num_bits)[:, :num_rows]
-        return stored + np.uint8(scheme.has_lowered_zeros) & 2**num_bits - 1
+        # GPTQModel lowers a whole word at once, so that a zero point of 0 borrows from the next.
+        ones = (2**32 - 1) // (2**num_bits - 1) * scheme.has_lowered_zeros
+        return words.unpack(read(zeros).view(np.uint32) + ones, num_bits)[:, :num_rows]
 
     has_zeros = bool((read_zeros() != 2 ** (num_bits - 1)).any())
 

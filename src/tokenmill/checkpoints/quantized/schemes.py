@@ -1,7 +1,5 @@
 """What a checkpoint's configuration says of its quantization, and what of that is refused."""
 
-import fnmatch
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -33,7 +31,7 @@ class Scheme:
     method: str
     # A module's tensors have the last word. These two tell what to expect where they are absent.
     usual_type: GroupedType
-    skipped: tuple[str, ...] = ()  # regular expressions for the start of a module's name
+    skipped: tuple[str, ...] = ()  # shell patterns of modules' names
     block_shape: tuple[int, int] | None = None  # of the weights that share a scale
     has_lowered_zeros: bool = False  # GPTQ's first format stores each zero point less one
 
@@ -124,7 +122,7 @@ def _read_fp8(settings: _Settings) -> Scheme:
 
 
 def _read_mxfp4(settings: _Settings) -> Scheme:
-    return Scheme("mxfp4", _MXFP4, skipped=(r"(?!.*\.experts\.)",))
+    return Scheme("mxfp4", _MXFP4)
 
 
 def _read_awq(settings: _Settings) -> Scheme:
@@ -149,7 +147,9 @@ def _read_gptq(settings: _Settings) -> Scheme:
     for overrides in settings.sections("dynamic"):
         read_type(replace(settings, values={**settings.values, **overrides.values}))
     patterns = settings.section("dynamic").values
-    skipped = tuple(pattern[2:] for pattern in patterns if pattern.startswith("-:"))
+    skipped = tuple(
+        _as_shell_pattern(pattern[2:]) for pattern in patterns if pattern.startswith("-:")
+    )
     return Scheme("gptq", read_type(settings), skipped, has_lowered_zeros=is_first_format)
 
 
@@ -161,7 +161,7 @@ def _read_modelopt(settings: _Settings) -> Scheme:
     kind = _MODELOPT_TYPES[max(dict.fromkeys(algorithms), key=algorithms.count)]
     if kind is _NVFP4:
         settings.choose("group_size", (16,), 16)
-    skipped = tuple(map(fnmatch.translate, settings.names("exclude_modules", "ignore")))
+    skipped = tuple(settings.names("exclude_modules", "ignore"))
     return Scheme("modelopt", kind, skipped, (128, 128) if "fp8_pb_wo" in algorithms else None)
 
 
@@ -169,7 +169,7 @@ def _read_compressed(settings: _Settings) -> Scheme:
     settings.refuse_any("transform_config", "sparsity_config")
     groups = [group for group in settings.sections("config_groups") if group.values.get("weights")]
     if not groups:  # only activations or the KV cache are quantized, and here they stay wide
-        return Scheme("compressed-tensors", _FP8_BY_ROW, skipped=("",))
+        return Scheme("compressed-tensors", _FP8_BY_ROW, skipped=("*",))
     for own in (settings, *groups):
         own.choose("format", _COMPRESSED_FORMATS, "mixed-precision")
     weights = [group.section("weights") for group in groups]
@@ -178,7 +178,7 @@ def _read_compressed(settings: _Settings) -> Scheme:
         settings.refuse("config_groups", "one block_structure")
     kinds = [_read_compressed_type(own) for own in weights]
     names = settings.names("ignore")
-    skipped = tuple(n[3:] if n.startswith("re:") else f"{re.escape(n)}$" for n in names)
+    skipped = tuple(_as_shell_pattern(n[3:]) if n.startswith("re:") else n for n in names)
     return Scheme("compressed-tensors", kinds[0], skipped, next(iter(blocks), None))
 
 
@@ -200,7 +200,13 @@ def _read_compressed_type(weights: _Settings) -> GroupedType:
 
 
 def _containing(names: list[str]) -> tuple[str, ...]:
-    return tuple(f".*{re.escape(name)}" for name in names)
+    return tuple(f"*{name}*" for name in names)
+
+
+def _as_shell_pattern(regex: str) -> str:
+    """Near enough for an estimate, and unlike a stranger's regex it cannot take long to match."""
+    pattern = regex.removeprefix("^").replace(".*", "*").replace("\\.", ".")
+    return pattern[:-1] if pattern.endswith("$") else f"{pattern}*"
 
 
 _READERS: Mapping[str, Callable[[_Settings], Scheme]] = {

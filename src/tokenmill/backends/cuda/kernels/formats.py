@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.common import divide_up, multiply_add, narrow, widen_nibbles
-from tokenmill.backends.cuda.kernels.stored import Kind, StoredCodes, Window
+from tokenmill.backends.cuda.kernels.stored import Arguments, Kind, StoredCodes, Window
 from tokenmill.backends.cuda.kernels.tuning import is_on
 from tokenmill.checkpoints.blocks import find_block_type
 
@@ -87,7 +87,7 @@ class PackedMatrices:
         return replace(self, split_depth=size, arrivals=arrivals)
 
     @property
-    def stored_arguments(self) -> tuple[object, Kind | None]:
+    def stored_arguments(self) -> tuple[Arguments | None, Kind | None]:
         """What a kernel needs to decode stored codes, and what it is compiled for."""
         return (self.stored.arguments, self.stored.kind) if self.stored else (None, None)
 

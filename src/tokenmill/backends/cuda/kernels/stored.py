@@ -53,6 +53,18 @@ class Kind:
     least_span: int
 
 
+class Arguments(NamedTuple):
+    """What a kernel takes of `StoredCodes`, beside the low plane."""
+
+    high: torch.Tensor | None
+    scale_unit: torch.Tensor | None
+    scale_multiple: torch.Tensor | None
+    minimum_unit: torch.Tensor | None
+    minimum_multiple: torch.Tensor | None
+    places: torch.Tensor | None
+    num_covered: int  # columns that the units and multiples are for
+
+
 @dataclass(frozen=True)
 class StoredCodes:
     block_type: BlockType
@@ -94,11 +106,13 @@ class StoredCodes:
         return cls(block_type, window, kind, low, high, fields, places if is_scattered else None)
 
     @property
-    def arguments(self) -> tuple[torch.Tensor | int | None, ...]:
-        """For `decode`: all but `low`, and how many columns the fields cover."""
-        units = self.fields[0]
-        assert units is not None
-        return self.high, *self.fields, self.places, units.shape[1] * self.kind.scale_unit.span
+    def arguments(self) -> Arguments:
+        unit, multiple, minimum_unit, minimum_multiple = self.fields
+        assert unit is not None
+        num_covered = unit.shape[1] * self.kind.scale_unit.span
+        return Arguments(
+            self.high, unit, multiple, minimum_unit, minimum_multiple, self.places, num_covered
+        )
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -117,7 +131,7 @@ class StoredCodes:
             self.high[matrix, outputs] = _to_plane(codes >> 4, kind.high_bits)
         if self.places is not None:
             self.places[matrix] = _upload(places, blocks)
-            places = np.minimum(np.arange(self.arguments[-1]), columns.count - 1)
+            places = np.minimum(np.arange(self.arguments.num_covered), columns.count - 1)
 
         described = _list_fields(self.block_type), _list_kinds(kind), self.fields
         for field, own_kind, target in zip(*described, strict=True):

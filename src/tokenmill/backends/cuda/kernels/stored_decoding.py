@@ -1,7 +1,9 @@
 """Turns stored codes into weights, inside other kernels. `stored.py` has their layout.
 
-`stored` is what `locate` returns. A weight is computed in float32, and then rounded once.
+A weight is computed in float32, and then rounded once.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,11 +15,21 @@ _RUN, _PADDED = tl.constexpr(layout.RUN), tl.constexpr(layout.PADDED_COLUMNS)
 _BLOCK = tl.constexpr(128)  # every tile's depth is a multiple
 
 
+class Located(NamedTuple):
+    """Some outputs of one matrix."""
+
+    low: Any
+    arguments: layout.Arguments
+    matrix: Any
+    outputs: Any
+    num_outputs: Any
+    padded_depth: Any
+
+
 @triton.jit
 def locate(low, arguments, matrix, outputs, num_outputs, depth):
-    """Some `outputs` of one matrix. `arguments` are those of its `StoredCodes`."""
-    padded = tl.cdiv(depth, _PADDED) * _PADDED
-    return low, arguments, tl.cast(matrix, tl.int64), outputs.to(tl.int64), num_outputs, padded
+    matrix, padded = tl.cast(matrix, tl.int64), tl.cdiv(depth, _PADDED) * _PADDED
+    return Located(low, arguments, matrix, outputs.to(tl.int64), num_outputs, padded)
 
 
 @triton.jit
@@ -55,7 +67,7 @@ def _read_run(stored, block, RUN: tl.constexpr, steps, KIND: tl.constexpr):
     """[step, output]. Unless spans are scattered, each output's factors are read just once."""
     codes = _read_codes(stored, RUN, steps, KIND, block)
     first = block * _BLOCK + RUN * _RUN
-    if stored[1][5] is not None:
+    if stored.arguments.places is not None:
         scale, minimum = _read_factors(stored, _find_places(stored, first + steps), KIND)
     else:
         scale, minimum = _read_factors(stored, first, KIND)
@@ -68,54 +80,53 @@ def _read_run(stored, block, RUN: tl.constexpr, steps, KIND: tl.constexpr):
 
 @triton.jit
 def _read_codes(stored, run, steps, KIND: tl.constexpr, block=0):
-    codes = _read_plane(stored[0], stored, block, run, steps, KIND.low_bits)
+    codes = _read_plane(stored.low, stored, block, run, steps, KIND.low_bits)
     if KIND.high_bits > 0:
-        codes |= _read_plane(stored[1][0], stored, block, run, steps, KIND.high_bits) << 4
+        codes |= _read_plane(stored.arguments.high, stored, block, run, steps, KIND.high_bits) << 4
     return codes
 
 
 @triton.jit
 def _read_plane(plane, stored, block, run, steps, BITS: tl.constexpr):
     """`run` counts from the start of `block`. Runs that share bytes get one load."""
-    matrix, outputs, num_outputs, padded = stored[2], stored[3], stored[4], stored[5]
     LAYERS: tl.constexpr = 8 // BITS
     if BITS == 1:
         own_run, layer = (block + run // 4) // 2, (4 * block + run) % LAYERS
     else:
         own_run, layer = block * (4 // LAYERS) + run // LAYERS, run % LAYERS
-    rows = (matrix * num_outputs + outputs) * (padded // _PADDED * (_PADDED // LAYERS))
+    row_bytes = stored.padded_depth // _PADDED * (_PADDED // LAYERS)  # so, plainly aligned
+    rows = (stored.matrix * stored.num_outputs + stored.outputs) * row_bytes
     loaded = tl.load(plane + rows + (own_run * _RUN + steps))
     return loaded.to(tl.int32) >> layer * BITS & (1 << BITS) - 1
 
 
 @triton.jit
 def _find_places(stored, columns):
-    places = stored[1][5]
+    places = stored.arguments.places
     if places is None:
         return columns
     else:
-        return tl.load(places + stored[2] * stored[5] + columns)
+        return tl.load(places + stored.matrix * stored.padded_depth + columns)
 
 
 @triton.jit
 def _read_factors(stored, places, KIND: tl.constexpr):
-    fields = stored[1]
-    unit = _read_field(fields[1], stored, places, KIND.scale_unit)
+    fields = stored.arguments
+    unit = _read_field(fields.scale_unit, stored, places, KIND.scale_unit)
     scale, minimum = unit, unit
-    if fields[2] is not None:
-        scale *= _read_field(fields[2], stored, places, KIND.scale_multiple)
-    if fields[3] is not None:
-        minimum = _read_field(fields[3], stored, places, KIND.minimum_unit)
-    if fields[4] is not None:
-        minimum *= _read_field(fields[4], stored, places, KIND.minimum_multiple)
+    if fields.scale_multiple is not None:
+        scale *= _read_field(fields.scale_multiple, stored, places, KIND.scale_multiple)
+    if fields.minimum_unit is not None:
+        minimum = _read_field(fields.minimum_unit, stored, places, KIND.minimum_unit)
+    if fields.minimum_multiple is not None:
+        minimum *= _read_field(fields.minimum_multiple, stored, places, KIND.minimum_multiple)
     return scale, minimum
 
 
 @triton.jit
 def _read_field(numbers, stored, places, FIELD: tl.constexpr):
-    matrix, outputs, num_outputs, covered = stored[2], stored[3], stored[4], stored[1][6]
-    spans = matrix * (covered // FIELD.span) + places // FIELD.span
-    loaded = tl.load(numbers + outputs + spans * num_outputs)
+    spans = stored.matrix * (stored.arguments.num_covered // FIELD.span) + places // FIELD.span
+    loaded = tl.load(numbers + stored.outputs + spans * stored.num_outputs)
     if FIELD.number == "integer":
         return (loaded.to(tl.int32) - FIELD.bias).to(tl.float32)
     elif FIELD.number == "e4m3":
