@@ -39,6 +39,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/program.cpp
   csrc/runtime/program_heads.cpp
   csrc/runtime/program_rowwise.cpp
+  csrc/runtime/program_hidden.cpp
   csrc/runtime/program_images.cpp
   csrc/runtime/program_packed.cpp
   csrc/runtime/recurrence.cpp

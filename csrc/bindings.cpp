@@ -290,6 +290,9 @@ NB_MODULE(_native, module) {
       .def_prop_ro("page_bytes", &Program::page_bytes)
       .def("page", view_page, nb::rv_policy::reference_internal)
       .def("allocate_cache", &Program::allocate_cache)
+      .def("save_hidden", &Program::save_hidden)
+      .def("load_hidden", &Program::load_hidden)
+      .def("use_hidden_rows", [](Program& self, Ints rows) { self.use_hidden_rows(as_span(rows)); })
       .def("use_adapters", &Program::use_adapters)
       .def("run", Calls::run_program);
   nb::class_<BatchSampler>(module, "BatchSampler")

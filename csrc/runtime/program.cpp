@@ -147,6 +147,7 @@ Value Program::scan(Value projected, Value steps, ScanLayer layer) {
               has_shape(steps, (layer.is_delta ? 2 : 1) * layer.num_heads(), false),
           "the scan does not fit its input");
   recurrence_.add_state(std::max(layer.conv.state_end(), layer.state_end()));
+  recording_.is_recurrent = true;
   return record(layer.value_width(), false, {projected, steps}, [=, this](Rows output) {
     recurrence_.scan(layer, rows(projected), rows(steps), output);
   });
@@ -156,6 +157,7 @@ Value Program::gated_convolution(Value projected, ConvLayer layer) {
   layer.check();
   require(has_shape(projected, 3 * layer.num_channels, false), "the taps do not fit their input");
   recurrence_.add_state(layer.state_end());
+  recording_.is_recurrent = true;
   return record(layer.num_channels, false, {projected}, [=, this](Rows output) {
     recurrence_.gated_convolution(layer, rows(projected), output);
   });
@@ -210,7 +212,7 @@ void Program::run(size_t number, const ForwardBatch& forward, BatchSampler& samp
   num_sampled_rows_ = std::ssize(sampling.rows);
   place_rows(graph);
   place_adapters();
-  recurrence_.begin(forward);
+  if (graph.is_recurrent) recurrence_.begin(forward);
   sampled_.pick(places_, sampling.rows);
   cache_.update(forward);
   sampler.begin(sampling, output.max_top);

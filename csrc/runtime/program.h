@@ -56,6 +56,8 @@ class Program {
   Value gated_convolution(Value projected, ConvLayer layer);
   Value insert_features(Value input, Index start, bool is_added);
   Value clamp(Value input, float lowest, float highest);
+  Value save_hidden(Value input, bool is_draft);
+  Value load_hidden(Index width);
   Value sampled_rows(Value input);
   // Ends a graph, and returns its number. A soft cap of 0 is none.
   size_t logits(Value input, const Matrix& head, float soft_cap);
@@ -81,6 +83,8 @@ class Program {
 
   // For the steps that follow: each sequence's adapter or null, or none at all.
   void use_adapters(std::vector<const Adapter*> adapters) { adapters_ = std::move(adapters); }
+  // Likewise: the rows that `load_hidden` gives.
+  void use_hidden_rows(Ids rows) { hidden_rows_.assign(rows.begin(), rows.end()); }
 
   // Throws std::invalid_argument if an index in the step is out of bounds.
   void run(size_t graph, const ForwardBatch& forward, BatchSampler& sampler,
@@ -100,8 +104,13 @@ class Program {
     Value hidden{};
     const Matrix* head = nullptr;
     float soft_cap = 0;
+    bool is_recurrent = false;
     // That its tables have rows for, by `Input`.
     Index num_ids[3] = {kAnyId, kAnyId, kAnyId};
+  };
+  struct SavedRows {
+    Scratch<float> memory;
+    Rows rows{};
   };
   using Operation = std::function<void(Rows output)>;
 
@@ -148,6 +157,8 @@ class Program {
   Index num_sampled_rows_ = 0;
   std::vector<const Adapter*> adapters_;         // by sequence
   std::vector<const Adapter*> row_adapters_[2];  // by `is_sampled`, and then by row
+  SavedRows saved_hidden_[2];                    // by `is_draft`
+  std::vector<int32_t> hidden_rows_;
 };
 
 }  // namespace tokenmill

@@ -117,6 +117,13 @@ class ForwardBatch:
     adapters: Sequence[Any] = field(default=(), kw_only=True)
     states: StateBatch = field(default=NO_STATES, kw_only=True)
     images: ImageRows = field(default=NO_IMAGES, kw_only=True)
+    # [row], for a pass of the multi-token-prediction layer: i is the hidden state of row i of the
+    # latest "decode" pass, and ~i that of the latest "draft" pass, which sampled all of its rows.
+    hidden_rows: Ints | None = field(default=None, kw_only=True)
+
+    @property
+    def graph(self) -> str:
+        return "decode" if self.hidden_rows is None else "draft"
 
 
 def _no_ints() -> Ints:

@@ -5,6 +5,7 @@ import functools
 from tokenmill.core.errors import LoadError
 from tokenmill.models.cache import KvCache
 from tokenmill.models.graph import Graph, Model
+from tokenmill.models.layers.mtp import SaveHidden
 from tokenmill.models.ops import (
     Attend,
     AttentionConfig,
@@ -78,6 +79,8 @@ def _drop_unsampled_rows(graph: Graph) -> Graph:
 def _needs_all_rows(op: Op) -> bool:
     if isinstance(op, PagedAttention):
         return not op.is_cache_shared
+    if isinstance(op, SaveHidden):
+        return not op.is_draft
     return isinstance(op, Attend | RecurrentOp | Embed)
 
 

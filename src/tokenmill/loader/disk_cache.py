@@ -37,6 +37,7 @@ _SETTINGS_WITHOUT_EFFECT = {
     *("max_images", "max_image_size", "max_image_pixels", "media_timeout"),
     *("allowed_media_domains", "allowed_local_media_path"),
     "lora_modules",  # an adapter's content is in its pages' own keys
+    *("enable_lora", "max_loras", "max_cpu_loras"),
 }
 _COMPUTING_PACKAGES = ("backends", "checkpoints", "engine", "models")
 

@@ -19,6 +19,7 @@ from tokenmill.core.resources import format_bytes
 from tokenmill.core.speculative_config import SpeculativeConfig
 from tokenmill.engine.cache.capacity import Capacity
 from tokenmill.engine.speculation.draft_model import MAX_PASS_TOKENS, NUM_SLOTS, DraftModel
+from tokenmill.engine.speculation.mtp import MtpDrafts
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.families import describe
@@ -52,12 +53,25 @@ class Drafting:
             served = _locate_outline(config)
             spec = describe(served.read_config(), config.max_model_len)
         except UnsupportedModelError:
+            self._wanted = None
+            return
+        if wanted.method == "mtp":
+            if not (isinstance(spec, Decoder) and spec.mtp):
+                raise LoadError(
+                    f"{config.model} has no multi-token-prediction layer that Tokenmill can run. "
+                    'Give --speculative-config a "model" to draft with, or leave it out.'
+                )
             return
         try:
             self._draft_config = _plan_draft_model(config, wanted, served, spec, open_tensors)
         except LoadError as error:
             raise LoadError(f"{wanted.model} cannot draft for {config.model}. {error}") from error
         self.num_bytes = self._draft_config.formats.weight_bytes
+
+    def complete(self, spec: ModelSpec) -> ModelSpec:
+        """With its multi-token-prediction layer, if that is to draft."""
+        is_wanted = self._wanted and self._wanted.method == "mtp"
+        return replace(spec, uses_mtp=True) if is_wanted and isinstance(spec, Decoder) else spec
 
     def start(
         self, backend_class: Callable[[BackendConfig], Backend], on_error: contextlib.ExitStack
@@ -85,9 +99,10 @@ class Drafting:
         self._draft_model = DraftModel(backend, capacity, config.model.vocab_size)
 
     def speculator(self, served: Backend, vocab_size: int) -> Speculator | None:
-        if self._wanted is None or self._draft_model is None:
+        if self._wanted is None:
             return None
-        return Speculator(self._draft_model, self._wanted.num_speculative_tokens, vocab_size)
+        source = self._draft_model or MtpDrafts(served)
+        return Speculator(source, self._wanted.num_speculative_tokens, vocab_size)
 
 
 def _locate_outline(config: ModelConfig) -> Checkpoint:

@@ -160,7 +160,7 @@ def _load_engine(
     budget: MemoryBudget | None = None,
 ) -> LoadedEngine:
     """Everything that can be refused quickly is checked before the weights are read."""
-    context = wanted_context(config, spec.max_positions)
+    spec, context = drafting.complete(spec), wanted_context(config, spec.max_positions)
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
     open_storage = plan_storage(config, checkpoint)
     tensors = reopen()

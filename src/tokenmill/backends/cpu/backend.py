@@ -80,9 +80,11 @@ class CpuBackend:
     def read(self) -> StepOutput:
         batch, (sampling_arrays, output) = self._batch, self._sampling
         self._program.use_adapters(batch.adapters)
+        if batch.hidden_rows is not None:
+            self._program.use_hidden_rows(batch.hidden_rows)
         with CPU_SCHEDULER.turn(self._share):
             self._program.run(
-                self._graphs["decode"],
+                self._graphs[batch.graph],
                 batch.token_ids,
                 batch.row_starts,
                 batch.first_positions,

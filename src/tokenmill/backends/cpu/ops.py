@@ -146,6 +146,12 @@ class CpuOps:
     def clamp(self, rows: Value, bounds: Bounds) -> Value:
         return self._program.clamp(rows, *bounds.read(self._tensors).tolist())
 
+    def save_hidden(self, rows: Value, is_draft: bool) -> Value:
+        return self._program.save_hidden(rows, is_draft)
+
+    def load_hidden(self, width: int) -> Value:
+        return self._program.load_hidden(width)
+
     def sampled_rows(self, rows: Value) -> Value:
         return self._program.sampled_rows(rows)
 

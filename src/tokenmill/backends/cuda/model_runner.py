@@ -22,6 +22,7 @@ from tokenmill.backends.base import (
 from tokenmill.backends.compiler import compile_graphs
 from tokenmill.backends.cuda.adapters import AdaptedRows, DeviceAdapters
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.hidden_states import HiddenStates
 from tokenmill.backends.cuda.input_buffers import InputBuffers, bucket_for, buckets_up_to
 from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES, heads_per_tile
 from tokenmill.backends.cuda.kernels.cache import PAGE_TOKENS
@@ -50,10 +51,9 @@ def open_runner(gpu: Device, rank: Rank, config: BackendConfig) -> PackedRunner:
 class ModelRunner(PackedRunner):
     def __init__(self, gpu: Device, rank: Rank, config: BackendConfig) -> None:
         model, settings = config.model, config.settings
-        self._graph = compile_graphs(model.giving("logits"), CudaOps, "cuda")["decode"]
-        self._graph = self._graph.rewrite(rank.narrow_op)
-        if is_on("fused_rope"):
-            self._graph = self._graph.rewrite(fuse_projection)
+        self._graphs = compile_graphs(model.giving("logits"), CudaOps, "cuda")
+        for change in (rank.narrow_op, *[fuse_projection] * is_on("fused_rope")):
+            self._graphs = {name: graph.rewrite(change) for name, graph in self._graphs.items()}
         super().__init__(gpu, rank, config)
 
         layers = [rank.narrow(op.config) for op in model.ops if isinstance(op, Attend)]
@@ -61,7 +61,7 @@ class ModelRunner(PackedRunner):
         head = next(op.head for op in model.ops if isinstance(op, Logits))
         num_slots = settings.max_sequences
         buckets = buckets_up_to(min(settings.max_step_tokens, num_slots * config.context))
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[str, int], Callable[[], None]] = {}  # by graph and size
         self._cache = PagedCache(gpu, rank, config)
         self._recurrent = RecurrentLayers(gpu, rank, config, self._cache)
         self._page_bytes, self._state_pages = self._cache.page_bytes, self._recurrent.state_pages
@@ -80,6 +80,7 @@ class ModelRunner(PackedRunner):
             buckets[-1], num_inserts * head.num_columns, dtype=torch.float32
         )
         self._sampler = Sampler(gpu, rank, model.vocab_size, num_slots, held_rows)
+        self._hidden = HiddenStates(gpu, held_rows) if "draft" in self._graphs else None
         self._adapters = None
         if settings.uses_lora:
             self._adapters = DeviceAdapters(gpu, self._weights, config, buckets[-1])
@@ -89,7 +90,9 @@ class ModelRunner(PackedRunner):
     def allocate_cache(self, num_pages: int) -> None:
         self._cache.allocate(num_pages)
         for size, buffers in self._buffers.items():
-            self._replays[size] = self._gpu.capture(functools.partial(self._pass, buffers))
+            for graph in self._graphs:
+                work = functools.partial(self._pass, graph, buffers)
+                self._replays[graph, size] = self._gpu.capture(work)
 
     def find_inexact_sizes(self) -> list[int]:
         """The step sizes whose graphs give a row other logits than the graph for one row does.
@@ -166,21 +169,25 @@ class ModelRunner(PackedRunner):
         reset, generated = SlotReset(0, _NO_IDS, np.empty(0, np.float32), _NO_IDS), _ZEROS[:, :2]
         for size, buffers in self._buffers.items():
             self._gpu.upload(buffers.encode(_PADDING), into=self._inputs)
-            self._pass(buffers)
+            for graph in self._graphs:
+                self._pass(graph, buffers)
             if size <= MAX_LOGIT_ROWS:
                 rows = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
                 self._sampler.run(SamplingBatch([reset], generated, rows, _NO_IDS), None)
 
     def _replay(self, batch: ForwardBatch, size: int) -> None:
         self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)
-        self._recurrent.update(batch)
-        self._replays[size]()
+        if batch.hidden_rows is None:
+            self._recurrent.update(batch)
+        elif self._hidden:
+            self._hidden.update(batch.hidden_rows)
+        self._replays[batch.graph, size]()
 
-    def _pass(self, buffers: InputBuffers) -> None:
+    def _pass(self, graph: str, buffers: InputBuffers) -> None:
         inputs = buffers.view(self._inputs)
         adapters = self._adapters
         num_rows = buffers.num_rows
         adapted = AdaptedRows(adapters, adapters.row_slots[:num_rows]) if adapters else None
         step = inputs, self._cache, self._sampler, adapted, self._recurrent, self._features
-        ops = CudaOps(self._weights, self._dtype, self._rank, *step)
-        self._graph.run(ops, token_ids=inputs.token_ids, positions=inputs.positions)
+        ops = CudaOps(self._weights, self._dtype, self._rank, *step, self._hidden)
+        self._graphs[graph].run(ops, token_ids=inputs.token_ids, positions=inputs.positions)

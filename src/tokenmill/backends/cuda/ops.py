@@ -10,6 +10,7 @@ import torch
 
 from tokenmill.backends.compiler import PagedAttention
 from tokenmill.backends.cuda.adapters import AdaptedRows
+from tokenmill.backends.cuda.hidden_states import HiddenStates
 from tokenmill.backends.cuda.input_buffers import Inputs
 from tokenmill.backends.cuda.kernels import experts as expert_kernels
 from tokenmill.backends.cuda.kernels import rowwise
@@ -160,6 +161,7 @@ class CudaOps(RowOps):
     _adapted: AdaptedRows | None
     _recurrent: RecurrentLayers
     _features: torch.Tensor
+    _hidden: HiddenStates | None
 
     @property
     def positions(self) -> torch.Tensor:
@@ -231,6 +233,15 @@ class CudaOps(RowOps):
 
     def gated_convolution(self, projected: Rows, config: ConvConfig, weights: ConvWeights) -> Rows:
         return self._recurrent.gated_convolution(projected, weights)
+
+    def save_hidden(self, rows: Rows, is_draft: bool) -> Rows:
+        assert self._hidden
+        self._hidden.save(rows, is_draft)
+        return rows
+
+    def load_hidden(self, width: int) -> Rows:
+        assert self._hidden
+        return self._hidden.load(len(self.positions))
 
     def sampled_rows(self, rows: Rows) -> Rows:
         """They are not known until the pass is under way, so every row goes on."""

@@ -41,6 +41,7 @@ class ReferenceBackend:
         self._config = config
         self._tensors = config.open_tensors()
         self._caches: dict[KvCache, Tensor] = {}
+        self._hidden: dict[str, Tensor] = {}  # of each graph's latest pass, if it saves them
         num_groups, table_pages = len(config.cache.windows), -(-config.context // _PAGE_TOKENS)
         self._tables = np.zeros((config.settings.max_sequences, num_groups, table_pages), np.int32)
         values_per_token = sum(cache.spec.values_per_token for cache in config.model.caches)
@@ -70,7 +71,10 @@ class ReferenceBackend:
             for stored in self._caches.values():
                 pages = stored.reshape(-1, _PAGE_TOKENS, *stored.shape[1:])
                 pages[target] = pages[source]
-        logits = [self._forward_sequence(batch, index) for index in range(len(batch.slots))]
+        saved: list[Tensor] = []
+        logits = [self._forward_sequence(batch, index, saved) for index in range(len(batch.slots))]
+        if saved:
+            self._hidden[batch.graph] = np.concatenate(saved)
         self.logits = np.concatenate([np.empty((0, self._config.model.vocab_size), "f4"), *logits])
 
     def sample(self, batch: SamplingBatch, masks: Masks | None) -> None:
@@ -88,7 +92,7 @@ class ReferenceBackend:
     def close(self) -> None:
         self._caches.clear()
 
-    def _forward_sequence(self, batch: ForwardBatch, index: int) -> Tensor:
+    def _forward_sequence(self, batch: ForwardBatch, index: int, saved: list[Tensor]) -> Tensor:
         rows = slice(*batch.row_starts[index : index + 2])
         token_ids, images = (
             batch.token_ids[rows],
@@ -105,10 +109,22 @@ class ReferenceBackend:
         adapter = batch.adapters[index] if batch.adapters else None
         state, writes = self._open_state(batch, index)
         layers = {weights: state.skip(at) for weights, at in self._state_layout.offsets.items()}
+        loaded = None
+        if batch.hidden_rows is not None:
+            sources = (("draft", ~i) if i < 0 else ("decode", i) for i in batch.hidden_rows[rows])
+            loaded = np.stack([self._hidden[graph][row] for graph, row in sources])
         ops = ReferenceOps(
-            self._tensors, positions, self._caches, places, adapter or (), layers, images
+            self._tensors,
+            positions,
+            self._caches,
+            places,
+            adapter or (),
+            layers,
+            images,
+            loaded,
+            saved,
         )
-        graph = self._config.model.graphs["decode"]
+        graph = self._config.model.graphs[batch.graph]
         logits = graph.run(ops, token_ids=token_ids, positions=positions)["logits"]
         for row, pages in writes:
             self._state_pages[pages] = state.after[row].reshape(len(pages), -1)
@@ -118,7 +134,7 @@ class ReferenceBackend:
         self, batch: ForwardBatch, index: int
     ) -> tuple[LayerState, list[tuple[int, Ints]]]:
         """A sequence's whole state, and the pages that are to take it after some of its rows."""
-        if not self.info.state_pages:
+        if not len(batch.states.pages):
             return LayerState(np.empty(0), {}), []
         pages, num_kept_rows, saved_rows = batch.states
         first, end = batch.row_starts[index : index + 2]

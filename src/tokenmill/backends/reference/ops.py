@@ -62,6 +62,8 @@ class ReferenceOps:
     adapter: Sequence[LowRank] = ()
     states: Mapping[ConvWeights | ScanWeights, recurrence.LayerState] = field(default_factory=dict)
     images: ImageRows = NO_IMAGES  # of these rows
+    loaded_hidden: Tensor | None = None
+    saved_hidden: list[Tensor] = field(default_factory=list)
 
     def embed(self, ids: Ints, table: Matrix, offset: int, residual: Tensor | None) -> Tensor:
         return _add(self._read(table, is_table=True)[0][ids + offset], residual)
@@ -197,6 +199,13 @@ class ReferenceOps:
             results = self.matmul(self.matmul(rows[own], up, experts.activation), down)
             total[own] += weights[own, expert, None] * results
         return _add(total, residual)
+
+    def save_hidden(self, rows: Tensor, is_draft: bool) -> Tensor:
+        self.saved_hidden.append(rows)
+        return rows
+
+    def load_hidden(self, width: int) -> Tensor | None:
+        return self.loaded_hidden
 
     def logits(self, rows: Tensor, head: Matrix, soft_cap: float | None) -> Tensor:
         return _soft_cap(self.matmul(rows, head), soft_cap)

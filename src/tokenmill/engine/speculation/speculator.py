@@ -73,7 +73,7 @@ class Speculator:
             drafts = [
                 Draft(c.sequence, self._learn) for c in ending if self._may_gain(c.sequence, step_s)
             ]
-            self._extend(drafts, min(limit, self._max_tokens), step_s, step.num_tokens)
+            self._extend(drafts, min(limit, self._max_tokens), step_s, len(step.chunks))
         self._timed = self._clock(), step.num_tokens
         return {
             own.sequence: own.under(matcher) if (matcher := own.sequence.matcher) else own
@@ -112,13 +112,13 @@ class Speculator:
         affordable_s = num_expected * max(saved_s, _TRIAL_SHARE * step_s)
         return self._source.catch_up_s(sequence) <= affordable_s
 
-    def _extend(self, drafts: list[Draft], limit: int, step_s: float, num_rows: int) -> None:
+    def _extend(self, drafts: list[Draft], limit: int, step_s: float, num_sequences: int) -> None:
         survivals = dict.fromkeys(drafts, 1.0)  # of the growing ones: that all so far is accepted
         for length in range(limit):
             num_gained = sum(p * self._chance_of(d.sequence).value for d, p in survivals.items())
             cost_s = self._cost_s(len(survivals), step_s)
             is_trial = not length and self._trial_s >= cost_s
-            if not survivals or not (is_trial or num_gained * step_s / num_rows > cost_s):
+            if not survivals or not (is_trial or num_gained * step_s / num_sequences > cost_s):
                 return
             self._trial_s = 0
             for draft, guess in zip(list(survivals), self._guess(list(survivals)), strict=True):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families.glm import ignore_drafting_layers, read_shared_moe
+from tokenmill.models.families.glm import read_shared_moe, with_mtp_layers
 from tokenmill.models.families.llama import Llama
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.latent_attention import LatentAttention
@@ -65,7 +65,7 @@ def _read(options: Options) -> Llama:
 def _decoder(llama: Llama, default_num_experts: int, is_sparse: list[bool]) -> Decoder:
     attention, moe = _attention(llama), read_shared_moe(llama, default_num_experts)
     blocks = (llama.block(attention, moe if own else llama.mlp) for own in is_sparse)
-    return ignore_drafting_layers(llama.decoder(blocks), llama.options)
+    return with_mtp_layers(llama.decoder(blocks), llama)
 
 
 def _attention(llama: Llama) -> LatentAttention:

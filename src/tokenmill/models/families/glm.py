@@ -6,6 +6,7 @@ from tokenmill.models.families.llama import Llama
 from tokenmill.models.layers.base import Residual
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.moe import Moe, read_grouped_routing
+from tokenmill.models.layers.mtp import MtpLayer
 from tokenmill.models.options import MAX_LAYERS, Options
 
 
@@ -39,7 +40,7 @@ def describe_glm4_moe(options: Options) -> Decoder:
         attention = llama.with_head_norms(attention)
     moe, num_dense = read_shared_moe(llama, 128), options.count("first_k_dense_replace", 1, least=0)
     blocks = (llama.block(attention, llama.mlp if i < num_dense else moe) for i in llama.layers)
-    return ignore_drafting_layers(llama.decoder(blocks), options)
+    return with_mtp_layers(llama.decoder(blocks), llama)
 
 
 def read_shared_moe(llama: Llama, default_num_experts: int) -> Moe:
@@ -63,6 +64,20 @@ def ignore_drafting_layers(decoder: Decoder, options: Options) -> Decoder:
     num_drafting = options.count("num_nextn_predict_layers", 1, least=0, most=MAX_LAYERS)
     drafting = (f"layers.{len(decoder.blocks) + i}.*" for i in range(num_drafting))
     return replace(decoder, ignored=(*decoder.ignored, *drafting))
+
+
+def with_mtp_layers(decoder: Decoder, llama: Llama) -> Decoder:
+    """They are like the last layer. Only the first is ever used."""
+    mtp = MtpLayer(
+        prefix=f"layers.{len(decoder.blocks)}.",
+        embedding_norm=llama.norm("enorm"),
+        hidden_norm=llama.norm("hnorm"),
+        projection="eh_proj",
+        block=decoder.blocks[-1],
+        final_norm=llama.norm("shared_head.norm"),
+    )
+    has_one = llama.options.count("num_nextn_predict_layers", 1, least=0)
+    return ignore_drafting_layers(replace(decoder, mtp=mtp if has_one else None), llama.options)
 
 
 def read_glm(options: Options) -> Llama:

@@ -9,6 +9,7 @@ from tokenmill.models.families.wrapped import wrapped
 from tokenmill.models.layers.base import Branch
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.moe import Moe, read_routing
+from tokenmill.models.layers.mtp import MtpLayer
 from tokenmill.models.layers.recurrent import (
     GatedDeltaNet,
     read_scan,
@@ -103,5 +104,15 @@ def _decoder(llama: Llama, mlps: Iterable[Branch], is_packed: bool = False) -> D
         attends = options.choices("layer_types", _ATTENDS, len(llama.layers))
     mixers: list[Branch] = [attention if own else delta_net for own in attends]
     require_attention(mixers)
-    decoder = llama.decoder(map(llama.block, mixers, mlps), ignored=("mtp.*",))
+    mlps = list(mlps)
+    mtp = MtpLayer(
+        prefix="mtp.",
+        embedding_norm=llama.norm("pre_fc_norm_embedding"),
+        hidden_norm=llama.norm("pre_fc_norm_hidden"),
+        projection="fc",
+        block=llama.block(attention, mlps[-1]),
+        block_prefix="layers.0.",
+        final_norm=llama.norm("norm"),
+    )
+    decoder = llama.decoder(map(llama.block, mixers, mlps), mtp=mtp, ignored=("mtp.*",))
     return ignore_drafting_layers(decoder, options.with_defaults(num_nextn_predict_layers=0))

@@ -7,6 +7,7 @@ import numpy as np
 from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.models.graph import Graph, Model, ModelSpec
 from tokenmill.models.layers.base import Layer, Scope
+from tokenmill.models.layers.mtp import MtpLayer
 from tokenmill.models.ops import Embed, Input, Logits, Op, Scale
 from tokenmill.models.weights import Matrix, Norm, Split
 
@@ -41,16 +42,20 @@ class Decoder(ModelSpec):
     is_head_normalized: bool = False  # each of its rows is brought to a length of 1
     logit_scale: float = 1
     logit_soft_cap: float | None = None
+    mtp: MtpLayer | None = None
+    uses_mtp: bool = False  # or else its tensors are among the ignored ones
 
     def trace(self, tensors: Tensors) -> dict[str, Graph]:
         scope = Scope(tensors)
         table, head = self._table_and_head(tensors)
-        x = _scale(Embed(Input("token_ids"), table), self.embedding_scale)
-        x = forward_all(self.input_layers, x, scope)
+        embeddings = _scale(Embed(Input("token_ids"), table), self.embedding_scale)
+        x = forward_all(self.input_layers, embeddings, scope)
         for number, block in enumerate(self.blocks):
             x = forward_all(block, x, scope.nested(self.block_prefix.format(number)))
         x = forward_all(self.output_layers, scope.normalize(x, self.final_norm), scope)
         logits = Logits(_scale(x, self.logit_scale), head, self.logit_soft_cap)
+        if self.mtp and self.uses_mtp:
+            return self.mtp.trace(embeddings, logits, scope)
         return {"decode": Graph.trace(logits=logits)}
 
     def bind(self, tensors: Tensors) -> Model:
