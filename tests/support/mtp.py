@@ -22,7 +22,9 @@ def save_with_mtp(name, folder, **sizes):
     """Returns a function from some ids and a draft after them to each guess's probability."""
     if "qwen" in name:  # as published, it ends with attention, whose norms `MtpModel` copies
         text = TINY[name].get("text_config")
-        sizes = {"text_config": text | {"num_hidden_layers": 2}} if text else {"num_hidden_layers": 2}
+        sizes = (
+            {"text_config": text | {"num_hidden_layers": 2}} if text else {"num_hidden_layers": 2}
+        )
         sizes |= {"mlp_only_layers": []}
     model = make_tiny(name, **sizes).eval()
     model.save_pretrained(folder)

@@ -54,7 +54,7 @@ class TgiParameters(WireModel):
     top_n_tokens: int = 0
     grammar: GrammarParameter | None = None
     watermark: Unsupported = None
-    adapter_id: Unsupported = None
+    adapter_id: str | None = None
     cache_salt: str | None = None  # ours
 
     @property

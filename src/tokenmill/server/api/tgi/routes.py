@@ -6,7 +6,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from tokenmill.core.budget import scratch
-from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.errors import InvalidRequestError, UnknownModelError
 from tokenmill.core.request import Text
 from tokenmill.core.sampling_params import MAX_CHOICES, MAX_STOP_STRINGS
 from tokenmill.core.workers import NUM_THREADS
@@ -106,8 +106,18 @@ async def info(http: HttpRequest) -> Json:
     }
 
 
+async def _find_adapted(http: HttpRequest, adapter_id: str | None) -> Pipeline:
+    try:
+        return await find_model(http, None if adapter_id == "__base_model__" else adapter_id)
+    except UnknownModelError:
+        if not adapter_id:
+            raise
+        message = f"adapter_id {adapter_id!r:.200} is not served here. See /v1/models."
+        raise InvalidRequestError(message, "adapter_id") from None
+
+
 async def _start(body: TgiBody, http: HttpRequest, streams: bool) -> tuple[Generation, TgiRenderer]:
-    model, given = await find_model(http, None), body.parameters
+    model, given = await _find_adapted(http, body.parameters.adapter_id), body.parameters
     with renaming(SENT_AS | {"logprobs": "top_n_tokens" if given.top_n_tokens else "best_of"}):
         generation = await _prepare(model, body, shows_logprobs=streams or given.has_details)
         special_ids = model.prompts.tokenizer.special_tokens
