@@ -34,6 +34,7 @@ add_library(tokenmill_runtime STATIC
   csrc/runtime/batch_sampler.cpp
   csrc/runtime/block_type.cpp
   csrc/runtime/experts.cpp
+  csrc/runtime/mapped_table.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/program.cpp

@@ -264,6 +264,10 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int, CacheFormat>())
       .def("pack", pack, nb::rv_policy::reference_internal)
       .def("embed", &Program::embed, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "embed_mapped",
+          [](Program& self, const Part& table) { return self.embed_mapped(table.source); },
+          nb::keep_alive<1, 2>())
       .def("rope_angles", &Program::rope_angles)
       .def("scale", &Program::scale, nb::arg(), nb::arg(), nb::arg().none())
       .def("multiply", &Program::multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/dispatch.h"
+#include "runtime/mapped_table.h"
 
 namespace tokenmill {
 namespace {
@@ -62,6 +63,15 @@ Value Program::embed(Input ids, const Matrix& table, Index offset, std::optional
       std::transform(output[row], output[row + 1], rows(*residual)[row], output[row], std::plus{});
     });
     adapter_runner_.add_to_embeddings(table, forward_.token_ids, row_adapters_[false], output);
+  });
+}
+
+Value Program::embed_mapped(const SourceTensor& table) {
+  Index& num_ids = recording_.num_ids[int(Input::token_ids)];
+  num_ids = std::min(num_ids, table.num_rows);
+  const auto mapped = std::make_shared<MappedTable>(machine_.kernels, table);
+  return record(table.num_columns, false, {}, [this, mapped](Rows output) {
+    mapped->look_up(machine_, forward_.token_ids, output);
   });
 }
 

@@ -39,6 +39,8 @@ class Program {
 
   // The operations. tokenmill/models/ops.py and backends/compiler.py say what each computes.
   Value embed(Input ids, const Matrix& table, Index offset, std::optional<Value> residual);
+  // By token id. The table's data must outlive the program.
+  Value embed_mapped(const SourceTensor& table);
   Value rope_angles(std::vector<float> frequencies, float magnitude, std::vector<int> axes = {});
   Value scale(Value input, float factor, std::optional<Value> residual);
   Value multiply(Value input, Value factors, Activation activation, std::optional<Value> residual);

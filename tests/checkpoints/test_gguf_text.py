@@ -113,6 +113,13 @@ def test_sentencepiece_against_its_library(checkpoint_with, adds_space):
     assert 900 in ours.special_tokens and ours.token_bytes(901) == b""
 
 
+def test_a_reply_in_harmony_goes_on_after_its_first_message(checkpoint_with):
+    tokens = ["<|end|>", "<|return|>", "<|call|>", "a"]
+    values = {"tokens": tokens, "token_type": [3, 3, 3, 1], "eos_token_id": 1}
+    checkpoint = checkpoint_with({f"tokenizer.ggml.{key}": own for key, own in values.items()})
+    assert checkpoint.read_json("generation_config.json")["eos_token_id"] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -12,7 +12,8 @@ import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.support.checkpoints import copy_with, make_tiny
+from tests.support.checkpoints import VOCAB_SIZE, copy_with, make_tiny
+from tests.support.gguf_files import write_gguf
 from tests.support.published_configs import (
     DEEPSEEK_V3,
     GEMMA4_31B,
@@ -120,10 +121,8 @@ def test_gpt_oss_20b(tmp_path, monkeypatch):
 
 def test_deepseek_v3_caches_only_the_latent():
     spec = describe(DEEPSEEK_V3 | {"num_hidden_layers": 2})
-    assert [own.spec.values_per_token for own in spec.bind(RandomTensors("float32")).caches] == [
-        576,
-        576,
-    ]
+    caches = spec.bind(RandomTensors("float32")).caches
+    assert [own.spec.values_per_token for own in caches] == [576, 576]
     assert spec.max_positions == 163_840
 
 
@@ -178,3 +177,22 @@ def test_fp8(tmp_path, name, block):
     scheme = {"quant_method": "fp8", "weight_block_size": block}
     scheme["activation_scheme"] = "dynamic" if block else "static"
     check_scores(model, rewrite_tensors(model, tmp_path, quantize, quantization_config=scheme))
+
+
+def test_the_per_layer_table_takes_no_memory_on_a_cpu():
+    tensors = RandomTensors("bfloat16")
+    model = describe(GEMMA4_E2B).bind(tensors)
+    cpu, gpu = (plan_formats(model, tensors, ModelConfig(model="", device=d)) for d in ("cpu", "cuda"))
+    assert gpu.weight_bytes - cpu.weight_bytes == 2 * 262_144 * 35 * 256
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0"])
+def test_the_per_layer_table_is_read_as_it_is_stored(tmp_path, kind):
+    """Its rows are a tile and a quarter wide."""
+    changes = {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 128}
+    make_tiny("gemma4_text", **changes).save_pretrained(tmp_path)
+    path = write_gguf(
+        tmp_path, tmp_path / "model.gguf", lambda name, _: kind if "layer_token" in name else "F32"
+    )
+    text = TOKEN_IDS[:100]
+    assert score_errors(reference_scores(path, text), path, text, dtype="float32").max() < 0.001

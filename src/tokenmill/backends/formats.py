@@ -62,6 +62,7 @@ class FormatPlan:
     cache_dtype_name: str
     weight_format: str  # the one that was asked for, or else the commonest
     modules: Mapping[Matrix, tuple[ModuleFormat, ...]]
+    mapped: frozenset[Matrix]  # these stay in the checkpoint, and have no format
     widening: str | None  # a warning, if quantized weights grow and the user did not ask for it
 
     @property
@@ -119,7 +120,7 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         if matrix.role == "table":
             return dtype_name
         if quantization != "none":  # errors in the head go straight into the logprobs
-            return "int8" if matrix.role in ("vocabulary", "tower") else quantization
+            return "int8" if matrix.role in ("vocabulary", "mapped", "tower") else quantization
         is_widened = not converts_all and any(name not in DTYPES for name in converted_types)
         return (is_widened and device.widens_to) or dtype_name
 
@@ -135,7 +136,8 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
             for old, new, size in zip(stored, loaded, sizes, strict=True)
         )
 
-    modules = {matrix: plan_matrix(matrix) for matrix in model.matrices}
+    mapped = frozenset(m for m in model.matrices if device is _CPU and _can_map(m, tensors))
+    modules = {matrix: plan_matrix(matrix) for matrix in model.matrices if matrix not in mapped}
     counts = Counter[str]()
     for own in (own for planned in modules.values() for own in planned):
         counts[own.loaded] += own.num_weights
@@ -144,6 +146,7 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
         cache_dtype_name="int16" if device is _CPU and dtype_name != "float32" else dtype_name,
         weight_format=counts.most_common(1)[0][0] if quantization == "none" else quantization,
         modules=modules,
+        mapped=mapped,
         widening=None if converts_all else _describe_widening(modules, device, dtype_name),
     )
 
@@ -161,6 +164,11 @@ def _find_mixed_experts(model: Model, tensors: Tensors) -> set[Matrix]:
 
 def _list_types(matrix: Matrix, tensors: Tensors) -> list[str]:
     return [tensors.dtype_name_of(f"{module}.weight") for module in matrix.modules]
+
+
+def _can_map(matrix: Matrix, tensors: Tensors) -> bool:
+    stored = _list_types(matrix, tensors)[0]
+    return matrix.role == "mapped" and (stored in DTYPES or find_block_type(stored) is not None)
 
 
 def _can_keep_types(matrix: Matrix, stored: list[str]) -> bool:

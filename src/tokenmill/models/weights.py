@@ -62,8 +62,9 @@ class Matrix:
     modules: tuple[str, ...]
     num_rows: tuple[int, ...]
     num_columns: int
-    # A table is only looked up. What is pooled has a single row for each sequence.
-    role: Literal["layer", "router", "vocabulary", "table", "pooled", "tower"] = "layer"
+    # A table is only looked up. What is pooled has a single row for each sequence. A mapped
+    # table is so large that a CPU looks its rows up in the checkpoint, by token id.
+    role: Literal["layer", "router", "vocabulary", "table", "mapped", "pooled", "tower"] = "layer"
     split: Split | None = None  # or else every GPU has all of it
     has_bias: bool = False
     is_gated: bool = False  # the first half of the rows gates the second

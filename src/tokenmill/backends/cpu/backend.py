@@ -56,7 +56,7 @@ class CpuBackend:
         sizes = {matrix: packed.num_bytes for matrix, packed in ops.packed.items()}
         self.weight_bytes = sum(sizes.values())
         shares = model.shares_read_per_token()
-        self.bytes_read_per_token = round(sum(sizes[m] * share for m, share in shares.items()))
+        self.bytes_read_per_token = round(sum(size * shares[m] for m, size in sizes.items()))
         self.info = BackendInfo(
             page_tokens=_native.PAGE_TOKENS,
             page_bytes=self._program.page_bytes,

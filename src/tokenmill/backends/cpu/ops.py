@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.base import BackendConfig
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.parts import as_parts
+from tokenmill.backends.cpu.parts import as_part, as_parts
 from tokenmill.backends.cpu.recurrence import conv_layer, scan_layer
 from tokenmill.backends.state_layout import StateLayout
 from tokenmill.models.cache import KvCache
@@ -31,6 +31,9 @@ class CpuOps:
     def embed(
         self, ids: _native.Input, table: Matrix, offset: int, residual: Value | None
     ) -> Value:
+        if table in self._formats.mapped:
+            (stored,), _ = table.read(self._tensors)
+            return self._program.embed_mapped(as_part(stored))
         return self._program.embed(ids, self._pack(table), offset, residual)
 
     def rope_angles(self, rope: Rope) -> Value:

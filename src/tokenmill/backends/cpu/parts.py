@@ -21,14 +21,17 @@ def as_parts(
     parts = []
     for tensor, module in zip(stored, modules, strict=True):
         name = dtype_name_of(tensor)
-        if may_keep and name == module.loaded and (block_type := find_block_type(name)):
-            columns, described = columns_of(tensor, block_type.num_columns), _describe(block_type)
-            parts.append(_native.Part(tensor.view("u1"), described, columns.count, columns.order))
-        else:
-            floats = tensor if is_uniform and name in DTYPES else to_float32(tensor)
-            format = _native.Format[dtype_name_of(floats)]
-            parts.append(_native.Part(floats.view(f"u{floats.itemsize}"), format))
+        is_kept = is_uniform if name in DTYPES else may_keep and name == module.loaded
+        parts.append(as_part(tensor if is_kept else to_float32(tensor)))
     return parts
+
+
+def as_part(tensor: Tensor) -> _native.Part:
+    name = dtype_name_of(tensor)
+    if block_type := find_block_type(name):
+        columns, described = columns_of(tensor, block_type.num_columns), _describe(block_type)
+        return _native.Part(tensor.view("u1"), described, columns.count, columns.order)
+    return _native.Part(tensor.view(f"u{tensor.itemsize}"), _native.Format[name])
 
 
 @functools.cache

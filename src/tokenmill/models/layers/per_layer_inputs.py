@@ -19,9 +19,7 @@ class PerLayerInputs:
     def forward(self, x: Op, scope: Scope) -> Op:
         width, rows = self.num_layers * self.norm.width, (self.vocab_size,)
         split = Split("vocabulary", rows)
-        table = scope.matrix(
-            ("embed_tokens_per_layer",), rows, width, role="vocabulary", split=split
-        )
+        table = scope.matrix(("embed_tokens_per_layer",), rows, width, role="mapped", split=split)
         projected = Linear("per_layer_model_projection", self.hidden_size, width).forward(x, scope)
         # This stands for dividing the projection by the root of its depth.
         norm = replace(self.norm, epsilon=self.norm.epsilon * self.hidden_size)
