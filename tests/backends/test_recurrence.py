@@ -1,15 +1,17 @@
 """Recurrent layers on the CPU: every kernel set, the step's states, and whole requests."""
 
 import functools
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.support.checkpoints import copy_with
+from tests.support.checkpoints import copy_with, save_babbler
 from tests.support.kernel_sets import KERNEL_SETS
 from tests.support.recurrent_steps import check_states, open_config
 from tests.support.scoring import TOKEN_IDS, random_ids, reference_scores, score_errors
+from tests.support.templates import source_of
 from tokenmill import LLM, LoadError, SamplingParams
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.reference.backend import ReferenceBackend
@@ -38,7 +40,7 @@ def test_a_state_is_the_same_however_it_was_reached(tiny, name):
 
 
 def test_tiles_that_are_updated_in_place(tiny, tmp_path):
-    """The tiny models' pages are smaller than a real model's, which hold many tiles each."""
+    """With dummy weights, and pages that hold whole tiles, as a real model's do."""
     copy_with(tiny("qwen3_5_text"), tmp_path, head_dim=256, linear_key_head_dim=128)
     prompts, params = [random_ids(90)], SamplingParams(seed=1, max_tokens=9, logprobs=0)
     with LLM(tmp_path, load_format="dummy", threads=1) as llm:
@@ -55,6 +57,26 @@ def test_beams_are_scored_as_their_texts_are(tiny):
             (scored,) = llm.generate([prompt + beam.token_ids], scoring)
             pairs = zip(beam.token_ids, beam.logprobs, scored.prompt_logprobs[30:], strict=True)
             assert all(ours[id].logprob == again[id].logprob for id, ours, again in pairs)
+
+
+def test_chats_under_a_template_that_drops_the_thinking(tmp_path):
+    folder = save_babbler(tmp_path)
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "qwen3_5_text"}
+    (folder / "config.json").write_text(json.dumps(config | {"full_attention_interval": 2}))
+    system = {"role": "system", "content": "Be brief and kind. " * 60}
+    first = [system, {"role": "user", "content": "Why is the sky blue? " * 60}]
+    reply = {"role": "assistant", "content": "Air.", "reasoning_content": "Hm."}
+    chats = [
+        first,
+        [*first, reply, {"role": "user", "content": "Ta"}],
+        [system, {"role": "user", "content": "Hi"}],
+    ]
+    with LLM(folder, load_format="dummy", chat_template=source_of("Qwen3.5-4B"), threads=1) as llm:
+        cold, *others = (llm.chat(chat, SamplingParams(max_tokens=20))[0] for chat in chats)
+    for later in others:
+        pairs = zip(cold.prompt_token_ids, later.prompt_token_ids, strict=False)
+        num_shared = next(index for index, (a, b) in enumerate(pairs) if a != b)
+        assert 256 < num_shared - 24 < later.num_cached_tokens <= num_shared
 
 
 def test_states_are_charged_to_the_cache(tiny):

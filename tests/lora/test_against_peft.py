@@ -28,6 +28,8 @@ CASES = {
     "only the tied head": ("llama-biased-tied", {"target_modules": ["lm_head", "gate_proj"]}),
     "experts and routers": ("glm4_moe", {}),
     "renamed experts": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
+    "delta nets": ("qwen3_5_text", {}),
+    "short convolutions": ("lfm2", {}),
     "stacks": ("qwen3_moe", STACKS),
     "one stack": ("qwen3_moe", STACKS | {"target_parameters": ["experts.down_proj"]}),
 }
