@@ -31,6 +31,7 @@ _FORMATS = ("q8_0", "q4_K_M")
 _NUM_ROUNDS = 3
 # Clients, words of each prompt, and tokens of each reply.
 _WORKLOADS = {"solo": (1, 16, 64), "prefill": (1, 500, 1), "crowd": (8, 16, 32)}
+_STORY_OPENING = "\n\nA long story with these words:\n\nOnce upon a time"
 _WORDS = "time year people way day man thing woman life child world school state family".split()  # noqa: SIM905
 
 
@@ -75,11 +76,11 @@ async def tokens_per_s(url: str, model: str, workload: str, seed: int) -> float:
     """Each seed gives other prompts, so no cache helps."""
     num_clients, num_words, num_tokens = _WORKLOADS[workload]
     words = random.Random(f"{workload}{seed}")
-    options = {"temperature": 0, "repeat_penalty": 1, "num_predict": num_tokens, "num_ctx": 1024}
+    options = {"seed": seed, "repeat_penalty": 1, "num_predict": num_tokens, "num_ctx": 1024}
     body = {"model": model, "raw": True, "stream": False}
 
     async def generate() -> int:
-        prompt = " ".join(words.choices(_WORDS, k=num_words))
+        prompt = " ".join(words.choices(_WORDS, k=num_words)) + _STORY_OPENING
         asked = body | {"prompt": prompt, "options": options | {"num_thread": usable_cores()}}
         async with session.post("/api/generate", json=asked, raise_for_status=True) as response:
             reply = await response.json()

@@ -93,7 +93,7 @@ def _measure(
     model = spec.bind(tensors)
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
-        in_format = replace(config, **{"dtype": "auto", "quantization": "none"} | settings)
+        in_format = replace(replace(config, dtype="auto", quantization="none"), **settings)
         footprint = Footprint.estimate(model, tensors, in_format, context)
         return MemoryNeed(label, footprint.weight_bytes, footprint.context_bytes)
 
