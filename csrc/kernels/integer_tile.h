@@ -38,6 +38,10 @@ TOKENMILL_INLINE I32 weight_of(U32 bytes, int index) {
   return bits_as<I32>(((bytes >> 8 * index) - kBias) << 24) >> 24;
 }
 
+struct GroupPlace {
+  const std::byte *codes, *scales, *input;
+};
+
 // The arithmetic on one group, whatever holds its codes and scales.
 template <class Codes>
 struct GroupProducts {
@@ -88,39 +92,54 @@ struct GroupProducts {
     return dot_bytes(sums, weights, inputs);
   }
 
-  // codes_of(quad, v) and scale_of(v) read the weights, which take kGroupBytes. The inputs of
-  // successive rows lie kRowBytes apart.
-  template <int kRows, Index kRowBytes, Index kGroupBytes, class CodesOf, class ScaleOf>
-  TOKENMILL_INLINE static void add_group(CodesOf codes_of, ScaleOf scale_of, const std::byte* input,
-                                         Prefetcher& prefetcher, TileSums& totals) {
-    constexpr int kQuadsPerPrefetch = Codes::kBits == 8 ? 4 : kGroupQuads;
-    const auto field = [&](int row, size_t offset) { return input + row * kRowBytes + offset; };
-    I32 sums[kRows][kPanelVectors];
+  template <int kRows, int kVectors, Index kRowBytes, Index kReadBytes>
+  TOKENMILL_INLINE static void add_group(GroupPlace place, auto codes_at, auto scale_at,
+                                         Prefetcher& prefetcher, auto& totals) {
+    // A short tile waits for memory, and gets a fifth more of it by fetching only four lines at a
+    // time. A tall one has no instructions to spare.
+    constexpr bool kIsShort = kRows * kPanelVectors <= 12;
+    constexpr Index kStepBytes = kIsShort ? 256 : 256 * kVectors;
+    constexpr Index kQuadBytes = kVectors * kVectorBytes / (Codes::kBits == 8 ? 1 : 2);
+    constexpr unsigned kStepQuads = min(kStepBytes / kQuadBytes, Index{kGroupQuads});
+    constexpr unsigned kNumSteps = kGroupQuads / kStepQuads;
+    const auto field = [&](int row, size_t offset) {
+      return place.input + row * kRowBytes + offset;
+    };
+    I32 sums[kRows][kVectors];
     TOKENMILL_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const I32 start = splat(load<int32_t>(field(r, offsetof(InputGroup, start))));
       TOKENMILL_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Codes::kBias ? start : I32{};
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Codes::kBias ? start : I32{};
     }
-    TOKENMILL_UNROLL
-    for (int quad = 0; quad < kGroupQuads; ++quad) {
-      if (quad % kQuadsPerPrefetch == 0) {
-        prefetcher.advance<kGroupBytes * kQuadsPerPrefetch / kGroupQuads>();
-      }
-      U32 weights[kPanelVectors];
+    const auto add_step = [&](unsigned step) __attribute__((always_inline)) {
+      prefetcher.advance<kReadBytes / kNumSteps>();
       TOKENMILL_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) weights[v] = codes_of(quad, v);
-      TOKENMILL_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const I32 inputs = splat(load<int32_t>(field(r, size_t(4 * quad))));
+      for (unsigned i = 0; i < kStepQuads; ++i) {
+        const size_t quad = size_t{step} * kStepQuads + i;
+        U32 weights[kVectors];
         TOKENMILL_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = pinned(accumulate(sums[r][v], weights[v], inputs));
+        for (int v = 0; v < kVectors; ++v) weights[v] = codes_at(place.codes, quad, v);
+        TOKENMILL_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const I32 inputs = splat(load<int32_t>(field(r, 4 * quad)));
+          TOKENMILL_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            sums[r][v] = pinned(accumulate(sums[r][v], weights[v], inputs));
+          }
+        }
       }
+    };
+    if constexpr (kVectorBytes == kCacheLineBytes && Codes::kBits % 4 == 0 && kIsShort) {
+      // The processor's own prefetcher follows a load instruction that takes short strides.
+      _Pragma("GCC unroll 1") for (unsigned step = 0; step < kNumSteps; ++step) add_step(step);
+    } else {
+      TOKENMILL_UNROLL
+      for (unsigned step = 0; step < kNumSteps; ++step) add_step(step);
     }
     TOKENMILL_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const F32 weight_scale = scale_of(v);
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 weight_scale = scale_at(place.scales, v);
       TOKENMILL_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const F32 scale = weight_scale * load<float>(field(r, offsetof(InputGroup, scale)));
@@ -128,6 +147,47 @@ struct GroupProducts {
         totals[r][v] = multiply_add(sum, scale, totals[r][v]);
       }
     }
+  }
+
+  // Adds groups [first, end), each of which takes kGroupBytes of weights. find(group, v) gives its
+  // GroupPlace from vector v of the panel on. codes_at(codes, quad, v) and scale_at(scales, v) read
+  // from there. The inputs of successive rows lie kRowBytes apart.
+  //
+  // With short groups, a tall tile takes a wide panel in two halves. Then its totals fit in
+  // registers beside its sums, and need not be stored after each group.
+  template <int kRows, Index kRowBytes, Index kGroupBytes>
+  TOKENMILL_INLINE static void add_groups(size_t first, size_t end, auto find, auto codes_at,
+                                          auto scale_at, Stream& stream) {
+    constexpr int kVectors = kPanelVectors / (kRows * kPanelVectors > 12 && kGroup < 64 ? 2 : 1);
+    Prefetcher prefetcher = stream.prefetcher;
+    const auto add_from = [&](Index first_vector, auto& totals) __attribute__((always_inline)) {
+      _Pragma("GCC unroll 1") for (size_t group = first; group < end; ++group) {
+        GroupPlace place = find(group, first_vector);
+        // Or what is derived from these is hoisted, and then spilled.
+        asm volatile("" : "+r"(place.codes), "+r"(place.scales), "+r"(place.input));
+        add_group<kRows, kVectors, kRowBytes, kGroupBytes * kVectors / kPanelVectors>(
+            place, codes_at, scale_at, prefetcher, totals);
+      }
+    };
+    if constexpr (kTurnGroups == 1) {
+      add_from(0, stream.sums);
+    } else {
+      _Pragma("GCC unroll 1") for (Index at = 0; at < kPanelVectors; at += kVectors) {
+        F32 totals[kRows][kVectors];
+        for_each_sum<kRows, kVectors>([&](int r, int v) { totals[r][v] = stream.sums[r][at + v]; });
+        add_from(at, totals);
+        for_each_sum<kRows, kVectors>([&](int r, int v) { stream.sums[r][at + v] = totals[r][v]; });
+      }
+    }
+    stream.prefetcher = prefetcher;
+  }
+
+  // Several streams take turns group by group. A lone one goes on for a superblock, which stays in
+  // the first-level cache for its second half.
+  static constexpr size_t kTurnGroups = kNumStreams > 1 ? 1 : kSuperblock / kGroup;
+
+  TOKENMILL_INLINE static size_t end_of_turn(size_t first, size_t num_groups) {
+    return kTurnGroups == 1 ? first + 1 : min(first + kTurnGroups, num_groups);
   }
 };
 
@@ -142,10 +202,10 @@ struct ScaledCodes {
   // The header is f16 scales, [group][row].
   static constexpr Index kHeaderBytes = kBlock / kGroup * kPanelVectors * Index{sizeof(U16)};
 
-  static constexpr Index scale_offset(int group, int v) {
+  static constexpr Index scale_offset(Index group, Index v) {
     return (group * kPanelVectors + v) * Index{sizeof(U16)};
   }
-  TOKENMILL_INLINE static F32 scale(const std::byte* block, int group, int v) {
+  TOKENMILL_INLINE static F32 scale(const std::byte* block, Index group, Index v) {
     return widen_f16(load<U16>(block + scale_offset(group, v)));
   }
   TOKENMILL_INLINE static U32 decode(U32 codes) { return codes; }
@@ -163,8 +223,8 @@ struct IntegerTile {
       Codes::kHeaderBytes + kBlockQuads / kQuadsPerWord * kPanelVectors * kVectorBytes;
   static constexpr Index kInputBlockBytes = kBlockGroups * sizeof(InputGroup);
 
-  static constexpr Index codes_offset(int group, int quad, int v) {
-    const int word = group * (kGroupQuads / kQuadsPerWord) + quad / kQuadsPerWord;
+  static constexpr Index codes_offset(Index group, size_t quad, Index v) {
+    const Index word = group * (kGroupQuads / kQuadsPerWord) + Index(quad / kQuadsPerWord);
     return Codes::kHeaderBytes + (word * kPanelVectors + v) * kVectorBytes;
   }
 
@@ -175,8 +235,9 @@ struct IntegerTile {
     }
   }
 
-  TOKENMILL_INLINE static U32 read_codes(const std::byte* block, int group, int quad, int v) {
-    const U32 word = load<U32>(block + codes_offset(group, quad, v));
+  // `codes` is the start of a group's.
+  TOKENMILL_INLINE static U32 read_codes(const std::byte* codes, size_t quad, int v) {
+    const U32 word = load<U32>(codes + (codes_offset(0, quad, v) - Codes::kHeaderBytes));
     return Codes::decode(kQuadsPerWord == 1 ? word : word >> quad % 2 * 4 & 0x0f0f0f0fu);
   }
 
@@ -184,7 +245,7 @@ struct IntegerTile {
     const int v = int(row / kLanes), lane = int(row % kLanes);
     for (int c = 0; c < kBlock; ++c) {
       const int group = c / kGroup;
-      const U32 bytes = read_codes(block, group, c % kGroup / 4, v);
+      const U32 bytes = read_codes(block + codes_offset(group, 0, 0), c % kGroup / 4, v);
       const F32 weights =
           to_float(weight_of<Codes::kBias>(bytes, c % 4)) * Codes::scale(block, group, v);
       output[c] = weights[lane];
@@ -208,22 +269,25 @@ struct IntegerTile {
 
   template <int kRows>
   static void multiply_tile(Tile& tile) {
-    const std::byte* input = tile.input;
-    const Index end = tile.num_blocks * kWeightBlockBytes;
-    for (Index block = 0; block < end; block += kWeightBlockBytes) {
-      _Pragma("GCC unroll 1") for (int group = 0; group < kBlockGroups; ++group) {
-        tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-          const std::byte* inputs = input + group * Index{sizeof(InputGroup)};
-          asm volatile("" : "+r"(inputs));  // or their broadcasts are hoisted, and then spilled
-          const std::byte* own = stream.panel + block;
-          Products::template add_group<kRows, kInputBlockBytes, kWeightBlockBytes / kBlockGroups>(
-              [&](int quad, int v)
-                  __attribute__((always_inline)) { return read_codes(own, group, quad, v); },
-              [&](int v) __attribute__((always_inline)) { return Codes::scale(own, group, v); },
-              inputs, stream.prefetcher, stream.sums);
-        });
-      }
-      input += kRows * kInputBlockBytes;
+    const size_t num_groups = size_t(tile.num_blocks) * kBlockGroups;
+    const std::byte* inputs = tile.input;
+    for (size_t first = 0; first < num_groups; first += Products::kTurnGroups) {
+      tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
+        Products::template add_groups<kRows, kInputBlockBytes, kWeightBlockBytes / kBlockGroups>(
+            first, Products::end_of_turn(first, num_groups),
+            [&, panel = stream.panel](size_t number, Index v) __attribute__((always_inline)) {
+              const auto block = Index(number / kBlockGroups), group = Index(number % kBlockGroups);
+              const std::byte* own = panel + block * kWeightBlockBytes;
+              return GroupPlace{
+                  own + codes_offset(group, 0, v), own + Codes::scale_offset(group, v),
+                  inputs + block * kRows * kInputBlockBytes + group * Index{sizeof(InputGroup)}};
+            },
+            [](const std::byte* codes, size_t quad, int v)
+                __attribute__((always_inline)) { return read_codes(codes, quad, v); },
+            [](const std::byte* scales, int v)
+                __attribute__((always_inline)) { return Codes::scale(scales, 0, v); },
+            stream);
+      });
     }
   }
 };

@@ -50,7 +50,12 @@ struct PanelSource {
   Index num_columns;
 };
 
-inline constexpr Index kMatmulWorkspaceBytes = 256 << 10;  // half of a small second-level cache
+inline constexpr Index kMatmulWorkspaceBytes = 512 << 10;
+inline constexpr Index kMaxTilesPerTask = 48;
+// Up to here a product waits for memory, and single panels give the steadiest stream.
+inline constexpr Index kMaxStreamingTiles = 4;
+// With more tiles, a task of weights that are widened has up to this many panels, of any length.
+inline constexpr Index kWidenedPanels = 8;
 
 // output = activation(input · weightsᵀ + bias) + residual, on a range of panels and of row tiles.
 struct MatmulTask {
@@ -86,6 +91,7 @@ struct MatmulKernels {
   void (*unpack_row)(const StoredLayout* layout, const std::byte* panel, Index row,
                      Index num_blocks, float* output);
   void (*multiply)(const MatmulTask& task);
+  bool is_widened = false;
 };
 
 struct StoredKernels {

@@ -9,9 +9,14 @@ namespace {
 
 // How far ahead of itself a tile fetches when it is the only one to read its panel. Processors
 // with wider vectors have more bandwidth per core, and so need more in flight.
-inline constexpr Index kStreamingDistanceBytes = 64 * kPanelWidth / min(kNumStreams, 2);
-// Fewer tiles mostly wait for memory, which a pass of widening would leave idle.
-inline constexpr Index kMinTilesToWiden = 5;
+inline constexpr Index kStreamingDistanceBytes = 128 * kPanelWidth / min(kNumStreams, 2);
+// The workspace holds sums between chunks of columns, and then one widened chunk, which fills half
+// of a small second-level cache. Whole blocks may take it a little past that.
+inline constexpr Index kWaitingSumsBytes = kWidenedPanels * kMaxTilesPerTask * sizeof(TileSums);
+inline constexpr Index kWidenedBytes = 256 << 10;
+static_assert(!kWidensAhead ||
+              kWaitingSumsBytes + kWidenedBytes + kWidenedPanels * sizeof(PanelBlock) <=
+                  kMatmulWorkspaceBytes);
 
 void add_column_squares(const PanelSource& source, float* sums) {
   for (Index column = 0; column < source.num_columns; column += kBlock) {
@@ -83,44 +88,55 @@ void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_
   }
 }
 
-// With several tiles, each fetches its share of the panels that follow this task's, so that
-// memory is busy all the while and not only during the first tile.
-Prefetcher plan_prefetch(const MatmulTask& task, const std::byte* panel, Index panel_bytes,
-                         Index tile, Index widening) {
-  const auto start = reinterpret_cast<uintptr_t>(panel);
+// Some columns of a task's panels.
+struct Chunk {
+  Index first_block, num_blocks;
+  Index offset_bytes, num_bytes;  // in a panel
+  Index next_bytes;               // from here to what is read next in this panel's place
+};
+
+// With several tiles, each fetches its share of the chunk that follows, so that memory is busy all
+// the while and not only during the first tile.
+Prefetcher plan_prefetch(const MatmulTask& task, const Chunk& chunk, Index panel, Index tile,
+                         Index widening) {
+  const auto start =
+      reinterpret_cast<uintptr_t>(task.weights + panel * task.panel_bytes + chunk.offset_bytes);
   if (task.num_tiles == 1) return {start + kStreamingDistanceBytes, kCacheLineBytes};
-  const Index task_bytes = (task.end_panel - task.first_panel) * panel_bytes;
   const Index num_shares = task.num_tiles * widening;
-  return {start + uintptr_t(task_bytes + tile * panel_bytes / task.num_tiles),
+  return {start + uintptr_t(chunk.next_bytes + tile * chunk.num_bytes / task.num_tiles),
           (kCacheLineBytes + num_shares - 1) / num_shares};
 }
 
-// `panels` are the task's own, from its first on, or a copy of them that is `widening` times wider.
+// `panels` is the chunk in the task's first panel, or in a copy that is `widening` times wider.
+// Between chunks the sums wait in the workspace, so each is still one run along its row.
 template <class Format>
-void multiply_panels(const MatmulTask& task, const std::byte* panels, Index widening) {
-  const Index source_bytes = task.panel_bytes, panel_bytes = source_bytes * widening;
+void multiply_chunk(const MatmulTask& task, const Chunk& chunk, const std::byte* panels,
+                    Index stride_bytes, Index widening) {
+  static constexpr TileSums kZeros = {};
+  const bool is_last = chunk.first_block + chunk.num_blocks == task.num_blocks;
+  auto* waiting = reinterpret_cast<TileSums*>(task.workspace);
   for (Index t = 0; t < task.num_tiles; ++t) {
     const Index first_row = task.tile_starts[t];
     const Index num_rows = task.tile_starts[t + 1] - first_row;
-    const std::byte* input = task.input + first_row * task.num_blocks * Format::kInputBlockBytes;
-    for (Index p = task.first_panel; p < task.end_panel; ++p) {
+    const Index first_input = first_row * task.num_blocks + chunk.first_block * num_rows;
+    for (Index p = task.first_panel; p < task.end_panel; ++p, ++waiting) {
       Tile tile;
-      tile.input = input;
-      tile.num_blocks = task.num_blocks;
+      tile.input = task.input + first_input * Format::kInputBlockBytes;
+      tile.num_blocks = chunk.num_blocks;
       tile.layout = task.layout;
       tile.is_interleaved = task.stream_panels != 0;
       with_row_count(num_rows, [&]<int kRows> {
         for (int s = 0; s < tile.num_streams(); ++s) {
           Stream& stream = tile.streams[s];
           const Index panel = p + s * task.stream_panels;
-          stream.panel = panels + (panel - task.first_panel) * panel_bytes;
-          stream.prefetcher =
-              plan_prefetch(task, task.weights + panel * source_bytes, source_bytes, t, widening);
-          copy_sums<kRows>(TileSums{}, stream.sums);
+          stream.panel = panels + (panel - task.first_panel) * stride_bytes;
+          stream.prefetcher = plan_prefetch(task, chunk, panel, t, widening);
+          copy_sums<kRows>(chunk.first_block ? *waiting : kZeros, stream.sums);
         }
         Format::template multiply_tile<kRows>(tile);
+        if (!is_last) copy_sums<kRows>(tile.streams[0].sums, *waiting);
       });
-      for (int s = 0; s < tile.num_streams(); ++s) {
+      for (int s = 0; is_last && s < tile.num_streams(); ++s) {
         write_tile(task, p + s * task.stream_panels, first_row, num_rows, tile.streams[s].sums);
       }
     }
@@ -129,9 +145,9 @@ void multiply_panels(const MatmulTask& task, const std::byte* panels, Index wide
 
 // Into the layout of f32 weights. Their tile does the same arithmetic, so no bit changes.
 template <class Format>
-void widen_panels(const std::byte* panels, Index num_bytes, std::byte* output) {
+void widen_panel(const std::byte* panel, Index num_bytes, std::byte* output) {
   constexpr Index kPairBytes = Format::kWeightBlockBytes / (kBlock / 2);
-  for (const std::byte* pair = panels; pair < panels + num_bytes; pair += kPairBytes) {
+  for (const std::byte* pair = panel; pair < panel + num_bytes; pair += kPairBytes) {
     TOKENMILL_UNROLL
     for (int i = 0; i < 2 * kPanelVectors; ++i, output += kVectorBytes) {
       store(output, Format::widen(pair, i / kPanelVectors, i % kPanelVectors));
@@ -140,23 +156,42 @@ void widen_panels(const std::byte* panels, Index num_bytes, std::byte* output) {
 }
 
 template <class Format>
+inline constexpr bool kIsWidened = kWidensAhead && requires { Format::widen(nullptr, 0, 0); };
+
+template <class Format>
 void multiply(const MatmulTask& task) {
-  const Index panel_bytes = task.panel_bytes;
+  const Index num_panels = task.end_panel - task.first_panel, panel_bytes = task.panel_bytes;
   const std::byte* panels = task.weights + task.first_panel * panel_bytes;
-  if constexpr (kWidensAhead && requires { Format::widen(panels, 0, 0); }) {
-    const Index num_bytes = (task.end_panel - task.first_panel) * panel_bytes;
-    if (task.num_tiles >= kMinTilesToWiden && 2 * num_bytes <= kMatmulWorkspaceBytes) {
-      widen_panels<Format>(panels, num_bytes, task.workspace);
-      return multiply_panels<PlainFormat<F32Storage>>(task, task.workspace, 2);
+  if constexpr (kIsWidened<Format>) {
+    if (task.num_tiles > kMaxStreamingTiles) {
+      constexpr Index kBlockBytes = Format::kWeightBlockBytes;
+      const Index num_chunks = (2 * num_panels * panel_bytes - 1) / kWidenedBytes + 1;
+      const Index chunk_blocks = (task.num_blocks - 1) / num_chunks + 1;
+      std::byte* wide = task.workspace + kWaitingSumsBytes;
+      for (Index first = 0; first < task.num_blocks; first += chunk_blocks) {
+        const Index count = min(chunk_blocks, task.num_blocks - first);
+        const Index offset = first * kBlockBytes, num_bytes = count * kBlockBytes;
+        const Index next_bytes =
+            offset + num_bytes < panel_bytes ? num_bytes : num_panels * panel_bytes - offset;
+        for (Index p = 0; p < num_panels; ++p) {
+          widen_panel<Format>(panels + p * panel_bytes + offset, num_bytes,
+                              wide + 2 * p * num_bytes);
+        }
+        multiply_chunk<PlainFormat<F32Storage>>(task, {first, count, offset, num_bytes, next_bytes},
+                                                wide, 2 * num_bytes, 2);
+      }
+      return;
     }
   }
-  multiply_panels<Format>(task, panels, 1);
+  multiply_chunk<Format>(task, {0, task.num_blocks, 0, panel_bytes, num_panels * panel_bytes},
+                         panels, panel_bytes, 1);
 }
 
 template <class Format>
 constexpr MatmulKernels matmul_kernels() {
   return {Format::kWeightBlockBytes, Format::kInputBlockBytes, pack_panel<Format>,
-          prepare_row<Format>,       unpack_row<Format>,       multiply<Format>};
+          prepare_row<Format>,       unpack_row<Format>,       multiply<Format>,
+          kIsWidened<Format>};
 }
 
 int32_t read_memory(const std::byte* data, Index num_bytes) {

@@ -23,7 +23,8 @@ using TileSums = F32[kTileRows][kPanelVectors];
 TOKENMILL_INLINE void prefetch_lines(uintptr_t address, Index num_bytes) {
   TOKENMILL_UNROLL
   for (Index done = 0; done < num_bytes; done += kCacheLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(done)), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(done)), 0,
+                       kPrefetchLocality);
   }
 }
 
@@ -79,6 +80,13 @@ struct Tile {
     }
   }
 };
+
+// Calls function(row, vector).
+template <int kRows, int kVectors, class Function>
+TOKENMILL_INLINE void for_each_sum(Function function) {
+  TOKENMILL_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) function(i / kVectors, i % kVectors);
+}
 
 template <int kRows, class From, class To>
 TOKENMILL_INLINE void copy_sums(const From& from, To& to) {

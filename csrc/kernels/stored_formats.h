@@ -16,12 +16,13 @@ struct EvenCodes {
   static constexpr int kBias = kBits == 8 ? kWeightBias : 1 << (kBits - 1);
   static constexpr Guard kGuard = kGroup / 2 << (kBits - 1) <= 256 ? Guard::none : Guard::pairs;
 
-  TOKENMILL_INLINE static U32 read(const StoredLayout&, const std::byte* group, int quad, int v) {
+  TOKENMILL_INLINE static U32 read(const StoredLayout&, const std::byte* group, size_t quad,
+                                   int v) {
     if (kBits == 8) return read_words(group, quad, v);
     const U32 nibbles = read_words(group, quad / 2, v) >> quad % 2 * 4 & 0x0f0f0f0fu;
     if (kBits == 4) return nibbles;
     const U32 high = read_words(group, kGroup / 8, v);
-    const int shift = quad * (kBits - 4) - 4;
+    const int shift = int(quad) * (kBits - 4) - 4;
     constexpr uint32_t kMask = ((1u << kBits) - 16) * 0x01010101u;
     return nibbles | ((shift < 0 ? high << -shift : high >> shift) & kMask);
   }
@@ -33,7 +34,7 @@ struct LevelCodes {
   static constexpr int kBias = kHalfWidthSums && kLevelsGuard == Guard::none ? 16 : kWeightBias;
   static constexpr Guard kGuard = kLevelsGuard;
 
-  TOKENMILL_INLINE static U32 read(const StoredLayout& layout, const std::byte* group, int quad,
+  TOKENMILL_INLINE static U32 read(const StoredLayout& layout, const std::byte* group, size_t quad,
                                    int v) {
     return look_up_bytes(layout.levels, EvenCodes<4, kGroup>::read(layout, group, quad, v));
   }
@@ -140,19 +141,25 @@ struct StoredIntegers {
         subtract_minimums<kRows>(*tile.layout, stream.panel + header, scales[s], input, num_columns,
                                  stream.sums);
       }
-      _Pragma("GCC unroll 1") for (unsigned group = 0; group < unsigned(num_columns) / kGroup;
-                                   ++group) {
+      const size_t num_groups = size_t(num_columns) / kGroup;
+      for (size_t turn = 0; turn < num_groups; turn += Products::kTurnGroups) {
         tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-          const std::byte* inputs = input + group / (kBlock / kGroup) * kRows * kInputBlockBytes +
-                                    group % (kBlock / kGroup) * kInputGroupBytes;
-          asm volatile("" : "+r"(inputs));  // or their broadcasts are hoisted, and then spilled
-          const std::byte* own = stream.panel + codes + group * kGroupBytes;
-          const F32* scale = scales[&stream - tile.streams].at(int(group * kGroup));
-          Products::template add_group<kRows, kInputBlockBytes, kGroupBytes>(
-              [&](int quad, int v)
-                  __attribute__((always_inline)) { return Codes::read(layout, own, quad, v); },
-              [&](int v) __attribute__((always_inline)) { return scale[v]; }, inputs,
-              stream.prefetcher, stream.sums);
+          const std::byte* own = stream.panel + codes;
+          const Factors& own_scales = scales[&stream - tile.streams];
+          Products::template add_groups<kRows, kInputBlockBytes, kGroupBytes>(
+              turn, Products::end_of_turn(turn, num_groups),
+              [&](size_t group, Index v) __attribute__((always_inline)) {
+                return GroupPlace{
+                    own + group * kGroupBytes + v * kVectorBytes,
+                    reinterpret_cast<const std::byte*>(own_scales.at(int(group * kGroup)) + v),
+                    input + group / (kBlock / kGroup) * kRows * kInputBlockBytes +
+                        group % (kBlock / kGroup) * kInputGroupBytes};
+              },
+              [&](const std::byte* words, size_t quad, int v)
+                  __attribute__((always_inline)) { return Codes::read(layout, words, quad, v); },
+              [](const std::byte* factors, int v)
+                  __attribute__((always_inline)) { return load<F32>(factors + v * kVectorBytes); },
+              stream);
         });
       }
     };

@@ -9,9 +9,6 @@ namespace {
 constexpr Index kMaxPanelWidth = 64;
 // A task's weights stay in the second-level cache while its tiles of rows pass over them.
 constexpr Index kTaskWeightBytes = 96 << 10;
-constexpr Index kMaxTilesPerTask = 48;
-// Up to here a product waits for memory, and single panels give the steadiest stream.
-constexpr Index kMaxStreamingTiles = 4;
 constexpr Index kMinTasksPerThread = 8;
 
 // Columns' lengths are taken from a sample of the rows, in sums that no thread count changes.
@@ -279,10 +276,10 @@ void Matrix::apply_gates_apart(Machine& machine, MatmulScratch& scratch,
 
 void Matrix::divide_tasks(ProductPlan& plan, Index min_tasks) const {
   const Index num_tiles = plan.num_tiles;
-  plan.panels_per_task =
-      num_tiles <= kMaxStreamingTiles
-          ? 1
-          : std::max(Index{1}, std::min(kTaskWeightBytes / panel_bytes_, num_panels_ / min_tasks));
+  const Index max_panels = kernels_->is_widened ? kWidenedPanels : kTaskWeightBytes / panel_bytes_;
+  plan.panels_per_task = num_tiles <= kMaxStreamingTiles
+                             ? 1
+                             : std::max(Index{1}, std::min(max_panels, num_panels_ / min_tasks));
   // A lone tile takes its panels from far apart, so that each stream runs on into the next task.
   plan.stream_panels = num_tiles == 1 && num_streams_ > 1 ? num_panels_ / num_streams_ : 0;
   plan.num_panel_groups =

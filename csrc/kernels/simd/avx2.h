@@ -17,6 +17,7 @@ inline constexpr int kPanelVectors = 2;
 inline constexpr int kNumStreams = 4;
 // On Zen 1, widening inside each tile takes a quarter of its time.
 inline constexpr bool kWidensAhead = true;
+inline constexpr int kPrefetchLocality = 2;
 inline constexpr int kWeightBias = 128;
 
 TOKENMILL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

@@ -15,6 +15,7 @@ namespace {
 inline constexpr int kPanelVectors = 4;
 inline constexpr int kNumStreams = 1;
 inline constexpr bool kWidensAhead = false;
+inline constexpr int kPrefetchLocality = 2;
 inline constexpr int kWeightBias = 0;
 inline constexpr bool kHalfWidthSums = false;
 

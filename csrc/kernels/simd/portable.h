@@ -20,6 +20,7 @@ namespace {
 inline constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
 inline constexpr int kNumStreams = 1;
 inline constexpr bool kWidensAhead = false;
+inline constexpr int kPrefetchLocality = 2;
 inline constexpr int kWeightBias = 128;
 inline constexpr bool kHalfWidthSums = false;
 

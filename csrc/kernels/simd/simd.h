@@ -4,6 +4,7 @@
 //   kPanelVectors   vectors of outputs in a register tile, and so in a panel of weights
 //   kNumStreams     panels that a thread reads side by side when memory is the limit
 //   kWidensAhead    whether 16-bit panels that many tiles will read are widened once, beforehand
+//   kPrefetchLocality  of weights: 3 fetches them into the first-level cache, 2 into the second
 //   multiply_add, sqrt, widen_f16, narrow_to_f16, look_up_bytes, store_low_bytes
 //   dot_bytes       adds to each lane the products of its four weight and four input bytes
 //   finish_dot      turns what dot_bytes accumulated into int32 sums

@@ -15,7 +15,7 @@
 #define TOKENMILL_UNROLL
 #else
 #define TOKENMILL_INLINE [[gnu::always_inline]] inline
-#define TOKENMILL_UNROLL _Pragma("GCC unroll 16")
+#define TOKENMILL_UNROLL _Pragma("GCC unroll 24")
 #endif
 
 namespace tokenmill {
