@@ -142,8 +142,8 @@ build/makers/installed: tests/makers/requirements.txt | .venv-dev/tools
 		--target $(@D) --requirement $<
 	touch $@
 
-# llama.cpp is compiled for this processor, which takes some minutes.
+# llama.cpp and ik_llama.cpp are compiled for this processor, which takes half an hour of one core.
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement $<
+	CMAKE_ARGS=-DGGML_NATIVE=ON .venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

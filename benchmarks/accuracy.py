@@ -41,8 +41,8 @@ def oracle_scores(texts: list[list[int]]) -> list[float]:
     return scores
 
 
-def our_scores(texts: list[list[int]], quantization: str) -> list[float]:
-    with LLM(MODEL, quantization=quantization) as llm:
+def our_scores(texts: list[list[int]], **settings: Any) -> list[float]:
+    with LLM(MODEL, **settings) as llm:
         results = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
     return [
         logprobs[token_id].logprob
@@ -66,9 +66,11 @@ def main() -> None:
     for quantization, format in PEER_FORMATS.items():
         with start_peer("llama.cpp", MODEL, format) as peer:
             theirs = [score for token_ids in texts for score in peer("score", token_ids)]
-        rows.append(
-            [f"{quantization} / {format}", error(our_scores(texts, quantization)), error(theirs)]
-        )
+        ours = our_scores(texts, quantization=quantization)
+        rows.append([f"{quantization} / {format}", error(ours), error(theirs)])
+    rows.append(
+        ["none, with an int8 KV cache", error(our_scores(texts, kv_cache_dtype="int8")), ""]
+    )
     write_section(
         "accuracy",
         table(["Error, nats", "Tokenmill", "llama.cpp"], rows),

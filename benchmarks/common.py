@@ -41,14 +41,16 @@ def gguf_file(model: str, format: str) -> Path:
 
 
 @contextlib.contextmanager
-def start_peer(name: str, model: str, format: str) -> Iterator[Callable[..., Any]]:
+def start_peer(
+    name: str, model: str, format: str, **variables: str
+) -> Iterator[Callable[..., Any]]:
     """Yields a function that calls a method of the peer's class in peers/run.py, by name."""
     with subprocess.Popen(
         _peer_command("run.py", name, gguf_file(model, format), usable_cores()),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ | {"CI": "true"},  # which turns OpenVINO's telemetry off
+        env=os.environ | variables | {"CI": "true"},  # which turns OpenVINO's telemetry off
     ) as process:
 
         def call(*method_and_arguments: object) -> Any:
@@ -64,7 +66,7 @@ def _peer_command(script: str, *arguments: object) -> list[str]:
     return list(map(str, [_PEER_PYTHON, ROOT / "benchmarks/peers" / script, *arguments]))
 
 
-def describe_machine() -> str:
+def describe_machine(kernel_set: str | None = None) -> str:
     from tokenmill.backends.cpu import _native
 
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
@@ -72,7 +74,8 @@ def describe_machine() -> str:
     name = fields.get("model name", platform.machine())
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
-    return f"{name}, {usable_cores()} cores, kernel set `{_native.usable_kernel_sets()[0]}`"
+    kernel_set = kernel_set or _native.usable_kernel_sets()[0]
+    return f"{name}, {usable_cores()} cores, kernel set `{kernel_set}`"
 
 
 def median_and_range(values: Sequence[float], form: str) -> str:

@@ -5,6 +5,7 @@ The engines take turns run by run, since a shared machine's speed drifts from mi
 
 import asyncio
 import contextlib
+import math
 import statistics
 import sys
 from collections import defaultdict
@@ -33,29 +34,51 @@ from tokenmill.cli.bench.workloads import CROWD, LONG, PREFILL, SOLO, Workload
 from tokenmill.core.config import ModelConfig, Quantization
 
 US = "Tokenmill"
-PEERS = ("llama.cpp", "OpenVINO GenAI")
-_COLOURS = {US: "#d9480f", PEERS[0]: "#868e96", PEERS[1]: "#ced4da"}
+PEERS = ("llama.cpp", "ik_llama.cpp", "OpenVINO GenAI")
+_COLOURS = dict(zip((US, *PEERS), ("#d9480f", "#495057", "#868e96", "#ced4da"), strict=True))
+# Most of the time would go to the slowest peers. So one that stays under this share of the best
+# peer's rate is not run again, and does not get the long prompt if that was in prefill.
+_CONTENDING_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Section:
     model: str
-    num_repeats: int
-    columns: dict[str, tuple[Workload, str]]  # heading: the workload, and which of its rates
+    repeats: dict[Workload, int]
+    quantizations: tuple[Quantization, ...] = tuple(PEER_FORMATS)
+    kernels: str | None = None
+    peers: tuple[str, ...] = PEERS
+    peer_variables: dict[str, str] = field(default_factory=dict)
 
     @property
-    def workloads(self) -> list[Workload]:
-        return list(dict.fromkeys(workload for workload, _ in self.columns.values()))
+    def columns(self) -> dict[str, tuple[Workload, str]]:
+        return {heading: own for heading, own in _COLUMNS.items() if own[0] in self.repeats}
+
+    @property
+    def turns(self) -> list[Workload]:
+        rounds = range(max(self.repeats.values()))
+        return [workload for i in rounds for workload, count in self.repeats.items() if i < count]
 
 
-_ALONE = {"solo": (SOLO, "decode"), "prefill": (PREFILL, "prefill")}
-_WITH_CROWD = _ALONE | {"crowd": (CROWD, "output")}
+_COLUMNS = {  # the workload, and which of its rates
+    "solo": (SOLO, "decode"),
+    "prefill": (PREFILL, "prefill"),
+    "long prefill": (LONG, "prefill"),
+    "long decode": (LONG, "decode"),
+    "crowd": (CROWD, "output"),
+}
 SECTIONS = {
-    "speed": Section(MODEL, 3, _WITH_CROWD),
-    # The same, in a table of its own for a processor without AVX-512.
-    "avx2": Section(MODEL, 2, _WITH_CROWD),
-    "long": Section(MODEL, 1, {"prefill": (LONG, "prefill"), "decode": (LONG, "decode")}),
-    "larger": Section(LARGER_MODEL, 1, _ALONE),
+    "speed": Section(MODEL, dict.fromkeys([SOLO, PREFILL, LONG, CROWD], 3)),
+    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 3, LONG: 1}),
+    # On a newer processor, OpenVINO can be held to AVX2. The others are compiled for what it has.
+    "avx2": Section(
+        MODEL,
+        dict.fromkeys([PREFILL, CROWD], 2),
+        quantizations=("none",),
+        kernels="avx2",
+        peers=("OpenVINO GenAI",),
+        peer_variables={"ONEDNN_MAX_CPU_ISA": "AVX2"},
+    ),
 }
 Rates = dict[str, float]  # by kind, as `Workload.rate` names them
 
@@ -69,14 +92,22 @@ class Contest:
     versions: list[str] = field(default_factory=list)
 
     def rate(self, engine: str, heading: str) -> float:
-        return statistics.median(self.rates[engine, heading])
+        return statistics.median(self.rates[engine, heading] or [0])
 
-    def lead(self, heading: str) -> float:
-        return self.rate(US, heading) / max(self.rate(peer, heading) for peer in PEERS)
+    def best_peer_rate(self, heading: str) -> float:
+        return max(self.rate(peer, heading) for peer in PEERS)
+
+    def contends(self, peer: str, workload: Workload) -> bool:
+        heading = (PREFILL if workload == LONG else workload).name
+        best = max(self.rates[peer, heading], default=math.inf)
+        return best >= _CONTENDING_SHARE * self.best_peer_rate(heading)
 
     def cell(self, engine: str, heading: str) -> str:
-        rates = median_and_range(self.rates[engine, heading], ".1f")
-        return f"{rates}, **{self.lead(heading):.2f}x**" if engine == US else rates
+        if not (rates := self.rates[engine, heading]):
+            return ""
+        text = median_and_range(rates, ".0f" if min(rates) >= 100 else ".1f")
+        lead = self.rate(US, heading) / self.best_peer_rate(heading)
+        return f"{text}, **{lead:.2f}x**" if engine == US else text
 
     def run_ours(self, server: LocalServer, workload: Workload) -> Rates:
         plan = Plan(workloads=[workload.name], num_repeats=1)
@@ -99,15 +130,24 @@ def run_peer(peer: Callable[..., Any], workload: Workload) -> Rates:
 
 def run_contest(section: Section, quantization: Quantization) -> Contest:
     contest, format = Contest(), PEER_FORMATS[quantization]
-    config = ModelConfig(model=section.model, quantization=quantization, speculation="off")
+    config = ModelConfig(
+        model=section.model, quantization=quantization, kernels=section.kernels, speculation="off"
+    )
     with contextlib.ExitStack() as stack:
         peers = {
-            name: stack.enter_context(start_peer(name, section.model, format)) for name in PEERS
+            name: stack.enter_context(
+                start_peer(name, section.model, format, **section.peer_variables)
+            )
+            for name in section.peers
         }
         server = stack.enter_context(serve_locally(config))
         contest.versions = [peer("describe") for peer in peers.values()]
-        for workload in section.workloads * section.num_repeats:
-            runs = {name: run_peer(peer, workload) for name, peer in peers.items()}
+        for workload in section.turns:
+            runs = {
+                name: run_peer(peer, workload)
+                for name, peer in peers.items()
+                if contest.contends(name, workload)
+            }
             runs[US] = contest.run_ours(server, workload)
             print(quantization, workload.name, runs, file=sys.stderr)
             for heading, (own, kind) in section.columns.items():
@@ -119,7 +159,7 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
 def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
     rows, shares = [], []
     for quantization, contest in contests.items():
-        for engine in (*PEERS, US):
+        for engine in (*section.peers, US):
             names = (
                 [f"**{US}**", quantization]
                 if engine == US
@@ -129,10 +169,7 @@ def write_table(name: str, section: Section, contests: dict[Quantization, Contes
         if contest.bandwidths:
             share, bytes_per_s = sorted(contest.bandwidths)[len(contest.bandwidths) // 2]
             shares.append(f"{quantization} {share:.0%} of {bytes_per_s / 1e9:.1f} GB/s")
-    runs = (
-        f"Median and range of {section.num_repeats} runs" if section.num_repeats > 1 else "One run"
-    )
-    method = f"{runs} on {describe_machine()}; {' and '.join(contest.versions)}."
+    method = f"On {describe_machine(section.kernels)}; {'; '.join(contest.versions)}."
     if shares:
         method += f" Share of the read bandwidth that our solo decode reaches: {', '.join(shares)}."
     write_section(name, table(["Tokens/s", "Weights", *section.columns], rows), method)
@@ -141,25 +178,25 @@ def write_table(name: str, section: Section, contests: dict[Quantization, Contes
 def draw_chart(section: Section, contests: dict[Quantization, Contest]) -> None:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     labels = [f"{ours} / {theirs}" for ours, theirs in PEER_FORMATS.items()]
-    for axes, heading in zip(figure.subplots(1, 3), section.columns, strict=True):
-        for offset, (engine, colour) in enumerate(_COLOURS.items(), start=-1):
+    for axes, heading in zip(figure.subplots(1, 3), section.columns, strict=False):
+        for offset, (engine, colour) in enumerate(_COLOURS.items()):
             heights = [contest.rate(engine, heading) for contest in contests.values()]
-            places = [group + 0.28 * offset for group in range(len(heights))]
-            bars = axes.bar(places, heights, 0.26, color=colour, label=engine)
-            axes.bar_label(bars, fmt="%.0f", size=8)
+            places = [group + 0.22 * (offset - 1.5) for group in range(len(heights))]
+            bars = axes.bar(places, heights, 0.2, color=colour, label=engine)
+            axes.bar_label(bars, [f"{height:.0f}" if height else "" for height in heights], size=7)
         axes.set_xticks(range(len(labels)), labels)
         axes.set(title=f"{heading}, tokens/s", yticks=[])
         axes.spines[["top", "right", "left"]].set_visible(False)
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tokenmill"}):
         figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("speed", "long", "larger"):
-        contests = {q: run_contest(SECTIONS[name], q) for q in PEER_FORMATS}
+    for name in sys.argv[1:] or ("speed", "larger"):
+        contests = {q: run_contest(SECTIONS[name], q) for q in SECTIONS[name].quantizations}
         write_table(name, SECTIONS[name], contests)
-        if name == "speed":
+        if name == "larger":
             draw_chart(SECTIONS[name], contests)

@@ -49,6 +49,7 @@ SETUPS = [
         if name not in {"llama", *REPEATS}
     ),
     ("glm4_moe", KERNEL_SETS[0], {"quantization": "int4"}),
+    ("llama-wide-heads", KERNEL_SETS[0], {"kv_cache_dtype": "int8"}),
 ]
 
 

@@ -1,4 +1,4 @@
-"""convert.py FOLDER FILE FORMAT: writes a SmolLM2 checkpoint as GGUF, for both peers."""
+"""convert.py FOLDER FILE FORMAT: writes a SmolLM2 checkpoint as GGUF, for the peers."""
 
 import json
 import sys

@@ -1,10 +1,13 @@
 """Runs in the peers' own environment: each line of input calls a method of one peer.
 
-The peers run in this process, without HTTP, and llama.cpp without sampling. Both favour them.
+The peers run in this process, without HTTP, and the two llama.cpps without sampling. Both favour
+them.
 """
 
+import ctypes
 import json
 import random
+import re
 import sys
 import time
 from importlib.metadata import version
@@ -25,7 +28,7 @@ class LlamaCpp:
     def __init__(self, path: str, num_threads: int) -> None:
         import llama_cpp
 
-        self._api = llama_cpp
+        self._api: Any = llama_cpp
         self._num_threads = num_threads
         self._model = llama_cpp.Llama(path, n_ctx=256, verbose=False)
 
@@ -63,13 +66,17 @@ class LlamaCpp:
         return scores
 
     def _open_context(self, num_sequences: int, num_tokens: int) -> Any:
+        params = self._context_params(num_sequences, num_tokens)
+        params.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return self._api.llama_init_from_model(self._model.model, params)
+
+    def _context_params(self, num_sequences: int, num_tokens: int) -> Any:
         params = self._api.llama_context_default_params()
         params.n_seq_max = num_sequences
         params.n_ctx = num_sequences * -(-num_tokens // 256) * 256
         params.n_batch = self._BATCH_TOKENS
         params.n_threads = params.n_threads_batch = self._num_threads
-        params.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        return self._api.llama_init_from_model(self._model.model, params)
+        return params
 
     def _decode(self, context: Any, rows: list[tuple[int, int, int, bool]]) -> None:
         batch = self._api.llama_batch_init(len(rows), 0, 1)
@@ -80,6 +87,31 @@ class LlamaCpp:
         if status := self._api.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         self._api.llama_batch_free(batch)
+
+
+class IkLlamaCpp(LlamaCpp):
+    """A fork with other CPU kernels, and much the same C API."""
+
+    def __init__(self, path: str, num_threads: int) -> None:
+        from ik_llama_cpp import _ctypes_api
+
+        self._api, self._num_threads = _ctypes_api, num_threads
+        self._api.llama_backend_init()
+        params = self._api.llama_model_default_params()
+        params.repack_tensors, params.use_mmap = True, False  # its fastest layout
+        self._model = self._api.llama_model_load_from_file(path.encode(), params)
+
+    def describe(self) -> str:
+        print_features = self._api._lib.llama_print_system_info
+        print_features.restype = ctypes.c_char_p
+        features = dict(re.findall(r"(\w+) = (\d)", print_features().decode()))
+        widest = next(name for name in ("AVX512", "AVX2", "NEON") if features[name] == "1")
+        return f"ik-llama-cpp-python {version('ik-llama-cpp-python')}, built for {widest}"
+
+    def _open_context(self, num_sequences: int, num_tokens: int) -> Any:
+        params = self._context_params(num_sequences, num_tokens)
+        params.flash_attn = True
+        return self._api.llama_init_from_model(self._model, params)
 
 
 class OpenVino:
@@ -120,7 +152,9 @@ class OpenVino:
 
 
 def main(name: str, path: str, num_threads: str) -> None:
-    peer = (LlamaCpp if name == "llama.cpp" else OpenVino)(path, int(num_threads))
+    peer = {"llama.cpp": LlamaCpp, "ik_llama.cpp": IkLlamaCpp, "OpenVINO GenAI": OpenVino}[name](
+        path, int(num_threads)
+    )
     peer.time(1, 64, 8)  # warms up
     for line in sys.stdin:
         method, *arguments = json.loads(line)

@@ -54,6 +54,7 @@ def read(monkeypatch, tmp_path):
     ("line", "expected"),
     [
         ("m --max-model-len 8k", {"max_model_len": 8000}),
+        ("m --kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "int8"}),
         ("m --max_model_len=8K", {"max_model_len": 8192}),
         ("m --max-model-len 25.6k --max-num-batched-tokens 2K", {"max_model_len": 25600}),
         ("--max-model-len -1 m", {"max_model_len": None}),
@@ -108,7 +109,7 @@ def test_a_pasted_command_line(read, line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kv-cache-dtype fp8", "This value of --kv-cache-dtype is not supported. The cache's"),
+        ("--kv-cache-dtype nvfp4", "--kv-cache-dtype must be auto, which follows --dtype, or"),
         ("--lora-modules a=b c", "--lora-modules takes NAME=PATH, not 'c'"),
         ("--lora-modules a=b --lora-modules a=c", "have one name"),
         ("-pp 2", "--pipeline-parallel-size"),
@@ -188,7 +189,7 @@ def test_the_command_line_outranks_a_yaml_file(read):
         ("prot: 80", "no setting 'prot'. Did you mean 'port'"),
         ("port: eighty", "port takes a whole number"),
         ("port: 1\nPORT: 2", "given twice"),
-        ("kv-cache-dtype: fp8", "kv_cache_dtype is not supported"),
+        ("pipeline-parallel-size: 2", "pipeline_parallel_size is not supported"),
         ("port: 1\napi-key: 'secret", "not valid YAML: found unexpected end of stream, at line 2"),
         ("port = 1", "one setting on each line"),
         ("model: [a, b]", "use a TOML file"),

@@ -17,6 +17,7 @@ from tokenmill.backends.cuda.kernels.attention import (
     heads_per_tile,
 )
 from tokenmill.backends.cuda.kernels.cache import LayerStep, copy_pages, rotate_and_store
+from tokenmill.backends.cuda.kernels.int8_cache import quantize_and_store
 from tokenmill.models.ops import AttentionConfig
 
 PLAIN = AttentionConfig(num_heads=3, num_kv_heads=1, head_size=22, scale=0.3)
@@ -102,6 +103,42 @@ def test_prefill_and_decode_give_the_same_right_bits(name, dtype):
     if layer.window:  # the pages before it have been freed, and hold anything
         cache[ints(PAGE_IDS[: (LENGTH - layer.window) // 16])] = math.nan
         assert run(range(LENGTH - 1, LENGTH))[LENGTH - 1].equal(prefilled[LENGTH - 1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    cases(
+        [
+            (replace(PLAIN, num_heads=2, num_kv_heads=2, head_size=70, scale=0.02), torch.float16),
+            (replace(PLAIN, latent_size=17), torch.bfloat16),
+        ],
+        [(LAYERS[name], torch.bfloat16) for name in ("llama", "gemma 4", "wide latent")],
+    ),
+)
+def test_an_int8_cache_is_close_and_gives_the_same_bits_in_any_step(layer, dtype):
+    length, num_heads, num_kv_heads = 40, layer.num_heads, layer.num_kv_heads
+    num_stored = num_kv_heads * (1 if layer.latent_size else 2)
+    heads = noise(length, num_heads + num_stored, layer.head_size)
+    queries, keys, values = heads.tensor_split([num_heads, num_heads + num_kv_heads], 1)
+    if not layer.latent_size:  # unrotated, this column would leave the others two or three bits
+        keys[..., 3] = 150
+    tables = ints(np.stack([0 * PAGE_IDS, PAGE_IDS]))
+
+    def run(*chunks):
+        size = 16 * (num_stored * layer.head_size + 8 * num_kv_heads)
+        pages = torch.full((NUM_PAGES, size), -1, dtype=torch.int8, device=DEVICE)  # NaN scales
+        for chunk in chunks:
+            inputs = inputs_for([chunk], layer)
+            step = LayerStep(
+                layer, None, False, inputs.positions, inputs.table_starts, tables, pages
+            )
+            rotated = rotate_and_store(heads[inputs.positions].flatten(1), step)
+            output = attend(quantize_and_store(rotated, step, dtype), step, inputs.tiles, None)
+            yield output[: len(chunk)]
+
+    (whole,) = run(range(length))
+    assert_close(whole, slow_attention(queries, keys, values, ints(range(length)), layer), 0.015)
+    assert torch.cat([*run(range(length - 1), range(length - 1, length))]).equal(whole)
 
 
 @pytest.mark.parametrize("has_norms", [False, True])

@@ -133,6 +133,7 @@ def test_the_tuning_options_reach_the_ptx(in_compiler):
             *itertools.product([80], ["narrow"], ["none"], ["", ALL_OPTIONS]),
             *itertools.product([89], ["llama-8b", "gemma2", "gpt2", "deepseek_v3"], ["none"], [""]),
             *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"], [""]),
+            *itertools.product([90], ["narrow", "deepseek_v3"], ["int8 cache"], [""]),
             *itertools.product([90], ["llama-8b"], ["none", "int4"], [ALL_OPTIONS, "tma,wgmma"]),
         ],
     ),
@@ -141,6 +142,8 @@ def test_a_model_compiles_all_it_needs_while_loading(
     in_compiler, capability, name, quantization, options
 ):
     settings = {"quantization": quantization, "max_model_len": 600}
+    if quantization == "int8 cache":
+        settings |= {"quantization": "none", "kv_cache_dtype": "int8"}
     settings["max_num_batched_tokens"] = 2048 if RUNS_ALL_CASES else 33
     loaded, late = in_compiler(compile_model, capability, MODELS[name], settings, options)
     assert [(kernel.name, kernel.options) for kernel in late] == []

@@ -52,10 +52,11 @@ FORMATS = [
     {"dtype": "float32"},
     {"quantization": "int8"},
     {"quantization": "int4"},
+    {"kv_cache_dtype": "int8"},
 ]
 SETUPS = [("narrow", 0)]
 if IS_INTERPRETED:
-    SETUPS = cases(SETUPS, [("gemma2", 1), ("qwen3_moe", 4)])
+    SETUPS = cases(SETUPS, [("gemma2", 1), ("qwen3_moe", 4), ("narrow", 5)])
 else:
     SETUPS += [(name, 0) for name in FAMILIES] + [("wide", i) for i in range(len(FORMATS))]
 

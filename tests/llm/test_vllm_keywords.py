@@ -49,7 +49,7 @@ def test_a_vllm_script_runs_and_its_seed_repeats_it(tiny, tmp_path):
     "setting",
     [
         {"enable_prompt_adapter": True},
-        {"kv_cache_dtype": "fp8"},
+        {"kv_cache_dtype": "nvfp4"},
         {"tool_server": "secret"},
         {"seed": "1"},
     ],

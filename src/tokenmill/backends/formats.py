@@ -72,7 +72,7 @@ class FormatPlan:
     def cache_bytes_per_token(self, spec: CacheSpec) -> int:
         """In one layer. Integers have a float32 scale for each key and each value."""
         if code_bytes := {"int8": 1, "int16": 2}.get(self.cache_dtype_name):
-            return spec.values_per_token * code_bytes + spec.num_kv_heads * 8
+            return spec.values_per_token * code_bytes + spec.num_kv_heads * 2 * 4
         return spec.values_per_token * DTYPES[self.cache_dtype_name].itemsize
 
     def format_of(self, matrix: Matrix) -> str:
@@ -141,9 +141,10 @@ def plan_formats(model: Model, tensors: Tensors, config: ModelConfig) -> FormatP
     counts = Counter[str]()
     for own in (own for planned in modules.values() for own in planned):
         counts[own.loaded] += own.num_weights
+    usual_cache = "int16" if device is _CPU and dtype_name != "float32" else dtype_name
     return FormatPlan(
         dtype_name=dtype_name,
-        cache_dtype_name="int16" if device is _CPU and dtype_name != "float32" else dtype_name,
+        cache_dtype_name=usual_cache if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
         weight_format=counts.most_common(1)[0][0] if quantization == "none" else quantization,
         modules=modules,
         mapped=mapped,

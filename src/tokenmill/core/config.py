@@ -137,6 +137,9 @@ class ModelConfig:
     kv_cache_memory: str | int | None = setting(
         None, "Size of the KV cache, such as 24MiB or 4GB. Default: from the free memory."
     )
+    kv_cache_dtype: Literal["auto", "int8"] = setting(
+        "auto", "'int8' fits nearly twice the tokens in the KV cache. 'auto' follows --dtype."
+    )
     enable_prefix_caching: bool = setting(
         True, "Reuse the KV cache of earlier requests. The output is the same."
     )

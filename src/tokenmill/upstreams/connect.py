@@ -21,7 +21,7 @@ from tokenmill.upstreams.triton import connect_triton
 _ANY_VOCAB_SIZE = 2**31  # until the tokenizer has told
 # These choose how a model runs, which is the upstream's affair.
 _ENGINE_SETTINGS = (
-    "load_format", "dtype", "quantization", "kernels", "kv_cache_memory",
+    "load_format", "dtype", "quantization", "kernels", "kv_cache_memory", "kv_cache_dtype",
     "replicas", "max_replicas", "ray_address", "enable_lora", "lora_modules", "prefix_cache_dir",
 )  # fmt: skip
 

@@ -21,13 +21,16 @@ class PagedCache:
         self._gpu = gpu
         self._places = config.cache.places
         specs = (cache.spec for cache in self._places)
-        width = max(
-            replace(spec, num_kv_heads=len(rank.heads_of(spec.num_kv_heads))).values_per_token
+        token_bytes = max(
+            config.formats.cache_bytes_per_token(
+                replace(spec, num_kv_heads=len(rank.heads_of(spec.num_kv_heads)))
+            )
             for spec in specs
         )
+        dtype = getattr(torch, config.formats.cache_dtype_name)
         self._pool = torch.empty(
-            (config.cache.layers_per_page, 1, PAGE_TOKENS * width),
-            dtype=getattr(torch, config.formats.cache_dtype_name),
+            (config.cache.layers_per_page, 1, PAGE_TOKENS * token_bytes // dtype.itemsize),
+            dtype=dtype,
             device=gpu.device,
         )
         # A multiple of 4, so that every group's tables are aligned alike and share their kernels.

@@ -17,6 +17,7 @@ from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep, rotate_and_store
 from tokenmill.backends.cuda.kernels.formats import MixedMatrices
+from tokenmill.backends.cuda.kernels.int8_cache import quantize_and_store
 from tokenmill.backends.cuda.kernels.matmul import Addend, matmul, matmul_heads
 from tokenmill.backends.cuda.kernels.tiles import MAX_DECODE_ROWS
 from tokenmill.backends.cuda.kv_cache import PagedCache
@@ -206,7 +207,7 @@ class CudaOps(RowOps):
         step = self._layer_step(angles, config, rope, cache)
         norms = [self._weights.norms[norm][0] for norm in head_norms or ()]
         epsilon = head_norms[0].epsilon if head_norms else 0
-        queries = rotate_and_store(qkv, step, epsilon, *norms, offset=rope.offset if rope else 0)
+        queries = self._store(qkv, step, epsilon, *norms, offset=rope.offset if rope else 0)
         if not sinks:
             return self._attend(queries, step)
         heads = self._rank.heads_of(config.num_heads)
@@ -224,9 +225,10 @@ class CudaOps(RowOps):
         """With many rows the epilogue would spill registers. Both ways give the same bits."""
         rows, packed = self._narrowed(rows), self._weights.matrices[matrix,]
         step, addend = self._layer_step(angles, config, rope, cache), self._addend(rows, (matrix,))
-        if len(rows) <= MAX_DECODE_ROWS and not isinstance(packed, MixedMatrices):
+        can_fuse = step.scales is None and not isinstance(packed, MixedMatrices)
+        if can_fuse and len(rows) <= MAX_DECODE_ROWS:
             return self._attend(matmul(rows, packed, layer=step, addend=addend), step)
-        return self._attend(rotate_and_store(matmul(rows, packed, addend=addend), step), step)
+        return self._attend(self._store(matmul(rows, packed, addend=addend), step), step)
 
     def scan(self, projected: Rows, steps: Rows, config: ScanConfig, weights: ScanWeights) -> Rows:
         return self._recurrent.scan(projected, steps, config, weights, self._dtype)
@@ -270,6 +272,13 @@ class CudaOps(RowOps):
         return LayerStep(
             own, angles, are_adjacent, inputs.positions, inputs.table_starts, tables, pages
         )
+
+    def _store(
+        self, qkv: Rows, step: LayerStep, epsilon: float = 0, *norms: Rows, offset: int = 0
+    ) -> torch.Tensor:
+        """Returns the queries."""
+        heads = rotate_and_store(qkv, step, epsilon, *norms, offset=offset)
+        return heads if step.scales is None else quantize_and_store(heads, step, self._dtype)
 
     def _attend(
         self, queries: torch.Tensor, step: LayerStep, sinks: torch.Tensor | None = None

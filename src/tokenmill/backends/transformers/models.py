@@ -15,7 +15,7 @@ from tokenmill.core.settings import flag
 _ENGINE_SETTINGS = (
     *("quantization", "kernels", "kv_cache_memory", "max_num_batched_tokens"),
     *("tensor_parallel_size", "gpu_memory_utilization", "hf_overrides", "pooler_config"),
-    *("enable_lora", "lora_modules", "prefix_cache_dir"),
+    *("enable_lora", "lora_modules", "prefix_cache_dir", "kv_cache_dtype"),
 )
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _CONTEXT_KEYS = (

@@ -64,6 +64,11 @@ _HONOURED = (
         lambda value: {"dtype": str(value).removeprefix("torch.")},
     ),
     Honoured(
+        "kv_cache_dtype=",
+        "Every 8-bit type, such as `fp8`, means `int8` with a scale for each token and head.",
+        values.kv_cache_dtype,
+    ),
+    Honoured(
         "load_format=",
         "Loaders of ordinary files, such as `gguf`, `pt` and `runai_streamer`, mean `auto`.",
         values.load_format,
@@ -252,7 +257,6 @@ _NO_PLUGINS = "Tokenmill runs none of vLLM's plugins."
 _USE_PROXY = "Put a reverse proxy in front of the server."
 
 _REFUSED = (
-    Refused("kv_cache_dtype=", "The cache's precision follows `--dtype`.", ("auto",)),
     Refused(
         "pipeline_parallel_size= decode_context_parallel_size= prefill_context_parallel_size= "
         "nnodes=",

@@ -96,6 +96,13 @@ def quantization(value: Any) -> Values:
     return {"quantization": value}
 
 
+def kv_cache_dtype(value: Any) -> Values:
+    has_8_bits = str(value).partition("_")[0] in ("fp8", "int8")
+    if not has_8_bits and value != "auto":
+        raise ValueError(f"must be auto, which follows --dtype, or int8, not {value!r:.80}")
+    return {"kv_cache_dtype": "int8" if has_8_bits else "auto"}
+
+
 def task(value: Any) -> Values:
     converts = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "classify"}
     if value not in ("auto", "generate", "pooling", *converts):

@@ -87,7 +87,7 @@ def attend(
     launch(
         _attend,
         (*grid, num_splits),
-        *(queries, step.pages, tiles, step.tables, slopes, sinks, num_ahead),
+        *(queries, step.pages, step.scales, tiles, step.tables, slopes, sinks, num_ahead),
         *(partials, summaries, output),
         float(config.scale),
         float(config.soft_cap) if config.soft_cap else None,
@@ -123,6 +123,7 @@ def attend(
 def _attend(
     queries,
     cache,
+    cache_scales,
     tiles,
     tables,
     slopes,
@@ -191,16 +192,25 @@ def _attend(
             stored = cache + (pages * PAGE_SIZE + places % PAGE * SIZE)[:, None]
             # What lies before the window or past the end is stale, and zero times NaN is NaN.
             is_written = ((places >= start) & (places < end))[:, None]
-            keys = tl.load(stored + depths, is_written & (depths < SIZE), 0.0)
+            key_scales, value_scales = None, None
+            if cache_scales is not None:
+                own = (pages * (PAGE_SIZE // 4) + first_head // GROUP * PAGE + places % PAGE)[
+                    :, None
+                ]
+                key_scales = tl.load(cache_scales + own, is_written, 0.0)
+                value_scales = tl.load(cache_scales + own + VALUE_OFFSET // SIZE, is_written, 0.0)
+            keys = _read(stored + depths, is_written & (depths < SIZE), key_scales, query.dtype)
             is_value = is_written & (dimensions < VALUE_SIZE)
-            values = tl.load(stored + VALUE_OFFSET + dimensions, is_value, 0.0)
+            values = _read(stored + VALUE_OFFSET + dimensions, is_value, value_scales, query.dtype)
 
             scores = add_product(tl.full((_QUERIES, KEYS), 0, tl.float32), query, tl.trans(keys))
             if SIZE > KEY_BLOCK:
                 for depth in range(KEY_BLOCK, SIZE, KEY_BLOCK):
                     is_depth = depth + depths < SIZE
                     more_queries = tl.load(queries + depth, is_query & is_depth, 0.0)
-                    more_keys = tl.load(stored + depth + depths, is_written & is_depth, 0.0)
+                    more_keys = _read(
+                        stored + depth + depths, is_written & is_depth, key_scales, query.dtype
+                    )
                     scores = add_product(scores, more_queries, tl.trans(more_keys))
             scores *= scale
             distances = positions[:, None] - places[None, :]
@@ -267,6 +277,14 @@ def _merge_spans(
         peak, total, merged = _merge(peak, total, merged, span_peak, span_total, mixed)
     result = narrow(merged / total[:, None], output.dtype.element_ty)
     tl.store(output + vectors[:, None] * SIZE + dimensions, result, is_inside)
+
+
+@triton.jit
+def _read(pointers, mask, scales, dtype: tl.constexpr):
+    if scales is None:
+        return tl.load(pointers, mask, 0.0)
+    else:
+        return narrow(tl.load(pointers, mask, 0).to(tl.float32) * scales, dtype)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Writes to the KV cache. A layer's part of a page is [key or value, head, token, dimension].
 
-Where the values are part of the keys, it has only keys.
+Where the values are part of the keys, it has only keys. In int8, the codes are followed by their
+float32 scales, [key or value, head, token].
 """
 
 import math
@@ -37,6 +38,15 @@ class LayerStep(NamedTuple):
     pages: torch.Tensor  # [page, value]; a layer with small heads leaves the end of each unused
 
     @property
+    def scales(self) -> torch.Tensor | None:
+        """An int8 cache, as [page, float] from the first page's first scale on."""
+        if self.pages.dtype != torch.int8:
+            return None
+        config = self.config
+        num_vectors = (1 if config.latent_size else 2) * config.num_kv_heads * PAGE_TOKENS
+        return self.pages.view(torch.float32)[:, num_vectors * config.head_size // 4 :]
+
+    @property
     def constants(self) -> dict[str, int]:
         return {
             "HEADS": self.config.num_heads,
@@ -62,17 +72,23 @@ def rotate_and_store(
 ) -> torch.Tensor:
     """Returns [row, head, dimension] queries, and stores the keys and values that follow them.
 
-    Rope starts at the dimension `offset` of each head.
+    Rope starts at the dimension `offset` of each head. With an int8 cache it stores nothing, and
+    returns all the heads, for `quantize_and_store`.
     """
     size, start = step.config.head_size, step.config.log_scaling_start
     scaling = step.config.query_scaling
-    queries = step.pages.new_empty(len(qkv), step.config.num_heads, size)
+    *tensors, pages = step.tensors
+    if step.scales is None:
+        queries = step.pages.new_empty(len(qkv), step.config.num_heads, size)
+    else:
+        queries = qkv.new_empty(len(qkv), qkv.shape[1] // size, size, dtype=torch.float32)
+        pages = None
     num_vectors, padded = qkv.numel() // size, power_of_two_from(size)
     vectors_per_program = max(1, _BLOCK // padded)
     launch(
         _rotate_and_store,
         (divide_up(num_vectors, vectors_per_program),),
-        *(qkv, query_norm, key_norm, queries, *step.tensors),
+        *(qkv, query_norm, key_norm, queries, *tensors, pages),
         float(epsilon),
         1 / math.log(start) if start else None,
         *((scaling.beta, scaling.period) if scaling else (None, None)),
