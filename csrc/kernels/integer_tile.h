@@ -149,16 +149,19 @@ struct GroupProducts {
     }
   }
 
+  // With short groups, a tall tile takes a wide panel in two halves. Then its totals fit in
+  // registers beside its sums, and need not be stored after each group.
+  static constexpr int vectors_at_once(int num_rows) {
+    return kPanelVectors / (num_rows * kPanelVectors > 12 && kGroup < 64 ? 2 : 1);
+  }
+
   // Adds groups [first, end), each of which takes kGroupBytes of weights. find(group, v) gives its
   // GroupPlace from vector v of the panel on. codes_at(codes, quad, v) and scale_at(scales, v) read
   // from there. The inputs of successive rows lie kRowBytes apart.
-  //
-  // With short groups, a tall tile takes a wide panel in two halves. Then its totals fit in
-  // registers beside its sums, and need not be stored after each group.
   template <int kRows, Index kRowBytes, Index kGroupBytes>
   TOKENMILL_INLINE static void add_groups(size_t first, size_t end, auto find, auto codes_at,
                                           auto scale_at, Stream& stream) {
-    constexpr int kVectors = kPanelVectors / (kRows * kPanelVectors > 12 && kGroup < 64 ? 2 : 1);
+    constexpr int kVectors = vectors_at_once(kRows);
     Prefetcher prefetcher = stream.prefetcher;
     const auto add_from = [&](Index first_vector, auto& totals) __attribute__((always_inline)) {
       _Pragma("GCC unroll 1") for (size_t group = first; group < end; ++group) {

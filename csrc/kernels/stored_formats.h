@@ -55,7 +55,6 @@ TOKENMILL_INLINE void prefetch_past_header(const StoredLayout& layout, Prefetche
   for (int word = 0; word < layout.num_header_words; ++word) prefetcher.advance<kWordsBytes>();
 }
 
-// Format::levels(layout, the superblock's codes, column, v) gives a quad's four levels.
 template <class Format>
 void unpack_stored_row(const StoredLayout* layout, const std::byte* panel, Index row,
                        Index num_blocks, float* output) {
@@ -64,15 +63,16 @@ void unpack_stored_row(const StoredLayout* layout, const std::byte* panel, Index
   for_each_superblock<Format::kBits>(
       *layout, num_blocks, [&](Index first, int num_columns, Index header, Index codes) {
         Factors scales, minimums;
-        scales.read(layout->scale, layout->step, panel + header);
-        if (has_minimums) minimums.read(layout->minimum, 1, panel + header);
+        scales.open(layout->scale, layout->step, panel + header);
+        if (has_minimums) minimums.open(layout->minimum, 1, panel + header);
         for (int column = 0; column < num_columns; column += 4) {
-          F32 levels[4];
+          F32 levels[4], scale[1], minimum[1] = {};
           Format::read_levels(*layout, panel + codes, column, v, levels);
+          scales.read(size_t(column), v, scale);
+          if (has_minimums) minimums.read(size_t(column), v, minimum);
           for (int c = 0; c < 4; ++c) {
             output[first + column + c] =
-                scales.at(column)[v][lane] * (levels[c][lane] + layout->centre) -
-                (has_minimums ? minimums.at(column)[v][lane] : 0);
+                (scale[0] * (levels[c] + layout->centre) - minimum[0])[lane];
           }
         }
       });
@@ -82,16 +82,17 @@ template <class Codes>
 struct StoredIntegers {
   using Products = GroupProducts<Codes>;
   static constexpr int kBits = Codes::kBits, kGroup = Codes::kGroup, kBias = Codes::kBias;
+  static constexpr int kBlockGroups = kBlock / kGroup;
   static constexpr Index kGroupBytes = kGroup * kBits / 32 * kWordsBytes;
 
   // A block of inputs is its groups, and then each group's total, which the minimums multiply.
   static constexpr Index kInputGroupBytes = sizeof(typename Products::InputGroup);
-  static constexpr Index kTotalsOffset = kBlock / kGroup * kInputGroupBytes;
-  static constexpr Index kInputBlockBytes = kTotalsOffset + kBlock / kGroup * 4;
+  static constexpr Index kTotalsOffset = kBlockGroups * kInputGroupBytes;
+  static constexpr Index kInputBlockBytes = kTotalsOffset + kBlockGroups * 4;
 
   TOKENMILL_INLINE static void prepare_block(RowBlock& values, std::byte* output) {
     TOKENMILL_UNROLL
-    for (int group = 0; group < kBlock / kGroup; ++group) {
+    for (int group = 0; group < kBlockGroups; ++group) {
       store(output + kTotalsOffset + 4 * group,
             Products::quantize_input(values + group * (kGroup / kLanes),
                                      output + group * kInputGroupBytes));
@@ -105,23 +106,43 @@ struct StoredIntegers {
     for (int c = 0; c < 4; ++c) levels[c] = to_float(weight_of<kBias>(bytes, c));
   }
 
+  // What a stream has read of its superblock's header.
+  struct Header {
+    Factors scales, minimums;
+    F32 scale[kPanelVectors];                          // of the group at hand
+    F32 offsets[kSuperblock / kGroup][kPanelVectors];  // the weight that the kernel's level 0 is
+
+    template <int kVectors>
+    TOKENMILL_INLINE void read(size_t group, Index first_v, bool has_minimums, float centre) {
+      F32 own[kVectors], negated[kVectors];
+      scales.read(group * kGroup, first_v, own);
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) scale[v] = own[v];
+      if (!has_minimums) return;
+      minimums.read(group * kGroup, first_v, negated);
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        offsets[group][first_v + v] = multiply_add(own[v], splat(centre), negated[v]);
+      }
+    }
+  };
+
   template <int kRows>
-  TOKENMILL_INLINE static void subtract_minimums(const StoredLayout& layout,
-                                                 const std::byte* header, const Factors& scales,
-                                                 const std::byte* input, int num_columns,
-                                                 TileSums& totals) {
-    Factors minimums;
-    minimums.read(layout.minimum, -1, header);
+  TOKENMILL_INLINE static const std::byte* find_block(const std::byte* input, size_t group) {
+    return input + group / kBlockGroups * kRows * kInputBlockBytes;
+  }
+
+  template <int kRows>
+  TOKENMILL_INLINE static void add_offsets(const Header& header, const std::byte* input,
+                                           size_t num_groups, TileSums& totals) {
     F32 sums[kRows][kPanelVectors];
     copy_sums<kRows>(totals, sums);
-    for (int column = 0; column < num_columns; column += kGroup) {
-      const std::byte* total = input + column / kBlock * kRows * kInputBlockBytes + kTotalsOffset +
-                               column % kBlock / kGroup * 4;
+    for (size_t group = 0; group < num_groups; ++group) {
+      const std::byte* total =
+          find_block<kRows>(input, group) + kTotalsOffset + group % kBlockGroups * 4;
       add_outer_product(
           sums, [&](int r) { return load<float>(total + r * kInputBlockBytes); },
-          [&](int v) {
-            return multiply_add(scales.at(column)[v], splat(layout.centre), minimums.at(column)[v]);
-          });
+          [&](int v) { return header.offsets[group][v]; });
     }
     copy_sums<kRows>(sums, totals);
   }
@@ -129,31 +150,31 @@ struct StoredIntegers {
   template <int kRows>
   static void multiply_tile(Tile& tile) {
     const StoredLayout layout = *tile.layout;
-    Factors scales[kNumStreams];
-    const auto add_superblock = [&](Index first, int num_columns, Index header,
-                                    Index codes) __attribute__((always_inline)) {
+    const bool has_minimums = layout.minimum.unit.number != Number::none;
+    Header headers[kNumStreams];
+    const auto add_superblock = [&](Index first, int num_columns, Index header_offset,
+                                    Index codes_offset) __attribute__((always_inline)) {
       const std::byte* input = tile.input + first / kBlock * kRows * kInputBlockBytes;
       for (int s = 0; s < tile.num_streams(); ++s) {
-        Stream& stream = tile.streams[s];
-        prefetch_past_header(layout, stream.prefetcher);
-        scales[s].read(tile.layout->scale, layout.step, stream.panel + header);
-        if (layout.minimum.unit.number == Number::none) continue;
-        subtract_minimums<kRows>(*tile.layout, stream.panel + header, scales[s], input, num_columns,
-                                 stream.sums);
+        const std::byte* words = tile.streams[s].panel + header_offset;
+        prefetch_past_header(layout, tile.streams[s].prefetcher);
+        headers[s].scales.open(tile.layout->scale, layout.step, words);
+        if (has_minimums) headers[s].minimums.open(tile.layout->minimum, -1, words);
       }
       const size_t num_groups = size_t(num_columns) / kGroup;
       for (size_t turn = 0; turn < num_groups; turn += Products::kTurnGroups) {
         tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-          const std::byte* own = stream.panel + codes;
-          const Factors& own_scales = scales[&stream - tile.streams];
+          const std::byte* codes = stream.panel + codes_offset;
+          Header& header = headers[&stream - tile.streams];
           Products::template add_groups<kRows, kInputBlockBytes, kGroupBytes>(
               turn, Products::end_of_turn(turn, num_groups),
               [&](size_t group, Index v) __attribute__((always_inline)) {
+                header.template read<Products::vectors_at_once(kRows)>(group, v, has_minimums,
+                                                                       layout.centre);
                 return GroupPlace{
-                    own + group * kGroupBytes + v * kVectorBytes,
-                    reinterpret_cast<const std::byte*>(own_scales.at(int(group * kGroup)) + v),
-                    input + group / (kBlock / kGroup) * kRows * kInputBlockBytes +
-                        group % (kBlock / kGroup) * kInputGroupBytes};
+                    codes + group * kGroupBytes + v * kVectorBytes,
+                    reinterpret_cast<const std::byte*>(header.scale),
+                    find_block<kRows>(input, group) + group % kBlockGroups * kInputGroupBytes};
               },
               [&](const std::byte* words, size_t quad, int v)
                   __attribute__((always_inline)) { return Codes::read(layout, words, quad, v); },
@@ -161,6 +182,9 @@ struct StoredIntegers {
                   __attribute__((always_inline)) { return load<F32>(factors + v * kVectorBytes); },
               stream);
         });
+      }
+      for (int s = 0; has_minimums && s < tile.num_streams(); ++s) {
+        add_offsets<kRows>(headers[s], input, num_groups, tile.streams[s].sums);
       }
     };
     for_each_superblock<kBits>(layout, tile.num_blocks, add_superblock);
@@ -243,10 +267,12 @@ struct StoredE4m3 {
       tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
         Factors scales;
         prefetch_past_header(layout, stream.prefetcher);
-        scales.read(layout.scale, kScaleFactor, stream.panel + header);
-        for (int column = 0; column < num_columns; column += scales.span()) {
-          add_span<kRows>(stream.panel + codes, input, unsigned(column),
-                          unsigned(min(column + scales.span(), num_columns)), scales.at(column),
+        scales.open(layout.scale, kScaleFactor, stream.panel + header);
+        const unsigned span = 1u << layout.scale.unit.span_bits, end = unsigned(num_columns);
+        for (unsigned column = 0; column < end; column += span) {
+          F32 scale[kPanelVectors];
+          scales.read(column, 0, scale);
+          add_span<kRows>(stream.panel + codes, input, column, min(column + span, end), scale,
                           stream);
         }
       });

@@ -61,7 +61,8 @@ void BlockPacker::choose_kernels(const KernelSet& kernels, const BlockType& type
   StoredCodes codes = StoredCodes::e4m3;
   layout_.step = 1;
   if (type.codes.number == Number::e4m3) {
-    require(num_bits == 8 && !has_minimums, "FP8 takes a byte, and has no minimum");
+    require(num_bits == 8 && !has_minimums && type.scale_multiple.number == Number::none,
+            "FP8 takes a byte, and has only a unit");
   } else if (num_bits > 4 || (num_bits == 4 && span >= 32 && has_even_levels(type))) {
     constexpr StoredCodes kByBits[] = {StoredCodes::bits4, StoredCodes::bits5, StoredCodes::bits6,
                                        StoredCodes::bits8, StoredCodes::bits8};
