@@ -118,6 +118,7 @@ struct LowRankTask {
   const float* inputs[kTileRows];  // or nulls, to look up each token's row of `down`
   int32_t token_ids[kTileRows];
   float* outputs[kTileRows];
+  bool overwrites;  // the outputs, instead of adding to them
 };
 
 // How keys and values are stored. The integers have a scale for each token and head.

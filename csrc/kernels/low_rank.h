@@ -95,7 +95,8 @@ void expand(const LowRankTask& task, const Reduced& reduced) {
       TOKENMILL_UNROLL
       for (int v = 0; v < kLowRankVectors; ++v) {
         float* output = task.outputs[r] + own.first_output + column + v * kLanes;
-        store(output, multiply_add(sums[r][v], splat(own.scale), load<F32>(output)));
+        const F32 change = sums[r][v] * own.scale;
+        store(output, task.overwrites ? change : load<F32>(output) + change);
       }
     }
   }

@@ -76,7 +76,11 @@ void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_
       const int half = v >= num_vectors;
       const Index line = ((first_row + r) << task.is_gated) + half;
       const Index column = ((panel - half) * num_vectors + v) * kLanes;
-      return sum + load<F32>(task.addend + line * task.output_stride + column);
+      const float* addend = task.addend + line * task.output_stride + column;
+      // The next tile's: its rows lie too far apart for the processor to foresee them.
+      const Index tile_bytes = (num_rows << task.is_gated) * task.output_stride * 4;
+      prefetch_lines(reinterpret_cast<uintptr_t>(addend) + uintptr_t(tile_bytes), kVectorBytes);
+      return sum + load<F32>(addend);
     };
     for (int v = 0; v < num_vectors; ++v) {
       const Index at = (first_row + r) * task.output_stride + (panel * num_vectors + v) * kLanes;

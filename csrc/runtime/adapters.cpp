@@ -11,6 +11,16 @@ Index addend_stride(const Matrix& matrix) {
   return round_up(matrix.num_outputs(), kBlock) * (matrix.is_gated() ? 2 : 1);
 }
 
+// Whether each of `width` outputs has just one change, as with most adapters.
+bool cover_once(std::span<const LowRank> changes, Index width) {
+  Index end = 0;
+  for (const LowRank& change : changes) {
+    if (change.first_output != end) return false;
+    end += change.num_outputs;
+  }
+  return end == width;
+}
+
 }  // namespace
 
 void Adapter::add(const Matrix& matrix, bool is_table, LowRank weights) {
@@ -54,10 +64,12 @@ void AdapterRunner::set_addends(std::span<Product> products, RowAdapters adapter
     const Product& product = products[tile.product];
     const Index stride = addend_stride(*product.matrix);
     LowRankTask task{};
+    task.overwrites = cover_once(tile.changes, stride);
     for (Index r = 0; r < tile.num_rows; ++r) {
       task.inputs[r] = product.input[tile.rows[r]];
       task.outputs[r] = addends + offsets_[tile.product] + tile.rows[r] * stride;
-      std::fill_n(task.outputs[r], stride, -0.0f);  // which, unlike 0, changes no sum's sign
+      // Unlike 0, this changes no sum's sign.
+      if (!task.overwrites) std::fill_n(task.outputs[r], stride, -0.0f);
     }
     run(tile, task);
   });

@@ -166,6 +166,17 @@ def test_a_model_compiles_all_it_needs_while_loading(
         assert not decode.spilled_bytes
 
 
+@pytest.mark.parametrize("name", cases([], ["narrow", "llama-1b"]))
+def test_adapters_and_a_drafting_layer_compile_while_loading(in_compiler, name):
+    settings = {"enable_lora": True, "max_model_len": 600, "max_num_batched_tokens": 33}
+    if name == "narrow":
+        settings |= {"speculation": "lookup", "speculative_config": {"method": "mtp"}}
+    loaded, late = in_compiler(compile_model, 90, MODELS[name], settings, "pdl")
+    assert [(kernel.name, kernel.options) for kernel in late] == []
+    for kernel in loaded:
+        check_any(kernel, 90)
+
+
 def summed_layout(kernel):
     name = re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\)", kernel.gpu_ir)[-1]
     return re.search(f"{name} = (.*)", kernel.gpu_ir)[1]

@@ -97,7 +97,7 @@ class AdapterBinder:
                 f"The adapter {adapter.origin} {error}. Check that it was trained on this model, "
                 "or download or save it again."
             ) from None
-        return sorted(changes, key=lambda own: self._places[own.target.matrix])
+        return sorted(changes, key=lambda c: (self._places[c.target.matrix], c.target.rows.start))
 
     def _bind_pair(
         self, adapter: AdapterCheckpoint, module: str, pair: dict[str, Entry]
