@@ -105,7 +105,11 @@ struct PlainFormat : FloatInputs {
 
   static void unpack_block(const std::byte* block, Index row, float* output) {
     for (Index c = 0; c < kBlock; ++c) {
-      output[c] = Storage::read(block + offset(c, row / kLanes))[row % kLanes];
+      if constexpr (sizeof(typename Storage::Scalar) == sizeof(float)) {
+        output[c] = load<float>(block + offset(c, 0) + row * 4);
+      } else {
+        output[c] = Storage::read(block + offset(c, row / kLanes))[row % kLanes];
+      }
     }
   }
 

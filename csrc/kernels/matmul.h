@@ -65,8 +65,40 @@ void prepare_row(const float* row, const float* factors, Index num_blocks, std::
   }
 }
 
+// In a narrow model, a tile is so short that deciding for each vector would take a tenth of it.
+template <Activation kActivation>
+void write_ungated_tile(const MatmulTask& task, Index panel, Index first_row, Index num_rows,
+                        const TileSums& sums) {
+  const Index stride = task.output_stride;
+  const float *bias = task.bias, *residual = task.residual;
+  float* output = task.output;
+  for (Index r = 0, at = first_row * stride + panel * kPanelWidth; r < num_rows;
+       ++r, at += stride) {
+    F32 row[kPanelVectors];
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      row[v] = bias ? sums[r][v] + load<F32>(bias + panel * kPanelWidth + v * kLanes) : sums[r][v];
+    }
+    TOKENMILL_UNROLL
+    for (F32& value : row) value = activate(kActivation, value);
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Index own = at + v * kLanes;
+      store(output + own, residual ? row[v] + load<F32>(residual + own) : row[v]);
+    }
+  }
+}
+
 void write_tile(const MatmulTask& task, Index panel, Index first_row, Index num_rows,
                 const TileSums& sums) {
+  if (!task.is_gated && !task.addend) {
+    if (task.activation == Activation::none) {
+      return write_ungated_tile<Activation::none>(task, panel, first_row, num_rows, sums);
+    }
+    if (task.activation == Activation::gelu) {
+      return write_ungated_tile<Activation::gelu>(task, panel, first_row, num_rows, sums);
+    }
+  }
   const int num_vectors = task.is_gated ? kPanelVectors / 2 : kPanelVectors;
   for (Index r = 0; r < num_rows; ++r) {
     const auto biased = [&](int v) {
@@ -111,6 +143,17 @@ Prefetcher plan_prefetch(const MatmulTask& task, const Chunk& chunk, Index panel
           (kCacheLineBytes + num_shares - 1) / num_shares};
 }
 
+// A tile's output is written long after it starts, and would otherwise be fetched only then.
+void prefetch_output(const MatmulTask& task, Index panel, Index first_row, Index num_rows) {
+  for (Index r = 0; r < num_rows; ++r) {
+    const Index at = (first_row + r) * task.output_stride + (panel * kPanelWidth >> task.is_gated);
+    for (Index c = 0; c < kPanelWidth >> task.is_gated; c += kCacheLineBytes / 4) {
+      __builtin_prefetch(task.output + at + c, 1, 2);
+      if (task.residual) __builtin_prefetch(task.residual + at + c, 0, 2);
+    }
+  }
+}
+
 // `panels` is the chunk in the task's first panel, or in a copy that is `widening` times wider.
 // Between chunks the sums wait in the workspace, so each is still one run along its row.
 template <class Format>
@@ -124,6 +167,9 @@ void multiply_chunk(const MatmulTask& task, const Chunk& chunk, const std::byte*
     const Index num_rows = task.tile_starts[t + 1] - first_row;
     const Index first_input = first_row * task.num_blocks + chunk.first_block * num_rows;
     for (Index p = task.first_panel; p < task.end_panel; ++p, ++waiting) {
+      if (is_last && task.num_tiles > kMaxStreamingTiles) {
+        prefetch_output(task, p, first_row, num_rows);
+      }
       Tile tile;
       tile.input = task.input + first_input * Format::kInputBlockBytes;
       tile.num_blocks = chunk.num_blocks;

@@ -15,6 +15,18 @@ inline constexpr Index kKeysPerTurn = 12 * kTileRows;
 // Finite, so that a turn in which a query sees no key changes nothing.
 inline constexpr float kNoPeak = -1e30f;
 
+// e^x within 2e-7, for x up to 0, and exactly 0 from -88 down. It takes half the time of
+// `exp`, since a weight's error may grow as the weight shrinks.
+TOKENMILL_INLINE F32 softmax_weight(F32 x) {
+  const F32 power = max(splat(-127.0f), x * 1.44269504f), shifted = power + (kRoundingShift + 127);
+  const F32 rest = power - (shifted - (kRoundingShift + 127));
+  constexpr float kFit[] = {9.6715126e-3f, 5.5507337e-2f, 0.24022242f, 0.69314698f, 1.0f};
+  F32 series = splat(1.3264727e-3f);
+  TOKENMILL_UNROLL
+  for (float coefficient : kFit) series = multiply_add(series, rest, splat(coefficient));
+  return series * bits_as<F32>(bits_as<U32>(shifted) << 23);
+}
+
 // Exchanges the blocks of kDistance lanes that lie off the diagonal, and then all smaller ones.
 template <int kDistance = kLanes / 2>
 TOKENMILL_INLINE void transpose(F32 (&square)[kLanes]) {
@@ -33,24 +45,25 @@ TOKENMILL_INLINE void transpose(F32 (&square)[kLanes]) {
 }
 
 // target[column][row] = source[row][column] * factor, for up to kLanes rows and columns. It may
-// read kLanes columns of each row.
+// read kLanes columns of each row. With `may_overrun`, it may also write kLanes rows of each
+// column.
 void transpose_square(const float* source, Index source_stride, Index num_rows, Index num_columns,
-                      float factor, float* target, Index target_stride) {
-  if (num_rows < kLanes) {
-    for (Index c = 0; c < min(num_columns, Index{kLanes}); ++c) {
-      for (Index r = 0; r < num_rows; ++r) {
-        target[c * target_stride + r] = source[r * source_stride + c] * factor;
-      }
-    }
-    return;
-  }
+                      float factor, float* target, Index target_stride, bool may_overrun) {
   F32 square[kLanes];
   TOKENMILL_UNROLL
-  for (int r = 0; r < kLanes; ++r) square[r] = load<F32>(source + r * source_stride) * factor;
+  for (Index r = 0; r < kLanes; ++r) {
+    square[r] = load<F32>(source + min(r, num_rows - 1) * source_stride) * factor;
+  }
   transpose(square);
   TOKENMILL_UNROLL
   for (int c = 0; c < kLanes; ++c) {
-    if (c < num_columns) store(target + c * target_stride, square[c]);
+    if (c >= num_columns) break;
+    if (may_overrun || num_rows >= kLanes) {
+      store(target + c * target_stride, square[c]);
+    } else {
+      const F32 column = square[c];
+      std::memcpy(target + c * target_stride, &column, size_t(num_rows) * sizeof(float));
+    }
   }
 }
 
@@ -107,12 +120,12 @@ void self_attend_vectors(const SelfAttentionTask& task) {
   // Both are [dimension][query].
   float *queries = task.workspace, *results = queries + size * kStride;
   const auto mixed = reinterpret_cast<F32(*)[kVectors]>(results);
-  std::memset(queries, 0, size_t(2 * size * kStride) * sizeof(float));
+  std::memset(results, 0, size_t(size * kStride) * sizeof(float));
   for (Index q = 0; q < task.num_queries; q += kLanes) {
     for (Index d = 0; d < size; d += kLanes) {
       transpose_square(task.queries + (task.first_query + q) * task.stride + d, task.stride,
                        task.num_queries - q, size - d, task.scale, queries + d * kStride + q,
-                       kStride);
+                       kStride, true);
     }
   }
 
@@ -126,14 +139,24 @@ void self_attend_vectors(const SelfAttentionTask& task) {
                      reinterpret_cast<const F32(*)[kVectors]>(queries), size, scores, num_keys,
                      [](Index, int) { return F32{}; });
     bias_and_mask(task, first, num_keys, scores);
+    F32 highest[kVectors], sums[kVectors] = {};
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kVectors; ++v) highest[v] = peaks[v];
+    for (Index key = 0; key < num_keys; ++key) {
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) highest[v] = max(scores[key][v], highest[v]);
+    }
+    for (Index key = 0; key < num_keys; ++key) {
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] += scores[key][v] = softmax_weight(scores[key][v] - highest[v]);
+      }
+    }
+    TOKENMILL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      F32 peak = peaks[v], total{};
-      for (Index key = 0; key < num_keys; ++key) peak = max(scores[key][v], peak);
-      for (Index key = 0; key < num_keys; ++key)
-        total += scores[key][v] = exp(scores[key][v] - peak);
-      decays[v] = exp(peaks[v] - peak);
-      peaks[v] = peak;
-      totals[v] = multiply_add(totals[v], decays[v], total);
+      decays[v] = softmax_weight(peaks[v] - highest[v]);
+      peaks[v] = highest[v];
+      totals[v] = multiply_add(totals[v], decays[v], sums[v]);
     }
     multiply_scalars(task.values + first * task.stride, 1, task.stride, scores, num_keys, mixed,
                      size, [&](Index d, int v) { return mixed[d][v] * decays[v]; });
@@ -147,7 +170,7 @@ void self_attend_vectors(const SelfAttentionTask& task) {
     for (Index d = 0; d < size; d += kLanes) {
       transpose_square(results + d * kStride + q, kStride, size - d, task.num_queries - q, 1,
                        task.output + (task.first_query + q) * task.output_stride + d,
-                       task.output_stride);
+                       task.output_stride, false);
     }
   }
 }

@@ -102,5 +102,8 @@ class PoolingJob:
 
 
 class PoolingSource(Protocol):
-    def pool(self, job: PoolingJob) -> Future[NDArray[np.float32]]:
-        """Safe to call from any thread. Cancelling the future drops the sequences that remain."""
+    def pool(self, job: PoolingJob, may_block: bool = False) -> Future[NDArray[np.float32]]:
+        """Safe to call from any thread. Cancelling the future drops the sequences that remain.
+
+        With `may_block`, a short job that finds the source idle is computed within the call.
+        """

@@ -110,9 +110,13 @@ class Packer:
     """A newcomer starts level with whoever has been served least."""
 
     def __init__(self, step_tokens: int) -> None:
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._clients: dict[str, _Client] = {}
         self._num_steps = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._clients
 
     @property
     def num_waiting(self) -> int:
@@ -140,11 +144,11 @@ class Packer:
         self._num_steps += 1
         for request in self._order():
             jobs = request.jobs
-            while jobs and step.num_tokens < self._step_tokens:
+            while jobs and step.num_tokens < self.step_tokens:
                 if jobs[0].num_waiting:
                     if step.parts and jobs[0].job.is_per_token != step.is_per_token:
                         break
-                    num_tokens = step.add(jobs[0], self._step_tokens - step.num_tokens)
+                    num_tokens = step.add(jobs[0], self.step_tokens - step.num_tokens)
                     request.num_served_tokens += num_tokens
                     request.client.num_served_tokens += num_tokens
                 if not jobs[0].num_waiting:

@@ -50,12 +50,20 @@ class PoolingEngine:
                 num_steps_by_tokens=self._num_steps_by_tokens.copy(),
             )
 
-    def pool(self, job: PoolingJob) -> Future[Floats]:
+    def pool(self, job: PoolingJob, may_block: bool = False) -> Future[Floats]:
         with self._changed:
             if self._stop_message is not None:
                 raise EngineStoppedError(self._stop_message)
-            self._changed.notify()
-            return self._packer.add(job)
+            is_idle = self._step is None and self._packer.is_empty
+            future = self._packer.add(job)
+            if not (may_block and is_idle and len(job.token_ids) <= self._packer.step_tokens):
+                self._changed.notify()
+                return future
+            step = self._start_step()
+        # Waking the engine's thread, and then the caller's, would add a fifth to a short text.
+        if step:
+            self._compute(step)
+        return future
 
     def check(self, job: Job) -> NoReturn:
         raise InvalidRequestError("This model cannot generate text.", "model")
@@ -81,32 +89,39 @@ class PoolingEngine:
             job.fail(EngineStoppedError(self._stop_message))
 
     def _run(self) -> None:
-        try:
-            while step := self._next_step():
-                self._compute(step)
-        except EngineStoppedError as error:  # the backend knows why
-            self._stop(str(error))
-        except Exception as error:
-            logger.exception("The engine has stopped.")
-            self._stop(f"The engine has stopped ({type(error).__name__}); see the log.")
+        while step := self._next_step():
+            self._compute(step)
         self._backend.close()
 
     def _next_step(self) -> Step | None:
         with self._changed:
-            self._step = None
-            while self._stop_message is None:
-                if step := self._packer.pack():
-                    self._step = step
-                    self._num_steps_by_tokens[step.num_tokens] += 1
+            while self._step or self._stop_message is None:  # that step is a caller's
+                if not self._step and (step := self._start_step()):
                     return step
                 self._changed.wait()
             return None
 
+    def _start_step(self) -> Step | None:
+        self._step = step = self._packer.pack()
+        if step:
+            self._num_steps_by_tokens[step.num_tokens] += 1
+            self._watchdog.start_step(step.num_tokens)
+        return step
+
     def _compute(self, step: Step) -> None:
-        self._watchdog.start_step(step.num_tokens)
         try:
             step.deliver(self._backend.encode(step.graph, step.to_batch()))
         except MemoryError:
             for job in step.jobs:
                 job.fail(GenerationError("The memory ran out. Lower --max-model-len."))
-        self._watchdog.end_step()
+        except EngineStoppedError as error:  # the backend knows why
+            self._stop(str(error))
+        except Exception as error:
+            logger.exception("The engine has stopped.")
+            self._stop(f"The engine has stopped ({type(error).__name__}); see the log.")
+        finally:
+            with self._changed:
+                self._watchdog.end_step()
+                self._step = None
+                if self._stop_message or not self._packer.is_empty:
+                    self._changed.notify()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import secrets
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # numpy is slow to import
     from tokenmill.pipeline.pooling.run import PoolingRun
 
     Floats = NDArray[np.float32]
+
+_request_ids = itertools.count()
 
 Output = TypeVar("Output")
 Texts = str | Iterable[str]
@@ -58,7 +60,7 @@ class PoolingCall(Generic[Output]):
     def run(self, shows_progress: bool) -> Output:
         with self._running(shows_progress) as (run, progress):
             while not run.is_submitted:
-                run.submit_next()
+                run.submit_next(may_block=True)
                 progress.show(*run.count_computed())
             for future in run.futures:
                 future.result()
@@ -77,7 +79,7 @@ class PoolingCall(Generic[Output]):
 
     @contextlib.contextmanager
     def _running(self, shows_progress: bool) -> "Iterator[tuple[PoolingRun, Progress]]":
-        run = self.model.pool(self.request, request_id=secrets.token_hex(8))
+        run = self.model.pool(self.request, request_id=str(next(_request_ids)))
         with contextlib.closing(run), Progress(run.num_sequences, shows_progress, "texts") as bar:
             yield run, bar
 

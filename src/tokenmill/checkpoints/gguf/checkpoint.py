@@ -1,7 +1,7 @@
 """A GGUF file, or the parts of a split one, as a checkpoint."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf.config import ROPE_TENSORS, build_config
 from tokenmill.checkpoints.gguf.header import Header, read_header
 from tokenmill.checkpoints.gguf.metadata import Metadata
+from tokenmill.checkpoints.gguf.pooling import list_modules
 from tokenmill.checkpoints.gguf.projector import Projector
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoints.gguf.weights import list_tensors
@@ -54,7 +55,14 @@ class GgufCheckpoint(Checkpoint):
         }
         if name in makers and name not in self._parsed:
             self._parsed[name] = makers[name]()
-        return self._parsed.get(name, {})
+        folder, _, file = name.partition("/")
+        return self._modules.get(folder, {}) if file else self._parsed.get(name, {})
+
+    def read_modules(self) -> list[tuple[str, str]]:
+        return [(folder.partition("_")[2], folder) for folder in self._modules]
+
+    def list_module_weights(self, names: Container[str]) -> list[str]:
+        return []
 
     def add_projector(self, path: Path) -> None:
         if misfit := self.try_projector(path, read_header(path)):
@@ -124,6 +132,12 @@ class GgufCheckpoint(Checkpoint):
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._section("tokenizer.ggml."))
+
+    @functools.cached_property
+    def _modules(self) -> dict[str, dict[str, Any]]:
+        known = ARCHITECTURES.get(name := self._architecture)
+        is_causal = known is None or known.is_causal
+        return list_modules(self._section(f"{name}."), self._header.tensors, is_causal)
 
     def _section(self, prefix: str) -> Metadata:
         return Metadata(self._parts[0], self._header.metadata, prefix)

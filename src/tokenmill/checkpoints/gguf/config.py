@@ -43,7 +43,7 @@ def build_config(
             f"{metadata.path} has the architecture {architecture!r}, and GGUF files are read for: "
             f"{', '.join(ARCHITECTURES)}. Use the checkpoint that it was converted from."
         )
-    if not metadata.get("attention.causal", bool, True):
+    if ARCHITECTURES[architecture].is_causal and not metadata.get("attention.causal", bool, True):
         raise LoadError(f"{metadata.path} is not causal, so it cannot generate. Choose another.")
     given = metadata.values
     config = {"rope_theta": 10_000.0} | {new: given[k] for k, new in _RENAMED.items() if k in given}
@@ -60,6 +60,12 @@ def build_config(
         "rope_scaling": _rope_scaling(metadata, rope_divisors),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
+    if types := tensors.get("token_types.weight"):  # one row alone is stored as a vector
+        config["type_vocab_size"] = types.shape[0] if len(types.shape) > 1 else 1
+    if positions := tensors.get("position_embd.weight"):
+        config["max_position_embeddings"] = positions.shape[0]
+    if "cls.output.weight" in tensors and architecture == "qwen3":  # its rows for "yes" and "no"
+        config |= {"architectures": ["ForSequenceClassification"], "score_rows": ["yes", "no"]}
     return config | ARCHITECTURES[architecture].read_config(metadata, tensors, config)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenmill.checkpoints.folder import damaged
+from tokenmill.core.errors import LoadError
 
 T = TypeVar("T")
 
@@ -23,6 +24,9 @@ class Metadata:
         if not isinstance(value, kind):
             raise damaged(self.path, f"{self._prefix}{key} is missing or of the wrong type")
         return value
+
+    def unsupported(self, what: str) -> LoadError:
+        return LoadError(f"{self.path} has {what}. Use the checkpoint that it was converted from.")
 
     def get_list(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
         items = self.get(key, list, default)

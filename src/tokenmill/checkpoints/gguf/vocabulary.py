@@ -9,6 +9,7 @@ from tokenmill.checkpoints.folder import damaged
 from tokenmill.checkpoints.gguf.metadata import Metadata
 from tokenmill.checkpoints.vocabularies import splitting
 from tokenmill.checkpoints.vocabularies.pieces import Merge, Pieces, surround
+from tokenmill.checkpoints.vocabularies.wordpiece import build_wordpiece
 from tokenmill.core.errors import LoadError
 from tokenmill.core.log_once import warn_once
 
@@ -28,7 +29,17 @@ _NAMES_BY_PATTERNS = {
     splitting.DEEPSEEK_LLM: ("deepseek-llm",),
     splitting.DEEPSEEK_V3: ("deepseek-v3", "hunyuan-dense"),
     splitting.FALCON: ("falcon",),
-    splitting.GPT2: ("gpt-2", "phi-2", "mpt", "olmo", "jais", "mellum", "exaone4"),
+    splitting.GPT2: (
+        "gpt-2",
+        "phi-2",
+        "mpt",
+        "olmo",
+        "jais",
+        "mellum",
+        "exaone4",
+        "roberta-bpe",
+        "modern-bert",
+    ),
     splitting.GPT4O: ("gpt-4o", "llama4", "minimax-m2"),
     splitting.LLAMA3: (*_LLAMA3_NAMES, *_GLM_NAMES, "dbrx", "smaug-bpe"),
     splitting.QWEN: (*_QWEN_NAMES, "stablelm2", "hunyuan", "megrez", "grok-2"),
@@ -39,7 +50,7 @@ _NAMES_BY_PATTERNS = {
 }
 PATTERNS = {name: patterns for patterns, names in _NAMES_BY_PATTERNS.items() for name in names}
 # As their originals do. The file does not say so.
-_NORMALIZING_NAMES = (*_QWEN_NAMES, "qwen35", "mpt", "olmo", "command-r")
+_NORMALIZING_NAMES = (*_QWEN_NAMES, "qwen35", "mpt", "olmo", "command-r", "modern-bert")
 # In Phi-3's original, every other control token swallows the spaces after it.
 _PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -71,6 +82,8 @@ class Vocabulary:
         model = metadata.get("model", str, "none")
         if model in ("none", "no_vocab"):
             return None
+        if model == "bert":
+            return self._build_wordpiece()
         pieces = Pieces.from_kinds(self._spellings, self._kinds, marks_spaces=model != "gpt2")
         for id in {*self.end_ids(), self._named_id("bos")}:
             if id is not None:
@@ -82,6 +95,9 @@ class Vocabulary:
         except Exception as error:  # the library raises nothing narrower
             raise damaged(metadata.path, error) from error
         named = self.named_tokens()
+        if architecture in ("bert", "modern-bert"):
+            self._surround_as_encoder(backend, is_doubled=architecture == "bert")
+            return backend
         is_llama = model != "gpt2" or metadata.values.get("pre") in (*_LLAMA3_NAMES, "tekken")
         surround(
             backend,
@@ -97,7 +113,48 @@ class Vocabulary:
             return pieces.build_sentencepiece(self._merges(), adds_space=False)
         if model == "gpt2":
             return self._build_byte_level(pieces)
+        if model == "t5":
+            return self._build_unigram(pieces)
         raise self._unsupported("model", model)
+
+    def _build_wordpiece(self) -> tokenizers.Tokenizer:
+        """The converter marks the pieces that start a word, where BERT marks the others."""
+        spellings = [
+            text[1:] if text.startswith("▁") else text if _is_bracketed(text) else f"##{text}"
+            for text in self._spellings
+        ]
+        is_cased = any(text != text.lower() for text in spellings if not _is_bracketed(text))
+        normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not is_cased)
+        try:
+            return build_wordpiece(spellings, {}, normalizer)
+        except KeyError as error:
+            raise damaged(self._metadata.path, f"its vocabulary lacks {error}") from None
+
+    def _build_unigram(self, pieces: Pieces) -> tokenizers.Tokenizer:
+        metadata, normalizers = self._metadata, tokenizers.normalizers
+        scored = list(zip(self._spellings, self._per_token("scores", float, 0.0), strict=True))
+        backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, self._named_id("unknown")))
+        table = bytes(byte & 0xFF for byte in metadata.get_list("precompiled_charsmap", int, []))
+        steps: list[Any] = [normalizers.Precompiled(table)] if table else []
+        if metadata.get("remove_extra_whitespaces", bool, False):
+            steps.append(normalizers.Replace(tokenizers.Regex(" {2,}"), " "))
+        backend.normalizer = normalizers.Sequence(steps)
+        scheme = "always" if metadata.get("add_space_prefix", bool, True) else "never"
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme=scheme)
+        backend.add_special_tokens(list(pieces.whole.values()))
+        return backend
+
+    def _surround_as_encoder(self, backend: tokenizers.Tokenizer, is_doubled: bool) -> None:
+        """RoBERTa puts two separators between the texts of a pair."""
+        first, last = self._named_id("bos"), self._named_id("eos")
+        if first is None or last is None:
+            raise damaged(self._metadata.path, "it does not name its first and last tokens")
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="first $A last",
+            pair=f"first $A {'last ' * (1 + is_doubled)}$B last",
+            special_tokens=[("first", first), ("last", last)],
+        )
 
     def _build_sentencepiece(self, pieces: Pieces, is_phi3: bool) -> tokenizers.Tokenizer:
         if is_phi3:
@@ -145,3 +202,7 @@ class Vocabulary:
             f"{self._metadata.path} has tokenizer.ggml.{key} = {value!r}, which Tokenmill does not "
             "know. Name the original model with --tokenizer."
         )
+
+
+def _is_bracketed(text: str) -> bool:
+    return len(text) > 1 and text.startswith("[") and text.endswith("]")

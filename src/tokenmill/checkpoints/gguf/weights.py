@@ -17,6 +17,9 @@ _OUTER_MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "cls.output": "score",
+    "dense_2": "2_Dense/linear",
+    "dense_3": "3_Dense/linear",
 }
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -32,6 +35,8 @@ _LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+# The format drops their first dimension.
+_MATRICES_OF_ONE_ROW = ("token_type_embeddings.weight", "classifier.weight")
 
 
 def list_tensors(
@@ -39,6 +44,8 @@ def list_tensors(
 ) -> dict[str, Entry]:
     entries = {}
     for name, tensor in _rename(architecture, stored):
+        if name.endswith(_MATRICES_OF_ONE_ROW) and len(tensor.shape) == 1:
+            tensor = replace(tensor, shape=(1, *tensor.shape))
         entries[name] = architecture.restore(name, to_entry(tensor), config)
     return entries
 
@@ -60,7 +67,7 @@ def _rename(
         if layer and (own := _look_up(layer[2], in_layers)):
             is_stacked = "{}" in own and len(tensor.shape) > 1
             for index, part in enumerate(_unstack(tensor) if is_stacked else [tensor]):
-                yield f"model.layers.{layer[1]}.{own.format(index)}", part
+                yield f"{architecture.block_prefix}.{layer[1]}.{own.format(index)}", part
         elif name not in ROPE_TENSORS:
             yield _look_up(name, outer) or name, tensor
 

@@ -50,6 +50,9 @@ def describe(
         given, most = modules[-1].options, decoder.vocab_size - 1
         keys = ["true_token_id", *["false_token_id"] * ("false_token_id" in given)]
         return _score_by(encoder, decoder, [given.count(k, least=0, most=most) for k in keys])
+    if "score_rows" in options:  # a GGUF file keeps only the head's rows for "yes" and "no"
+        score = LogitScore("score", None, 2, decoder.embedding_size, (0, 1))
+        return replace(encoder, head=(score,), output_size=1, labels=("LABEL_0",))
     is_original = "classifier_from_token" in options or not classified_unit(options)
     if is_original and not modules and is_qwen3_reranker(checkpoint, config):
         return _score_by(encoder, decoder, _find_ids(checkpoint, "yes", "no"))

@@ -69,7 +69,7 @@ class PoolingRun:
     def num_characters(self) -> int:
         return sum(map(_size_of, self._items))
 
-    def submit_next(self) -> None:
+    def submit_next(self, may_block: bool = False) -> None:
         """Tokenizes some inputs. If a budget interrupts it, nothing has changed."""
         first, num_characters = len(self._lengths), 0
         end = first
@@ -84,7 +84,7 @@ class PoolingRun:
         charge(
             _BYTES_PER_TOKEN * num_tokens + _BYTES_PER_VALUE * num_values, "its results", "input"
         )
-        self.futures.append(self._source.pool(job))
+        self.futures.append(self._source.pool(job, may_block and end == len(self._items)))
         self._lengths += np.diff(job.row_starts).tolist()
         self._totals.append((end, self._totals[-1][1] + num_tokens))
         if self._is_closed:  # meanwhile, on another thread

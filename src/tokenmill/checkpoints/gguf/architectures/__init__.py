@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tokenmill.checkpoints.gguf.architectures import (
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -36,6 +37,10 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "lfm2": lfm2.LFM2,
     "lfm2moe": lfm2.LFM2_MOE,
     "phi3": llama.PHI3,
+    "bert": bert.BERT,
+    "nomic-bert": bert.NOMIC_BERT,
+    "modern-bert": bert.MODERN_BERT,
+    "gemma-embedding": gemma.GEMMA_EMBEDDING,
     "mistral3": llama.MISTRAL3,
     "gpt-oss": gpt_oss.GPT_OSS,
     "deepseek2": deepseek.DEEPSEEK2,

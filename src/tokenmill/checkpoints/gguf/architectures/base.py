@@ -38,6 +38,8 @@ class Architecture:
     outer_names: Mapping[str, str] = field(default_factory=dict)
     # Undoes what the converter did to the tensor of an original name.
     restore: Callable[[str, Entry, Config], Entry] = lambda name, entry, config: entry
+    block_prefix: str = "model.layers"
+    is_causal: bool = True
 
 
 def changed(entry: Entry, change: Callable[[Tensor], Tensor], **fields: Any) -> Entry:

@@ -46,6 +46,10 @@ def _gemma3(metadata: Metadata, names: Names, config: Config) -> Config:
     }
 
 
+def _gemma_embedding(metadata: Metadata, names: Names, config: Config) -> Config:
+    return _gemma3(metadata, names, config) | {"use_bidirectional_attention": True}
+
+
 def _subtract_one(name: str, entry: Entry, config: Config) -> Entry:
     """Gemma multiplies by one plus a norm's weight, and the converter has added the one."""
     if not name.endswith("norm.weight"):
@@ -60,4 +64,5 @@ NORMS = {
 }
 
 GEMMA2 = Architecture(_gemma2, NORMS, restore=_subtract_one)
+GEMMA_EMBEDDING = Architecture(_gemma_embedding, NORMS, restore=_subtract_one, is_causal=False)
 GEMMA3 = Architecture(_gemma3, NORMS, restore=_subtract_one)

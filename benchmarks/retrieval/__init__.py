@@ -1,0 +1,1 @@
+"""Embedding and reranking speed, beside sentence-transformers, ONNX Runtime and OpenVINO."""
