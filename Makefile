@@ -18,6 +18,7 @@ TRITON_SERVER := $(if $(filter Linux,$(shell uname -s)),.venv-triton/installed)
 
 .PHONY: serve test lint format test-sanitized test-arm test-packaging
 .PHONY: test-makers test-large test-cluster test-gpu soak pins bench bench-gpu gpu-report bench-regression
+.PHONY: test-retrieval bench-retrieval
 .PHONY: $(BENCHMARKS:%=bench-%) clean
 
 serve: .venv/installed
@@ -33,6 +34,10 @@ test-large: .venv-dev/installed
 # Quantized checkpoints, as their formats' own libraries write and read them.
 test-makers: .venv-dev/installed build/makers/installed
 	$(DEV) MAKERS=1 PYTHONPATH=build/makers pytest tests/makers $(ARGS)
+
+# Real embedders and rerankers beside sentence-transformers, and their clients.
+test-retrieval: .venv-dev/installed .venv-retrieval/installed
+	RETRIEVAL_TESTS=1 .venv-retrieval/bin/python -m pytest tests/large/test_retrieval.py $(ARGS)
 
 # Twenty kills, two nodes, autoscaling and more, in a quarter of an hour. It needs root, or
 # `unshare -r -n make test-cluster`.
@@ -77,6 +82,9 @@ bench: .venv-dev/installed .venv-peers/installed
 
 bench-accuracy bench-families bench-gguf bench-quantized: .venv-peers/installed
 
+bench-retrieval: .venv-dev/installed .venv-retrieval/installed
+	.venv-retrieval/bin/python -m benchmarks.retrieval $(ARGS)
+
 $(BENCHMARKS:%=bench-%): bench-%: .venv-dev/installed
 	$(DEV) python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
@@ -103,7 +111,7 @@ gpu-report:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu.report $(if $(OUT),--out $(OUT)) $(ARGS)
 
 clean:
-	rm -rf .venv .venv-dev .venv-peers .venv-triton build
+	rm -rf .venv .venv-dev .venv-peers .venv-retrieval .venv-triton build
 
 # What `make serve` runs from: the product alone.
 .venv/installed: $(NATIVE_SOURCES)
@@ -140,6 +148,15 @@ clean:
 build/makers/installed: tests/makers/requirements.txt | .venv-dev/tools
 	.venv-dev/bin/pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade \
 		--target $(@D) --requirement $<
+	touch $@
+
+# It adds the peers to what .venv-dev has.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.venv-retrieval/installed: benchmarks/retrieval/requirements.txt | .venv-dev/installed
+	$(PYTHON) -m venv --without-pip .venv-retrieval
+	echo "import site; site.addsitedir('$$(.venv-dev/bin/python $(SITE))')" \
+		> "$$(.venv-retrieval/bin/python $(SITE))/dev.pth"
+	.venv-retrieval/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
 
 # llama.cpp and ik_llama.cpp are compiled for this processor, which takes half an hour of one core.

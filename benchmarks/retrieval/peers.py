@@ -67,7 +67,7 @@ def convert(workload: Workload, folder: Path) -> None:
     openvino.save_model(quantized, folder / "int8.xml", compress_to_fp16=False)
 
 
-class _Traced(torch.nn.Module):
+class _Traced(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, workload: Workload, attention: str | None) -> None:
         super().__init__()
         name = "AutoModelForSequenceClassification" if workload.is_reranker else "AutoModel"

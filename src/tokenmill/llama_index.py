@@ -1,4 +1,4 @@
-"""A LlamaIndex LLM over the in-process engine. It takes the arguments of LlamaIndex's `Vllm`."""
+"""LlamaIndex's LLM, embedding model and reranker, over the in-process engine."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill.core.errors import InvalidRequestError, LoadError
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.llm import pooling
 from tokenmill.llm.calls import Call
 from tokenmill.llm.executor import Executor
 from tokenmill.llm.outputs import CompletionOutput, RequestOutput
@@ -25,8 +26,11 @@ try:
         LogProb,
         TextBlock,
     )
+    from llama_index.core.embeddings import BaseEmbedding
     from llama_index.core.llms import LLM
     from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
+    from llama_index.core.postprocessor.types import BaseNodePostprocessor
+    from llama_index.core.schema import MetadataMode, NodeWithScore, QueryBundle
     from pydantic import ConfigDict, Field, PrivateAttr
 except ImportError as error:
     raise ImportError('This needs LlamaIndex: pip install ".[llama-index]"') from error
@@ -37,7 +41,7 @@ _ROLES = {"chatbot": "assistant", "model": "assistant"}
 
 
 class Tokenmill(LLM):
-    """Any keyword of `SamplingParams` can also be given to a single call."""
+    """It takes the arguments of `Vllm`. A single call takes any keyword of `SamplingParams`."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 
@@ -178,6 +182,100 @@ class Tokenmill(LLM):
                 if piece.index == 0:
                     text += piece.text
                     yield _respond(text, piece, delta=piece.text, raw=piece)
+
+
+class TokenmillEmbedding(BaseEmbedding):
+    """As `HuggingFaceEmbedding` does, it normalizes, truncates, and uses the model's prompts."""
+
+    model_config = ConfigDict(protected_namespaces=(), extra="forbid")
+
+    embed_batch_size: int = Field(default=512, gt=0)
+    query_instruction: str | None = None  # in place of the model's prompt
+    text_instruction: str | None = None
+    normalize: bool = True
+    truncate: bool = True
+    dimensions: int | None = None
+    llm_kwargs: dict[str, Any] = Field(default_factory=dict)  # keywords of `LLM`
+
+    _executor: Executor = PrivateAttr()
+
+    def __init__(self, model_name: str, **fields: Any) -> None:
+        super().__init__(**{"model_name": model_name, **fields})
+        self._executor = Executor(model_name, self.llm_kwargs)
+        self._executor.model.require("embed")
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "TokenmillEmbedding"
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _get_query_embedding(self, query: str) -> list[float]:
+        return list(self._call(query, "query").run(False).tolist())
+
+    async def _aget_query_embedding(self, query: str) -> list[float]:
+        return list((await self._call(query, "query").run_async(False)).tolist())
+
+    def _get_text_embedding(self, text: str) -> list[float]:
+        return self._get_text_embeddings([text])[0]
+
+    async def _aget_text_embedding(self, text: str) -> list[float]:
+        return (await self._aget_text_embeddings([text]))[0]
+
+    def _get_text_embeddings(self, texts: list[str]) -> list[list[float]]:
+        return list(self._call(texts, "document").run(False).tolist())
+
+    async def _aget_text_embeddings(self, texts: list[str]) -> list[list[float]]:
+        return list((await self._call(texts, "document").run_async(False)).tolist())
+
+    def _call(self, texts: pooling.Texts, prompt_name: str) -> pooling.PoolingCall[Any]:
+        options = pooling.EmbedOptions(
+            prompt_name=prompt_name,
+            prompt=self.query_instruction if prompt_name == "query" else self.text_instruction,
+            normalize=self.normalize,
+            truncate=self.truncate,
+            dimensions=self.dimensions,
+        )
+        return pooling.embed(self._executor.model, texts, options)
+
+
+class TokenmillRerank(BaseNodePostprocessor):
+    """Keeps the `top_n` best nodes, with the reranker's scores."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    top_n: int = Field(default=2, gt=0)
+    truncate: bool = True
+    llm_kwargs: dict[str, Any] = Field(default_factory=dict)  # keywords of `LLM`
+
+    _executor: Executor = PrivateAttr()
+
+    def __init__(self, model: str, **fields: Any) -> None:
+        super().__init__(**{"model": model, **fields})
+        self._executor = Executor(model, self.llm_kwargs)
+        self._executor.model.require("rerank")
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "TokenmillRerank"
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _postprocess_nodes(
+        self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
+    ) -> list[NodeWithScore]:
+        if query_bundle is None:
+            raise InvalidRequestError("Reranking needs the query. Pass query_str.", "query_str")
+        texts = [each.node.get_content(MetadataMode.EMBED) for each in nodes]
+        options = pooling.ScoreOptions(truncate=self.truncate)
+        scores = pooling.rerank(self._executor.model, query_bundle.query_str, texts, options).run(
+            False
+        )
+        order = sorted(range(len(nodes)), key=lambda index: -scores[index])[: self.top_n]
+        return [NodeWithScore(node=nodes[i].node, score=float(scores[i])) for i in order]
 
 
 def _whole(result: RequestOutput) -> CompletionResponse:

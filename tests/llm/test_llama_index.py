@@ -1,12 +1,14 @@
 import asyncio
 
 import pytest
-from llama_index.core import PromptTemplate
+from llama_index.core import PromptTemplate, VectorStoreIndex
 from llama_index.core.llms import ChatMessage, ImageBlock
+from llama_index.core.schema import TextNode
 
 from tests.support.checkpoints import SMOLLM
+from tests.support.encoders import EMBEDDER, RERANKER
 from tokenmill import InvalidRequestError, LoadError, SamplingParams
-from tokenmill.llama_index import Tokenmill
+from tokenmill.llama_index import Tokenmill, TokenmillEmbedding, TokenmillRerank
 
 PROMPT = "One, two, three,"
 MESSAGES = [ChatMessage(role="system", content="Be brief."), ChatMessage(content="Hello!")]
@@ -76,3 +78,18 @@ def test_what_it_cannot_do_is_refused(llm):
         load(dtype="int3")
     with pytest.raises(ValueError, match="max_new_token"):
         load(max_new_token=4)
+
+
+def test_an_index_retrieves_and_reranks():
+    texts = ["Cats purr.", "Berlin has museums.", "Berlin has 3.5 million people.", "Rain " * 999]
+    query, engine = "How many people live in Berlin?", {"llm_kwargs": {"threads": 1}}
+    embedder, reranker = (
+        TokenmillEmbedding(EMBEDDER, **engine),
+        TokenmillRerank(RERANKER, top_n=1, **engine),
+    )
+    index = VectorStoreIndex([TextNode(text=text) for text in texts], embed_model=embedder)
+    found = asyncio.run(index.as_retriever(similarity_top_k=2).aretrieve(query))
+    assert {each.text for each in found} == set(texts[1:3])
+    (best,) = reranker.postprocess_nodes(found[::-1], query_str=query)
+    assert best.text == texts[2] and best.score > 1
+    embedder.close(), reranker.close()
