@@ -22,6 +22,7 @@ try:
         CompletionResponse,
         CompletionResponseAsyncGen,
         CompletionResponseGen,
+        ImageBlock,
         LLMMetadata,
         LogProb,
         TextBlock,
@@ -147,12 +148,17 @@ class Tokenmill(LLM):
         return self._executor.calls.generate(prompt, self._params(kwargs), {})
 
     def _chat(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> Call[RequestOutput]:
-        if not all(isinstance(block, TextBlock) for m in messages for block in m.blocks):
-            raise InvalidRequestError("Messages can hold only text blocks.", "messages")
+        is_raw = not self._uses_template and self.messages_to_prompt
+        readable = TextBlock if is_raw else TextBlock | ImageBlock
+        if not all(isinstance(block, readable) for m in messages for block in m.blocks):
+            raise InvalidRequestError(
+                "Messages can hold only text blocks, and with a chat template, images.", "messages"
+            )
         if not self._uses_template and self.messages_to_prompt:
             return self._completion(self.messages_to_prompt(messages), True, kwargs)
         conversation = [
-            {"role": _ROLES.get(m.role.value, m.role.value), "content": m.content} for m in messages
+            {"role": _ROLES.get(m.role.value, m.role.value), "content": _content_of(m)}
+            for m in messages
         ]
         return self._executor.calls.chat([conversation], self._params(kwargs), {})
 
@@ -297,3 +303,16 @@ def _as_chat(response: CompletionResponse) -> ChatResponse:
     return ChatResponse(
         message=message, delta=response.delta, logprobs=response.logprobs, raw=response.raw
     )
+
+
+def _content_of(message: ChatMessage) -> Any:
+    """A block's path or URL is read by LlamaIndex, in the caller's own process."""
+    if not any(isinstance(block, ImageBlock) for block in message.blocks):
+        return message.content
+    return [
+        {"type": "image", "image": block.resolve_image().read()}
+        if isinstance(block, ImageBlock)
+        else block.text
+        for block in message.blocks
+        if isinstance(block, TextBlock | ImageBlock)
+    ]

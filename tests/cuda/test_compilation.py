@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3
-from tests.support.compiling import SHARED_BYTES, compile_model, compile_tile
+from tests.support.compiling import SHARED_BYTES, compile_model, compile_tile, compile_with_images
 from tests.support.cuda import RUNS_ALL_CASES, cases
 from tests.support.stored_types import GGUF_TYPES, GROUPED_TYPES
 from tests.support.tiny_configs import TINY, VOCAB_SIZE
+from tests.support.vision import save_tiny_vlm
 from tokenmill.backends.cuda.kernels.tiles import TILES
 
 ALL_OPTIONS = "persistent,split_k,prefetch,fused_rope"
@@ -173,6 +174,16 @@ def test_adapters_and_a_drafting_layer_compile_while_loading(in_compiler, name):
         settings |= {"speculation": "lookup", "speculative_config": {"method": "mtp"}}
     loaded, late = in_compiler(compile_model, 90, MODELS[name], settings, "pdl")
     assert [(kernel.name, kernel.options) for kernel in late] == []
+    for kernel in loaded:
+        check_any(kernel, 90)
+
+
+@pytest.mark.skipif(not RUNS_ALL_CASES, reason="it compiles for minutes")
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_a_tower_compiles_all_it_needs_while_loading(in_compiler, name, tmp_path):
+    loaded, late = in_compiler(compile_with_images, 90, save_tiny_vlm(name, tmp_path))
+    assert [(kernel.name, kernel.options) for kernel in late] == []
+    assert "_insert_features" in [kernel.name for kernel in loaded]
     for kernel in loaded:
         check_any(kernel, 90)
 

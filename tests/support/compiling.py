@@ -113,14 +113,34 @@ def compile_tile(capability, format, dtype, tile, options="", is_qkv=False):
     return compiled
 
 
-def compile_model(capability, config, settings, options):
-    """The variants that loading compiles, and those that serving adds."""
+@contextlib.contextmanager
+def _compiling_models(capability, options):
     with (
-        tempfile.TemporaryDirectory() as folder,
         compiling_for(capability, options) as variants,
         mock.patch("tokenmill.loader.load.check_gpus"),
         mock.patch("tokenmill.backends.cuda.backend.open_device", lambda index: MetaDevice()),
         mock.patch("tokenmill.backends.cuda.weights.DeviceWeights._fill"),
+    ):
+        yield variants
+
+
+def compile_with_images(capability, folder):
+    """As `compile_model`, for a checkpoint with a vision tower."""
+    from tests.support.vision import CHAT
+
+    settings = {"dtype": "bfloat16", "max_num_batched_tokens": 33}
+    with _compiling_models(capability, "") as variants, load(folder, **settings) as llm:
+        num_loaded = len(variants)
+        llm.chat(CHAT, SamplingParams(max_tokens=2))
+    compiled = list(variants.values())
+    return compiled[:num_loaded], compiled[num_loaded:]
+
+
+def compile_model(capability, config, settings, options):
+    """The variants that loading compiles, and those that serving adds."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _compiling_models(capability, options) as variants,
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         with load(folder, load_format="dummy", **settings | {"kv_cache_memory": "1GiB"}) as llm:

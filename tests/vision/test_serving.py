@@ -127,6 +127,10 @@ def test_each_dialect_gives_the_same_reply_and_count(served):
     assert message.content[0].text == text
     assert message.usage.input_tokens + message.usage.cache_read_input_tokens == num_tokens
 
+    body = {"model": served.model, "stream": False, "options": {"num_predict": 6, "temperature": 0}}
+    reply = served.post("/api/generate", **body, prompt="What?", images=[source["data"]]).json()
+    assert reply["response"] == text
+
 
 CALL = {"id": "c", "name": "look"}
 SOURCE = {"type": "url", "url": URL}

@@ -1,12 +1,15 @@
 """Exactness, the caches and fairness with images, and what the Python API takes."""
 
+import json
 import socket
 
 import pytest
+from typer.testing import CliRunner
 
-from tests.support.vision import CHAT, noise, to_file, user
+from tests.support.vision import CHAT, data_url, noise, to_file, user
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.cli.main import app
 from tokenmill.core.errors import InvalidRequestError
 
 PARAMS = SamplingParams(max_tokens=12, seed=1, logprobs=0, ignore_eos=True)
@@ -98,6 +101,33 @@ def test_multi_modal_data(llm):
     for wrong in ("<image>", "<image>" * 3):
         with pytest.raises(InvalidRequestError, match="<image> once for each of its images"):
             llm.generate({"prompt": wrong} | data)
+
+
+def test_a_line_of_a_batch(llm, tiny_vlm, tmp_path):
+    part = {"type": "image_url", "image_url": {"url": data_url(PICTURE)}}
+    messages = [{"role": "user", "content": [part]}]
+    body = {"messages": messages, "max_tokens": 5, "temperature": 0}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "in").write_text(json.dumps(line))
+    files = [str(tmp_path / "in"), "-o", str(tmp_path / "out")]
+    CliRunner().invoke(app, ["batch", *files, "--model", str(tiny_vlm("idefics3")), "--threads=1"])
+    reply = json.loads((tmp_path / "out").read_text())["response"]["body"]
+    (expected,) = llm.chat(messages, SamplingParams(max_tokens=5, temperature=0))
+    assert reply["choices"][0]["message"]["content"] == expected.outputs[0].text
+    assert reply["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+
+
+def test_an_image_block_of_llama_index(llm, tiny_vlm):
+    from llama_index.core.llms import ChatMessage, ImageBlock, TextBlock
+
+    from tokenmill.llama_index import Tokenmill
+
+    wrapper = Tokenmill(model=str(tiny_vlm("idefics3")), threads=1)
+    blocks = [ImageBlock(image=to_file(PICTURE)), TextBlock(text="Why?")]
+    reply = wrapper.chat([ChatMessage(blocks=blocks)], max_tokens=9, temperature=0)
+    wrapper.close()
+    (expected,) = llm.chat([user(PICTURE, "Why?")], SamplingParams(max_tokens=9, temperature=0))
+    assert reply.message.content == expected.outputs[0].text
 
 
 def test_a_typed_placeholder_stays_text_or_is_refused(llm, tiny_vlm):

@@ -201,8 +201,8 @@ class RandomTensors:
         """Any shape can be made."""
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        if len(shape) == 1:
-            return np.full(shape, 0 if name.endswith("bias") else 1, np.float32)
+        if len(shape) <= 1:
+            return np.full(shape, 0 if name.endswith(("bias", "_min")) else 1, np.float32)
         # Rows are overlapping windows on one short run of noise, so no size takes long to make.
         generator = np.random.default_rng(zlib.crc32(name.encode()))
         noise = 0.02 * generator.standard_normal(shape[0] + math.prod(shape[1:]), np.float32)

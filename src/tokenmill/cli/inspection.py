@@ -16,8 +16,10 @@ from tokenmill.engine.cache.capacity import wanted_context
 from tokenmill.loader import fallback
 from tokenmill.loader.footprint import Footprint
 from tokenmill.loader.load import find_spec, open_tensors
+from tokenmill.loader.vision import bind_with_tower
 from tokenmill.models.graph import ModelSpec
 from tokenmill.models.layers.encoder import Encoder
+from tokenmill.models.vision.tower import Tower
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.input.template_source import find_chat_format
 from tokenmill.pipeline.pooling.settings import TextSettings
@@ -47,7 +49,6 @@ def inspect_model(config: ModelConfig) -> Report:
     if isinstance(spec, ModelSpec):
         how = f"on the engine, as {options['model_type']}"
         context, vocab_size = wanted_context(config, spec.max_positions), spec.vocab_size
-        conversions, needs = _measure(config, checkpoint, spec, context)
     else:
         how = f"through transformers: {fallback.LACKS}"
         outline = fallback_models.outline_model(config, checkpoint)
@@ -57,6 +58,9 @@ def inspect_model(config: ModelConfig) -> Report:
         needs += [MemoryNeed(f"--dtype {n}", size * t.itemsize, None) for n, t in DTYPES.items()]
 
     text = PipelineBuilder.load(config, checkpoint, vocab_size)
+    tower = text.find_tower(checkpoint) if isinstance(spec, ModelSpec) else None
+    if isinstance(spec, ModelSpec):
+        conversions, needs = _measure(config, checkpoint, spec, tower, context)
     chat = text.tokenizer and find_chat_format(checkpoint, text.tokenizer, config.chat_template)
     own_chat = "--chat-template" if config.chat_template else "the checkpoint's template"
     facts = {
@@ -68,6 +72,8 @@ def inspect_model(config: ModelConfig) -> Report:
         "Chat format": (chat.name or own_chat) if chat else "none; see --chat-template",
         "Tool format": text.tool_format_name or "none",
     }
+    if tower:
+        facts["Images"] = "yes"
     if isinstance(spec, Encoder):
         del facts["Chat format"], facts["Tool format"]
         facts |= _describe_pooling(config, checkpoint, spec)
@@ -87,10 +93,10 @@ def _describe_pooling(config: ModelConfig, checkpoint: Checkpoint, spec: Encoder
 
 
 def _measure(
-    config: ModelConfig, checkpoint: Checkpoint, spec: ModelSpec, context: int
+    config: ModelConfig, checkpoint: Checkpoint, spec: ModelSpec, tower: Tower | None, context: int
 ) -> tuple[list[str], list[MemoryNeed]]:
     tensors = open_tensors(checkpoint, spec, is_dummy=not checkpoint.can_list_tensors())
-    model = spec.bind(tensors)
+    model, _ = bind_with_tower(spec, tower, tensors)
 
     def measure(label: str, **settings: Any) -> MemoryNeed:
         in_format = replace(replace(config, dtype="auto", quantization="none"), **settings)

@@ -30,11 +30,11 @@ from tokenmill.loader.adapters import StartingAdapters, store_for_replicas
 from tokenmill.loader.disk_cache import plan_storage
 from tokenmill.loader.drafting import Drafting
 from tokenmill.loader.preflight import check_before_loading
+from tokenmill.loader.vision import bind_with_tower
 from tokenmill.models.adapters import AdapterBinder
 from tokenmill.models.encoders import describe_encoder
 from tokenmill.models.families import describe
 from tokenmill.models.graph import ModelSpec
-from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.encoder import Encoder
 from tokenmill.models.options import Options
 from tokenmill.pipeline.builder import PipelineBuilder
@@ -165,15 +165,11 @@ def _load_engine(
     open_storage = plan_storage(config, checkpoint)
     tensors = reopen()
     text = PipelineBuilder.load(config, checkpoint, spec.vocab_size)
-    tower = text.find_tower(checkpoint)
-    is_dummy = config.load_format == "dummy"
-    if tower and isinstance(spec, Decoder) and (is_dummy or tower.is_stored_in(tensors)):
-        model = tower.bind(spec, tensors)
+    model, tower = bind_with_tower(spec, text.find_tower(checkpoint), tensors)
+    if tower and tower.max_joint_tokens:
         # A step may run over its budget, to the end of an image whose tokens see each other.
         step_tokens = config.max_step_tokens + tower.max_joint_tokens
         config = replace(config, max_num_batched_tokens=step_tokens)
-    else:
-        model, tower = spec.bind(tensors), None
     formats = plan_formats(model, tensors, config)
     layout = CacheLayout.plan(model.caches, context)
     pooler = None
