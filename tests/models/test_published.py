@@ -182,7 +182,9 @@ def test_fp8(tmp_path, name, block):
 def test_the_per_layer_table_takes_no_memory_on_a_cpu():
     tensors = RandomTensors("bfloat16")
     model = describe(GEMMA4_E2B).bind(tensors)
-    cpu, gpu = (plan_formats(model, tensors, ModelConfig(model="", device=d)) for d in ("cpu", "cuda"))
+    cpu, gpu = (
+        plan_formats(model, tensors, ModelConfig(model="", device=d)) for d in ("cpu", "cuda")
+    )
     assert gpu.weight_bytes - cpu.weight_bytes == 2 * 262_144 * 35 * 256
 
 
