@@ -6,7 +6,7 @@ JOBS ?= 2
 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
-BENCHMARKS := accuracy beside-ollama cluster constraints costs disk-cache drafts families fronting gguf images isolation kernel-sets lora quantized serving shapes sharing
+BENCHMARKS := accuracy beside-ollama cluster constraints costs disk-cache drafts families fronting gguf images isolation kernel-sets kv-cache lora quantized serving shapes sharing
 # Bytecode is written on first use, which is quicker than compiling all of torch.
 # Ninja cannot share make's jobs.
 DEV := MAKEFLAGS= PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH"

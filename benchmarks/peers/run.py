@@ -151,10 +151,15 @@ class OpenVino:
         return first_s, last_s
 
 
+_PEERS: dict[str, type[LlamaCpp | OpenVino]] = {
+    "llama.cpp": LlamaCpp,
+    "ik_llama.cpp": IkLlamaCpp,
+    "OpenVINO GenAI": OpenVino,
+}
+
+
 def main(name: str, path: str, num_threads: str) -> None:
-    peer = {"llama.cpp": LlamaCpp, "ik_llama.cpp": IkLlamaCpp, "OpenVINO GenAI": OpenVino}[name](
-        path, int(num_threads)
-    )
+    peer = _PEERS[name](path, int(num_threads))
     peer.time(1, 64, 8)  # warms up
     for line in sys.stdin:
         method, *arguments = json.loads(line)

@@ -29,6 +29,14 @@ double slow_activation(Activation activation, double x) {
       return x / 2 * (1 + std::erf(x / std::sqrt(2)));
     case Activation::tanh:
       return std::tanh(x);
+    case Activation::relu2:
+      return x > 0 ? x * x : 0;
+    case Activation::sigmoid:
+      return 1 / (1 + std::exp(-x));
+    case Activation::quick_gelu:
+      return x / (1 + std::exp(-1.702 * x));
+    case Activation::clamped_swiglu:
+      return slow_activation(Activation::quick_gelu, std::min(x, 7.0));
     case Activation::none:
       break;
   }
@@ -60,7 +68,8 @@ void check_product(Machine& machine, const Case& c, Activation activation, bool 
       return slow_dot(input.all()[row], &weights[size_t(n * kInputs)], kInputs) + bias[size_t(n)];
     };
     for (Index n = 0; n < kOutputs; ++n) {
-      const double gated = is_gated ? biased(kOutputs + n) : 1;
+      double gated = is_gated ? biased(kOutputs + n) : 1;
+      if (activation == Activation::clamped_swiglu) gated = std::clamp(gated, -7.0, 7.0) + 1;
       const double expected =
           slow_activation(activation, biased(n)) * gated + residual.all()[row][n];
       errors += std::pow(output.all()[row][n] - expected, 2);
@@ -87,10 +96,11 @@ void test_products_match_the_slow_twin(const std::string& kernel_set) {
     check_product(machine, c, Activation::none, false);
     check_product(machine, c, Activation::silu, true);
   }
-  check_product(machine, kCases[0], Activation::gelu_tanh, false);
-  check_product(machine, kCases[0], Activation::relu, false);
-  check_product(machine, kCases[0], Activation::gelu, false);
-  check_product(machine, kCases[0], Activation::tanh, false);
+  using enum Activation;
+  for (const Activation activation : {gelu_tanh, relu, gelu, tanh, relu2, sigmoid, quick_gelu}) {
+    check_product(machine, kCases[0], activation, false);
+  }
+  check_product(machine, kCases[0], clamped_swiglu, true);
 }
 
 // A sum is largest when an input is parallel to the weights. Each row here is multiplied with
@@ -114,12 +124,13 @@ void test_integer_sums_do_not_overflow(const std::string& kernel_set) {
       const std::vector rows(size_t(kernels.panel_width), as_tensor(pattern, kBlock).data);
       matmul.pack_panel({Format::f32, rows.data(), 4, kBlock}, nullptr, panel.data());
       Floats stored(kBlock), output(kBlock);
-      matmul.unpack_row(panel.data(), kernels.panel_width - 1, 1, stored.data());
+      matmul.unpack_row(nullptr, panel.data(), kernels.panel_width - 1, 1, stored.data());
       for (const float sign : {1.0f, -1.0f}) {
         const Index tile_starts[] = {0, 1};
         matmul.prepare_row(pattern.data(), Floats(kBlock, sign).data(), 1, input.data(), 0);
-        matmul.multiply({panel.data(), input.data(), 1, tile_starts, 1, 0, 1, 0, nullptr,
-                         Activation::none, false, nullptr, output.data(), kBlock, nullptr});
+        matmul.multiply({panel.data(), input.data(), 1, matmul.weight_block_bytes, nullptr,
+                         tile_starts, 1, 0, 1, 0, nullptr, Activation::none, false, nullptr,
+                         output.data(), kBlock, nullptr});
         const double expected = sign * slow_dot(pattern.data(), stored.data(), kBlock);
         const double exact = sign * slow_dot(pattern.data(), pattern.data(), kBlock);
         check(std::abs(output[0] / expected - 1) < 0.015 && std::abs(expected / exact - 1) < 0.05,

@@ -44,7 +44,7 @@ def choose_file(
 ) -> str | None:
     """`tag` is how a file's name ends, in any case. None if there is neither a tag nor a file."""
     by_stem = _models_by_stem(names)
-    if tag is None and default_tag in map(str.upper, list_tags(names)):
+    if tag is None and default_tag in {each.upper() for each in list_tags(names)}:
         tag = default_tag
     if tag is None and not by_stem:
         return None

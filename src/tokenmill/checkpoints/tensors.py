@@ -50,7 +50,8 @@ def block_dtype(name: str, num_bytes: int, columns: Columns | None = None) -> np
 
 
 def columns_of(blocks: Tensor, block_columns: int) -> Columns:
-    _, _, *title = (blocks.dtype.fields or {})[dtype_name_of(blocks)]
+    assert blocks.dtype.fields
+    _, _, *title = blocks.dtype.fields[dtype_name_of(blocks)]
     return cast(Columns, title[0]) if title else Columns(blocks.shape[-1] * block_columns)
 
 

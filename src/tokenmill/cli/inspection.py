@@ -54,7 +54,8 @@ def inspect_model(config: ModelConfig) -> Report:
         outline = fallback_models.outline_model(config, checkpoint)
         context = fallback.choose_context(config, outline)
         vocab_size, size = outline.config.get_text_config().vocab_size, outline.num_parameters()
-        conversions, needs = [], [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
+        conversions: list[str] = []
+        needs = [MemoryNeed("as stored", size * outline.dtype.itemsize, None)]
         needs += [MemoryNeed(f"--dtype {n}", size * t.itemsize, None) for n, t in DTYPES.items()]
 
     text = PipelineBuilder.load(config, checkpoint, vocab_size)

@@ -52,7 +52,7 @@ class Engine:
         self.max_model_len = capacity.max_model_len
         self._make_drafter = DRAFTERS[config.speculation]
         self._grammars = GrammarCompiler(vocabulary, vocab_size)
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         # Orders each submission before or after the stop, so that none is left unanswered.
         self._stop_lock = threading.RLock()
         self._stop_message: str | None = None

@@ -120,10 +120,9 @@ def take_image_rows(chunks: list[Chunk], token_ids: Ints) -> ImageRows:
             rows = np.zeros(len(token_ids), IMAGE_ROW)
             rows["feature"] = -1
         if images.rope_offsets is not None:
-            positions = np.arange(first, first + end_row - first_row)
-            rows["rope_offsets"][first_row:end_row] = images.rope_offsets.take(
-                positions, 0, mode="clip"
-            )
+            steps = np.arange(first, first + end_row - first_row)
+            offsets = images.rope_offsets.take(steps, 0, mode="clip")
+            rows["rope_offsets"][first_row:end_row] = offsets
         for index in list(sequence.features):
             positions = sequence.group.job.tiles[index].positions
             start, stop = positions.searchsorted([first, end])

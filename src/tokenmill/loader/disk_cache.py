@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-import tokenmill
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.config import ModelConfig
 from tokenmill.engine.cache.disk import DiskStorage
@@ -74,7 +73,7 @@ def _identify_weights(checkpoint: Checkpoint) -> list[object]:
 
 def _identify_build(backend_parts: list[str | Path]) -> list[str]:
     """Files count by content, since a version's number stays the same over many commits."""
-    root = Path(tokenmill.__file__).parent
+    root = Path(__file__).parents[1]
     sources = sorted(path for name in _COMPUTING_PACKAGES for path in (root / name).rglob("*.py"))
     return [
         xxhash.xxh3_128_hexdigest(part.read_bytes()) if isinstance(part, Path) else part

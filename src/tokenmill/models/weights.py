@@ -1,9 +1,9 @@
 """Weights, as names and shapes. Nothing is read until a backend asks."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -124,10 +124,14 @@ class Scalar(Vector):
 Weight = Matrix | Norm | Vector
 
 
-@functools.lru_cache(maxsize=1)
+_last_shared: WeakKeyDictionary[Tensors, dict[str, Tensor]] = WeakKeyDictionary()
+
+
 def _read_shared(tensors: Tensors, name: str, shape: Shape) -> Tensor:
     """Its parts are read one after another, and reading a quantized tensor can mean copying it."""
-    return tensors.read(name, shape)
+    if name not in _last_shared.get(tensors, ()):
+        _last_shared[tensors] = {name: tensors.read(name, shape)}
+    return _last_shared[tensors][name]
 
 
 def _transpose(part: Tensor) -> Tensor:

@@ -83,7 +83,9 @@ class PipelineBuilder:
     def prompt_encoder(
         self, vocab_size: int, max_model_len: int, tower: Tower | None = None
     ) -> PromptEncoder:
-        images = tower and self.tokenizer and ImageReader(tower, self.tokenizer, self.config)
+        images = None
+        if tower and self.tokenizer:
+            images = ImageReader(tower, self.tokenizer, self.config)
         return PromptEncoder(
             self.tokenizer,
             self.template,

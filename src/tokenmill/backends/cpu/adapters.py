@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu._native import BLOCK, RANK_GROUP
 from tokenmill.checkpoints.tensors import Tensor
 from tokenmill.models.adapters import LowRank
 from tokenmill.models.weights import Matrix
@@ -20,19 +19,21 @@ def pack_adapter(
     adapter = _native.Adapter(_native.Format[dtype_name])
     for change in changes:
         down, down_scale = _narrow(change.down.T, dtype_name)
-        down = _pad(_pad(down, 0, BLOCK).T, 0, RANK_GROUP).reshape(
-            -1, RANK_GROUP, _whole(len(down))
+        down = _pad(_pad(down, 0, _native.BLOCK).T, 0, _native.RANK_GROUP).reshape(
+            -1, _native.RANK_GROUP, _whole(len(down))
         )
         down = np.ascontiguousarray(down.transpose(0, 2, 1))
         for first_output, rows in _place_outputs(change):
             up, up_scale = _narrow(rows, dtype_name)
-            up = _pad(up, first_output % BLOCK, BLOCK).reshape(-1, BLOCK, up.shape[1])
+            up = _pad(up, first_output % _native.BLOCK, _native.BLOCK).reshape(
+                -1, _native.BLOCK, up.shape[1]
+            )
             adapter.add(
                 matrices[change.target.matrix],
                 change.target.is_table,
                 down,
                 np.ascontiguousarray(up.transpose(0, 2, 1)),
-                first_output // BLOCK * BLOCK,
+                first_output // _native.BLOCK * _native.BLOCK,
                 down_scale * up_scale,
             )
     return adapter
@@ -55,7 +56,7 @@ def _narrow(values: Tensor, dtype_name: str) -> tuple[Tensor, float]:
     return np.ldexp(values, -exponent).astype(dtype_name), 2.0**exponent
 
 
-def _whole(count: int, step: int = BLOCK) -> int:
+def _whole(count: int, step: int = _native.BLOCK) -> int:
     return -(-count // step) * step
 
 

@@ -177,12 +177,12 @@ class ModelRunner(PackedRunner):
             if size <= MAX_LOGIT_ROWS:
                 rows = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
                 self._sampler.run(SamplingBatch([reset], generated, rows, _NO_IDS), None)
-        for name, graph in self._packed_graphs.items():  # a vision tower's
-            widths = {op.index: op.width for op in graph.ops if isinstance(op, InputRows)}
+        for name, stage in self._packed_graphs.items():  # a vision tower's
+            widths = {op.index: op.width for op in stage.ops if isinstance(op, InputRows)}
             for size in buckets_up_to(MAX_STAGE_ROWS):
-                rows = [np.zeros((size, widths[index]), np.float32) for index in sorted(widths)]
+                zeros = [np.zeros((size, widths[index]), np.float32) for index in sorted(widths)]
                 starts = np.array([0, size], np.int32)
-                self.encode(name, PackedBatch(starts, np.zeros(size, np.int32), rows=rows))
+                self.encode(name, PackedBatch(starts, np.zeros(size, np.int32), rows=zeros))
 
     def _replay(self, batch: ForwardBatch, size: int) -> None:
         self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)

@@ -32,7 +32,7 @@ class _PackedOps(ReferenceOps):
 
     def rope_angles(self, rope: Rope) -> Tensor:
         angles = np.outer(self.positions.astype(np.float32), np.array(rope.frequencies, np.float32))
-        return np.hstack([np.cos(angles), np.sin(angles)]) * rope.magnitude
+        return np.hstack([rope.magnitude * np.cos(angles), rope.magnitude * np.sin(angles)])
 
     def self_attend(
         self,

@@ -45,7 +45,7 @@ class RandomQuantizedTensors(RandomTensors):
             noise,
             scales=np.full(groups, _SCALES[kind.scales]),
             zeros=np.full(groups, 2 ** (kind.code_bits - 1), np.uint8) if kind.has_zeros else None,
-            matrix_scale=np.float32([2**-9]) if kind.codes == "nvfp4" else None,
+            matrix_scale=np.full(1, 2**-9, np.float32) if kind.codes == "nvfp4" else None,
             column_order=np.random.default_rng(0).permutation(num_columns)
             if kind.is_reordered
             else None,

@@ -121,7 +121,12 @@ class DiskCache:
 
     def _ask_engine(self, work: Callable[..., T], *arguments: object) -> T:
         answer: Future[Any] = Future()
-        self._run_on_engine(lambda: self._closed.done() or answer.set_result(work(*arguments)))
+
+        def run() -> None:
+            if not self._closed.done():
+                answer.set_result(work(*arguments))
+
+        self._run_on_engine(run)
         wait([answer, self._closed], return_when=FIRST_COMPLETED)
         answer.cancel()  # unless it is there
         return answer.result()  # type: ignore[no-any-return]

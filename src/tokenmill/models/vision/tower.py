@@ -80,8 +80,9 @@ class Tower(abc.ABC):
         mean, std = [0.5] * 3, [0.5] * 3
         if processor.flag("do_normalize", True):
             mean, std = (processor.numbers(key, 3) for key in ("image_mean", "image_std"))
-        levels = np.float32(np.arange(256) * processor.number("rescale_factor", 1 / 255))
-        self._levels = (levels - np.float32(mean)[:, None]) / np.float32(std)[:, None]
+        levels = (np.arange(256) * processor.number("rescale_factor", 1 / 255)).astype(np.float32)
+        centres, spreads = np.array([mean, std], np.float32)[:, :, None]
+        self._levels = (levels - centres) / spreads  # [channel, byte]
         self._blocks: list[StagedBlock] = []
         self._tables: dict[str, Tensor] = {}
 
@@ -181,7 +182,9 @@ class Tower(abc.ABC):
 def axial_angles(cells: Tensor, head_size: int, base: float) -> Tensor:
     """The first half of the pairs turn with the first coordinate, and the rest with the second."""
     frequencies = base ** -(np.arange(0, head_size // 2, 2) / (head_size // 2))
-    return (np.float32(cells)[:, :, None] * np.float32(frequencies)).reshape(len(cells), -1)
+    return np.outer(cells.astype(np.float32), frequencies.astype(np.float32)).reshape(
+        len(cells), -1
+    )
 
 
 def rope_base(vision: Options, default: float) -> float:

@@ -68,6 +68,7 @@ def rotate_and_store(
     epsilon: float = 0,
     query_norm: torch.Tensor | None = None,
     key_norm: torch.Tensor | None = None,
+    *,
     offset: int = 0,
 ) -> torch.Tensor:
     """Returns [row, head, dimension] queries, and stores the keys and values that follow them.

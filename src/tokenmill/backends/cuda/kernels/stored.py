@@ -158,8 +158,9 @@ def _span_of(block_type: BlockType, field: Field) -> int:
 def _find_kind(block_type: BlockType, longest_span: int) -> Kind:
     levels, num_bits = block_type.levels, block_type.codes.num_bits
     unit, multiple, minimum_unit, minimum_multiple = kinds = [
-        field
-        and FieldKind(field.number, field.bias, min(_span_of(block_type, field), longest_span))
+        FieldKind(field.number, field.bias, min(_span_of(block_type, field), longest_span))
+        if field
+        else None
         for field in _list_fields(block_type)
     ]
     assert unit

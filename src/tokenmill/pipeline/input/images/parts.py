@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log_once import warn_once
@@ -33,7 +33,8 @@ def replace_images(prompt: WithImages, convert_image: Callable[[Image, str], Par
 
     if isinstance(prompt, Chat):
         return replace(prompt, messages=list(map(convert, prompt.messages)))
-    return replace(prompt, images=[convert_image(image, "user") for image in prompt.images])
+    images = [cast(Image, convert_image(image, "user")) for image in prompt.images]
+    return replace(prompt, images=images)
 
 
 def without_images(prompt: WithImages) -> WithImages:

@@ -28,6 +28,7 @@ from tokenmill.pipeline.input.images.parts import (
     secret_digits,
 )
 from tokenmill.pipeline.input.images.sources import read_files
+from tokenmill.pipeline.special_tokens import ids_of
 from tokenmill.pipeline.tokenizer import Tokenizer
 
 _Pixels = list[tuple[NDArray[np.uint8], bytes]]  # each tile's, with their digest
@@ -56,7 +57,7 @@ class ImageReader:
         self._tower = tower
         self._tokenizer = tokenizer
         self._config = config
-        self._placeholder_id = tokenizer.backend.token_to_id(tower.placeholder)
+        (self._placeholder_id,) = ids_of(tokenizer, tower.placeholder)
         self._markers = re.compile(rf"{re.escape(tower.marker)}|{_NUMBERED}(\d{{9}})")
         self._decoded = cachetools.LRUCache[bytes, _Pixels](
             _DECODED_BYTES, lambda tiles: sum(pixels.nbytes for pixels, _ in tiles)
