@@ -1,3 +1,4 @@
+import logging
 import os
 import threading
 
@@ -14,6 +15,13 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["OLLAMA_MODELS"] = os.devnull  # no test reads this machine's own store
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that a test runs in this process changes it."""
+    yield
+    logging.getLogger("tokenmill").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -174,7 +174,10 @@ class SpanAttention {
       const Code* const* pages = keys_ + first / kPageTokens;
       const Code* keys[kTilePages];
       TOKENMILL_UNROLL
-      for (int p = 0; p < kTilePages; ++p) keys[p] = pages[p];
+      for (int p = 0; p < kTilePages; ++p) {
+        // With narrow vectors, a tile is only a part of a page.
+        keys[p] = pages[p] + (kTileKeys < kPageTokens ? first % kPageTokens * kWordCodes : 0);
+      }
       Words sums[kRows][kVectors] = {};
       for (Index column = 0; column < key_width; column += kWordCodes) {
         const Index at = column * kPageTokens;

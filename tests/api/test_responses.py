@@ -189,7 +189,7 @@ def test_a_real_reply_is_parsed(server):
         ("input", [{"type": "item_reference", "id": "a"}]),
         ("input", [{"role": "tool", "content": "a"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
-        ("input", [{"type": "function_call_output", "output": 1}]),
+        ("input", [{"type": "function_call_output", "call_id": 1, "output": "a"}]),
         ("max_output_tokens", 0),
         ("max_output_tokens", -1),
         ("top_logprobs", 21),

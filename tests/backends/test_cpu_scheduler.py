@@ -72,7 +72,7 @@ def test_two_busy_models_never_compute_at_once(tiny, monkeypatch):
 
     class Watched:
         def __init__(self, program):
-            self.program = program
+            self.program, self.use_adapters = program, program.use_adapters
 
         def run(self, *arrays):
             computing.append(self)

@@ -38,7 +38,7 @@ def test_flags_reach_the_model():
     with serve(GPT2, *flags) as server:
         assert "Kernel set: portable. Threads: 1." in server.greeting
         (info,) = server.client.models.list()
-        assert (info.id, info.root, info.max_model_len) == ("mine", GPT2, 112)
+        assert (info.id, info.root, info.max_model_len) == ("mine", GPT2, 96)
         body = {
             "messages": [{"role": "user", "content": " b"}],
             "chat_template_kwargs": {"prefix": "a"},

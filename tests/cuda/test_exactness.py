@@ -112,8 +112,8 @@ def test_tuning_options_change_no_bit(setup, options, monkeypatch, request):
 
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_the_check_at_start_names_the_sizes_that_differ(tmp_path, monkeypatch, caplog, is_faulty):
-    def matmul(rows, *arguments):
-        return original(rows, *arguments) * (1.01 if is_faulty and len(rows) == 2 else 1)
+    def matmul(rows, *arguments, **options):
+        return original(rows, *arguments, **options) * (1.01 if is_faulty and len(rows) == 2 else 1)
 
     original = ops.matmul
     monkeypatch.setattr(ops, "matmul", matmul)

@@ -184,7 +184,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path, monkeypat
         ({"intermediate_size": 25}, {}, r"mlp.* has the wrong shape"),
         ({"num_attention_heads": 5}, {}, "transformers cannot load"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized already"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "Nor does transformers"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, {}, "Nor does transformers"),
     ],
 )
 def test_what_is_refused(tmp_path, changes, settings, message):

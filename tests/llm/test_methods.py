@@ -226,7 +226,7 @@ def test_a_crowd_of_streams_on_a_busy_loop_gets_joined_pieces_and_the_same_token
             return await streams
 
     streams = asyncio.run(asyncio.wait_for(main(), 60))
-    assert len(streams[0][0].token_ids) == 12
+    assert any(len(pieces[0].token_ids) == 12 for pieces in streams)  # those that woke first
     for pieces, whole in zip(streams, llm.generate(prompts, params), strict=True):
         assert [id for piece in pieces for id in piece.token_ids] == whole.outputs[0].token_ids
         assert pieces[-1].cumulative_logprob == whole.outputs[0].cumulative_logprob

@@ -1,5 +1,6 @@
 """Every family scores as transformers does, and would not without any one of its options."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -15,7 +16,9 @@ from tests.support.original_layouts import LAYOUTS
 from tests.support.scoring import TOKEN_IDS, oracle_scores, reference_scores, score_errors
 from tests.support.tiny_configs import FAMILIES, REPEATS, TINY, first_attention
 from tokenmill import LLM, TokenmillError
+from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.core.config import ModelConfig
+from tokenmill.loader.footprint import Footprint
 from tokenmill.loader.load import load_engine
 from tokenmill.models import families
 from tokenmill.models.families import describe
@@ -47,9 +50,22 @@ def test_scores(tiny, expected, name):
     assert np.median(score_errors(expected(name), tiny(name), quantization="int8")) < 0.05
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "deepseek_v3", "qwen3_5_text", "gpt2"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"dtype": "float32"}, {"kv_cache_dtype": "int8"}], ids=str
+)
+def test_a_page_takes_what_was_estimated(tiny, name, settings):
+    config, checkpoint = ModelConfig(model=str(tiny(name)), **settings), Checkpoint(tiny(name))
+    spec = describe(checkpoint.read_config())
+    tensors = checkpoint.open_tensors(spec.optional_prefix)
+    footprint = Footprint.estimate(spec.bind(tensors), tensors, config, spec.max_positions)
+    with contextlib.closing(load_engine(config)) as loaded:
+        assert footprint.page_bytes == loaded.backend.info.page_bytes
+
+
 # Without these, the tensors would have other names or shapes.
 LAYOUT_FIELDS = {"ignored", "head", "module", "is_gated", "is_transposed", "output_layers"}
-LAYOUT_FIELDS |= {"is_packed", "projects", "router", "weight_name"}
+LAYOUT_FIELDS |= {"is_packed", "projects", "router", "weight_name", "mtp"}
 
 
 def parts_of(part):

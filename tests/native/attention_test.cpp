@@ -163,7 +163,7 @@ void test_attention_matches_the_slow_twin(const std::string& kernel_set) {
 void test_attention_sums_do_not_overflow(const std::string& kernel_set) {
   Machine machine{find_kernel_set(kernel_set), ThreadPool(1)};
   const AttentionLayer layer = plain_layer(16);
-  Floats qkv(size_t(kLength * layer.input_width()), -1.0f);
+  Floats qkv(kLength * (kHeads + 2 * kKvHeads) * 16, -1.0f);
   // A key that is shorter must not win by another's sum wrapping around.
   std::fill_n(qkv.begin() + kHeads * 16 + 8, 8, 0.0f);
   std::fill_n(qkv.begin() + (kHeads + kKvHeads) * 16, 16, 1.0f);

@@ -122,7 +122,7 @@ Floats mix(Machine& machine, const RouterConfig& routing, const Floats& logits) 
   PaddedRows ones(Floats(logits.size(), 1), kExperts), zeros(Floats(logits.size()), kExperts);
   PaddedRows output = ones;
   ExpertsRunner(machine).run(layer, ones.all(), PaddedRows(logits, kExperts).all(), zeros.all(),
-                             output.all());
+                             output.all(), {});
   return output.data;
 }
 

@@ -13,12 +13,16 @@ import pytest
 from starlette.responses import Response
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.support.encoders import save_encoder
 from tests.support.reciter import Reciter
 from tests.support.servers import DEADLINE_S, serve_in_thread, wait_until
 from tokenmill.core import budget
+from tokenmill.core.config import ModelConfig
 from tokenmill.core.server_config import ServerConfig
+from tokenmill.loader.load import load
 from tokenmill.server import api, exchange
 from tokenmill.server.api.registry import DIALECTS
+from tokenmill.server.registry import ModelRegistry
 
 FLAG = "--max-request-memory"
 MIB = 2**20
@@ -32,6 +36,26 @@ def tensors(text):
     return {"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1], "data": [text]}]}
 
 
+def classify(text):
+    return {"model": "classifier", "input": text, "truncate": True}
+
+
+def rerank(text, key="documents"):
+    return {"model": "classifier", "query": "a", key: [text]}
+
+
+def score(text):
+    return {"model": "classifier", "queries": "a", "documents": text, "truncate": True}
+
+
+def unread(text):
+    """For a route that reads no body."""
+
+
+def untokenized(text):
+    return {"model": text, "lora_name": text, "lora_path": "."}
+
+
 # For each dialect's POST routes, a body that has some text tokenized. A new route needs one.
 BODIES = {
     "OpenAI": {
@@ -42,9 +66,27 @@ BODIES = {
         "/v1/responses": lambda text: {"input": text},
         "/tokenize": lambda text: {"prompt": text},
         "/detokenize": lambda text: {"tokens": [5] * len(text)},
+        "/v1/embeddings": lambda text: {"input": text, "truncate": True},
     },
     "Anthropic": {"/v1/messages": chat, "/v1/messages/count_tokens": chat},
-    "vLLM": dict.fromkeys(["/", "/generate"], lambda text: {"prompt": text}),
+    "vLLM": dict.fromkeys(["/", "/generate"], lambda text: {"prompt": text})
+    | dict.fromkeys(["/classify", "/pooling"], classify)
+    | dict.fromkeys(["/score", "/v1/score"], score)
+    | dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], rerank)
+    | dict.fromkeys(["/v1/load_lora_adapter", "/v1/unload_lora_adapter"], untokenized),
+    "TEI": dict.fromkeys(["/", "/embed", "/predict"], lambda text: {"inputs": text})
+    | {
+        "/similarity": lambda text: {"inputs": {"source_sentence": "a", "sentences": [text]}},
+        "/rerank": lambda text: rerank(text, "texts"),
+    },
+    "Ollama": {
+        "/api/chat": lambda text: chat(text) | {"model": "reciter"},
+        "/api/generate": lambda text: {"model": "reciter", "prompt": text},
+        "/api/embed": lambda text: {"model": "embedder", "input": text},
+        "/api/embeddings": lambda text: {"model": "embedder", "prompt": text},
+    }
+    | dict.fromkeys(["/api/show", "/api/pull"], untokenized)
+    | dict.fromkeys(["/api/create", "/api/copy", "/api/push"], unread),
     "IPEX-LLM": dict.fromkeys(
         ["/generate", "/generate_stream"], lambda text: {"inputs": text, "req_type": "chat"}
     ),
@@ -55,25 +97,45 @@ BODIES = {
         "/v2/models/{name:path}/infer": tensors,
         "/v2/models/{name:path}/generate": lambda text: {"text_input": text},
         "/v2/models/{name:path}/generate_stream": lambda text: {"text_input": text},
-        "/v2/repository/index": None,  # it reads no body
+        "/v2/repository/index": unread,
     },
 }
 POSTS = [(d.name, e.path) for d in DIALECTS for e in d.endpoints if e.method == "POST"]
 
 
 @contextlib.contextmanager
-def start(**settings):
+def start(before=(), after=(), **settings):
     source = Reciter()
     source.say("Hello")
-    with serve_in_thread(source.model, ServerConfig(**settings), with_grpc=True) as server:
+    models = ModelRegistry.of(*before, source.model, *after)
+    with serve_in_thread(models, ServerConfig(**settings), with_grpc=True) as server:
         server.source, server.pool = source, server.app.monitor.pool
         yield server
         wait_until(lambda: server.pool.used_bytes == server.pool.num_waiting == 0)
 
 
 @pytest.fixture(scope="module")
-def tight():
-    with start(max_request_memory="2MiB") as server:
+def poolers(tmp_path_factory):
+    """Returns new models on each call, since a server closes its own."""
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("embedder", "classifier")}
+    save_encoder("bert", folders["embedder"])
+    save_encoder("bert", folders["classifier"], "AutoModelForSequenceClassification", num_labels=1)
+    return lambda: [
+        load(ModelConfig(model=str(folder), served_model_name=name, threads=1)).model
+        for name, folder in folders.items()
+    ]
+
+
+@pytest.fixture(scope="module")
+def tight(poolers):
+    with start(after=poolers(), max_request_memory="2MiB") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tight_tei(poolers):
+    """`POST /` is TEI's only if the first model does not chat."""
+    with start(before=poolers(), max_request_memory="2MiB") as server:
         yield server
 
 
@@ -120,14 +182,19 @@ def num_hang_ups(server):
 
 
 @pytest.mark.parametrize(("dialect", "path"), POSTS)
-def test_every_route_is_charged_for_its_body_and_for_its_work(tight, dialect, path):
+def test_every_route_is_charged_for_its_body_and_for_its_work(tight, tight_tei, dialect, path):
+    server = tight_tei if dialect == "TEI" else tight
     make_body, url = BODIES[dialect][path], path.replace("{name:path}", "reciter")
-    if make_body is None:
-        assert tight.request("POST", url, content=b"not JSON" * MIB).status_code == 200
+    if make_body is unread:
+        large, empty = (server.request("POST", url, content=b"not JSON" * n) for n in (MIB, 0))
+        assert (large.status_code, large.text) == (empty.status_code, empty.text)
         return
-    assert tight.post(url, **make_body("1 ")).status_code == 200
-    for text, cause in [("1 " * 5000, "tokenizing"), (" " * MIB, "the body")]:
-        response = tight.post(url, **make_body(text))
+    refusals = [(" " * MIB, "the body")]
+    if make_body is not untokenized:
+        assert server.post(url, **make_body("1 ")).status_code == 200
+        refusals.append(("1 " * 5000, "tokenizing"))
+    for text, cause in refusals:
+        response = server.post(url, **make_body(text))
         assert response.status_code in (400, 422), response.text
         assert re.search(f"{cause}.*limit is 2.0 MiB.*{FLAG}", response.text), response.text
 

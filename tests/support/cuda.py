@@ -22,7 +22,8 @@ class TooLargeBatch:
 
 
 def cases(always, others):
-    return list(dict.fromkeys([*always, *others] if RUNS_ALL_CASES else always))
+    always = list(always)
+    return always + [case for case in others if RUNS_ALL_CASES and case not in always]
 
 
 def load(folder, **settings):

@@ -72,6 +72,7 @@ def _yarn(original, **parameters):
     return _rope("yarn", **stretch, **parameters)
 
 
+_QWEN_VL = _GROUPED | {"vocab_size": VOCAB_SIZE} | _rope("default", mrope_section=[5, 3, 3])
 _GEMMA4 = _GROUPED | {
     "model_type": "gemma4_text",
     "num_hidden_layers": 5,
@@ -209,6 +210,25 @@ FAMILIES = {
         "text_config": _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
         "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4},
     },
+    **{
+        model_type: {
+            "model_type": model_type,
+            "text_config": _GROUPED | {"vocab_size": VOCAB_SIZE, "pad_token_id": None},
+            "vision_config": _VISION | {"num_attention_heads": 1},
+        }
+        for model_type in ("idefics3", "smolvlm")
+    },
+    **{
+        model_type: {
+            "model_type": model_type,
+            "text_config": _QWEN_VL | own | {"model_type": f"{model_type}_text"},
+            "vision_config": _QWEN_VISION | {"out_hidden_size": 78},
+        }
+        for model_type, own in {
+            "qwen3_vl": {},
+            "qwen3_vl_moe": _EXPERTS | {"num_experts": 7},
+        }.items()
+    },
     "gpt_oss": _GROUPED
     | {"model_type": "gpt_oss", "intermediate_size": 37, "sliding_window": 9}
     | {"num_local_experts": 5, "num_experts_per_tok": 3}
@@ -224,6 +244,7 @@ FAMILIES = {
 # These compute nothing that another does not, so the slower tests leave them out.
 REPEATS = {"mistral3", "gemma4_unified", "gemma4_unified_text", "glm4_moe_lite"}
 REPEATS |= {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "lfm2_moe"}
+REPEATS |= {"idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"}
 TINY = FAMILIES | {
     "gemma4-experts": _GEMMA4_EXPERTS,
     "llama-biased-tied": _LLAMA

@@ -170,7 +170,11 @@ def select_gguf(files: Files, name: str, needs: Needs) -> Checkpoint:
 def _with_projector(checkpoint: "GgufCheckpoint", files: Files, needs: Needs) -> Checkpoint:
     for name in list_projectors(files.names) if needs.projector else ():
         path = files.folder / name
-        if misfit := checkpoint.try_projector(path, files.read_header(path)):
+        try:
+            misfit = checkpoint.try_projector(path, files.read_header(path))
+        except LoadError as error:  # nobody asked for this file, and text needs none
+            misfit = str(error).removesuffix(".")
+        if misfit:
             logger.warning("%s is not used: %s.", name, misfit)
             continue
         if needs.weights:

@@ -127,7 +127,7 @@ class ReferenceBackend:
         graph = self._config.model.graphs[batch.graph]
         logits = graph.run(ops, token_ids=token_ids, positions=positions)["logits"]
         for row, pages in writes:
-            self._state_pages[pages] = state.after[row].reshape(len(pages), -1)
+            self._state_pages[pages] = state.after[row].reshape(self._state_pages[pages].shape)
         return np.asarray(logits)
 
     def _open_state(
