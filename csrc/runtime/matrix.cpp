@@ -229,6 +229,13 @@ void Matrix::multiply_all(Machine& machine, MatmulScratch& scratch,
     plan.product.matrix->run_task(plan, scratch, task - plan.first_task, thread);
   });
   apply_gates_apart(machine, scratch, products, activation);
+  for (const ProductPlan& plan : plans) {
+    if (plan.activation != Activation::sigmoid) continue;  // the others leave padding at zero
+    const Index width = plan.product.matrix->num_outputs_;
+    for (Index row = 0; row < plan.product.input.count; ++row) {
+      std::fill_n(plan.product.output[row] + width, round_up(width, kBlock) - width, 0.0f);
+    }
+  }
 }
 
 void Matrix::list_plans(MatmulScratch& scratch, std::span<const Product> products,

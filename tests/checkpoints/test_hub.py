@@ -185,10 +185,13 @@ def gguf_folder(tiny, tmp_path):
         ("F32", [f"F32/Tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)]),
     ],
 )
-def test_a_tag_chooses_a_gguf_file_which_then_needs_no_hub(hub, fetch, gguf_folder, tag, expected):
+def test_a_tag_chooses_a_gguf_file_which_then_needs_no_hub(
+    hub, fetch, gguf_folder, caplog, tag, expected
+):
     commit = hub.publish(gguf_folder)
     assert fetch(f"{REPO}:{tag}").commit == commit
-    assert downloaded(hub) == expected
+    assert downloaded(hub) == sorted([*expected, "mmproj-F16.gguf"])  # of which only the header
+    assert "mmproj-F16.gguf is not used" in caplog.text
     hub.faults = {"": [503]}
     assert fetch(f"{REPO}:{tag}").commit == commit
 

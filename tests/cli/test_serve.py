@@ -44,7 +44,7 @@ def test_flags_reach_the_model():
             "chat_template_kwargs": {"prefix": "a"},
         }
         assert server.post("/tokenize", **body).json()["tokens"] == [64, 275]
-        assert server.complete(prompt=[9] * 500, max_tokens=2)["usage"]["total_tokens"] == 112
+        assert server.complete(prompt=[9] * 500, max_tokens=2)["usage"]["total_tokens"] == 96
 
 
 def test_a_busy_port(tiny):

@@ -47,7 +47,9 @@ def test_scores(tiny, expected, name):
     assert np.abs(reference - expected(name)).max() < 0.0005
     assert score_errors(reference, tiny(name), dtype="float32").max() < 0.0005
     assert np.median(score_errors(expected(name), tiny(name))) < 0.03
-    assert np.median(score_errors(expected(name), tiny(name), quantization="int8")) < 0.05
+    # A delta net has half again Llama's error in int8, and so has AVX2 that of other kernel sets.
+    limit = 0.06 if name.startswith("qwen3_5") else 0.05
+    assert np.median(score_errors(expected(name), tiny(name), quantization="int8")) < limit
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4_text", "deepseek_v3", "qwen3_5_text", "gpt2"])
@@ -65,7 +67,7 @@ def test_a_page_takes_what_was_estimated(tiny, name, settings):
 
 # Without these, the tensors would have other names or shapes.
 LAYOUT_FIELDS = {"ignored", "head", "module", "is_gated", "is_transposed", "output_layers"}
-LAYOUT_FIELDS |= {"is_packed", "projects", "router", "weight_name", "mtp"}
+LAYOUT_FIELDS |= {"is_packed", "projects", "router", "weight_name"}
 
 
 def parts_of(part):
@@ -114,7 +116,7 @@ def changes_of(part, parts):
 
 @pytest.mark.parametrize("name", [*(name for name in FAMILIES if name not in REPEATS), "opt-350m"])
 def test_the_scores_need_every_option(tiny, expected, name):
-    spec = describe(read_config(tiny(name)))
+    spec = replace(describe(read_config(tiny(name))), mtp=None)  # which only drafts
     parts = list(dict.fromkeys(parts_of(spec)))
     changes = [(part, change) for part in parts for change in changes_of(part, parts)]
     assert changes

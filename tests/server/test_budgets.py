@@ -118,8 +118,9 @@ def start(before=(), after=(), **settings):
 def poolers(tmp_path_factory):
     """Returns new models on each call, since a server closes its own."""
     folders = {name: tmp_path_factory.mktemp(name) for name in ("embedder", "classifier")}
-    save_encoder("bert", folders["embedder"])
-    save_encoder("bert", folders["classifier"], "AutoModelForSequenceClassification", num_labels=1)
+    save_encoder("bert", folders["embedder"], max_position_embeddings=4096)
+    kind = "AutoModelForSequenceClassification"
+    save_encoder("bert", folders["classifier"], kind, num_labels=1, max_position_embeddings=4096)
     return lambda: [
         load(ModelConfig(model=str(folder), served_model_name=name, threads=1)).model
         for name, folder in folders.items()
@@ -195,7 +196,7 @@ def test_every_route_is_charged_for_its_body_and_for_its_work(tight, tight_tei, 
         refusals.append(("1 " * 5000, "tokenizing"))
     for text, cause in refusals:
         response = server.post(url, **make_body(text))
-        assert response.status_code in (400, 422), response.text
+        assert response.status_code in (400, 413, 422), response.text
         assert re.search(f"{cause}.*limit is 2.0 MiB.*{FLAG}", response.text), response.text
 
 

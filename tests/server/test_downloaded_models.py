@@ -143,7 +143,7 @@ def test_a_long_context_leaves_room_for_others_and_show_tells_its_length_in_adva
 ):
     long = copy_with(talker, machine / "long", max_position_embeddings=10**6)
     add_to_cache(machine / "cache", "owner/long", long)
-    server = start(kv_cache_memory=None, memory_budget="8MiB")
+    server = start(kv_cache_memory=None, memory_budget="64MiB")
     promised = server.ollama.show("owner/long").modelinfo["llama.context_length"]
     for name in ("owner/long", "talker"):
         server.ollama.chat(name, HI, options=SHORT)

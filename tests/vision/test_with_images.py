@@ -122,7 +122,7 @@ def test_an_image_block_of_llama_index(llm, tiny_vlm):
 
     from tokenmill.llama_index import Tokenmill
 
-    wrapper = Tokenmill(model=str(tiny_vlm("idefics3")), llm_kwargs={"threads": 1})
+    wrapper = Tokenmill(model=str(tiny_vlm("idefics3")), vllm_kwargs={"threads": 1})
     blocks = [ImageBlock(image=to_file(PICTURE)), TextBlock(text="Why?")]
     reply = wrapper.chat([ChatMessage(blocks=blocks)], max_tokens=9, temperature=0)
     wrapper.close()

@@ -4,7 +4,6 @@ from dataclasses import replace
 from importlib.util import find_spec as find_module
 
 from tokenmill.backends.transformers.models import outline_model
-from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.summary import ModelSummary, summarize
 from tokenmill.core.config import ModelConfig
@@ -14,9 +13,9 @@ from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.fallback import choose_context
 from tokenmill.loader.footprint import Footprint
 from tokenmill.loader.load import find_spec, open_tensors
+from tokenmill.loader.vision import bind_with_tower
 from tokenmill.models.encoders import describe_encoder
 from tokenmill.models.families import describe
-from tokenmill.models.graph import ModelSpec
 from tokenmill.models.layers.encoder import Encoder
 from tokenmill.pipeline.builder import PipelineBuilder
 from tokenmill.pipeline.features import Features, find_features, pooling_features
@@ -54,23 +53,26 @@ def examine_features(config: ModelConfig, budget: MemoryBudget | None = None) ->
     if isinstance(spec, UnsupportedModelError):
         outline = outline_model(config, checkpoint)
         vocab_size = outline.config.get_text_config().vocab_size
-        context = choose_context(config, outline)
+        text = PipelineBuilder.load(config, checkpoint, vocab_size)
+        tower, context = None, choose_context(config, outline)
     else:
-        vocab_size, context = spec.vocab_size, _context_that_fits(config, checkpoint, spec, budget)
-    text = PipelineBuilder.load(config, checkpoint, vocab_size)
-    tower = None if isinstance(spec, UnsupportedModelError) else text.find_tower(checkpoint)
+        vocab_size = spec.vocab_size
+        text = PipelineBuilder.load(config, checkpoint, vocab_size)
+        is_dummy = config.load_format == "dummy" or not checkpoint.can_list_tensors()
+        tensors = open_tensors(checkpoint, spec, is_dummy)
+        model, tower = bind_with_tower(spec, text.find_tower(checkpoint), tensors)
+        wanted = wanted_context(config, spec.max_positions)
+        context = _context_that_fits(
+            config, Footprint.estimate(model, tensors, config, wanted), budget
+        )
     return find_features(text.prompt_encoder(vocab_size, context, tower), text.defaults)
 
 
 def _context_that_fits(
-    config: ModelConfig, checkpoint: Checkpoint, spec: ModelSpec, budget: MemoryBudget | None
+    config: ModelConfig, footprint: Footprint, budget: MemoryBudget | None
 ) -> int:
     """What a GPU has left for its cache is known only once the weights are on it."""
-    context = wanted_context(config, spec.max_positions)
-    is_dummy = config.load_format == "dummy" or not checkpoint.can_list_tensors()
-    tensors = open_tensors(checkpoint, spec, is_dummy)
-    footprint = Footprint.estimate(spec.bind(tensors), tensors, config, context)
     cache_bytes = config.kv_cache_bytes
     if budget and config.device != "cuda":
         cache_bytes = budget.cache_bytes(config, footprint.weight_bytes, footprint.context_bytes)
-    return context if cache_bytes is None else footprint.longest_context(cache_bytes)
+    return footprint.context if cache_bytes is None else footprint.longest_context(cache_bytes)

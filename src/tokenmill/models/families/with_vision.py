@@ -12,6 +12,9 @@ from tokenmill.models.ops import Op
 from tokenmill.models.options import Options
 
 _QWEN_DEFAULTS = {"rope_theta": 500_000, "max_position_embeddings": 128_000}
+_QWEN_MOE_DEFAULTS = {"num_attention_heads": 16, "num_key_value_heads": 16, "num_local_experts": 60}
+_QWEN_MOE_DEFAULTS |= {"intermediate_size": 5632, "moe_intermediate_size": 1408}
+_QWEN_MOE_DEFAULTS |= {"num_experts_per_tok": 4}
 
 
 def _describe_qwen(text: Options) -> Decoder:
@@ -19,7 +22,8 @@ def _describe_qwen(text: Options) -> Decoder:
 
 
 def _describe_qwen_moe(text: Options) -> Decoder:
-    text = text.with_defaults(**_QWEN_DEFAULTS).with_values(norm_topk_prob=True)
+    text = text.with_defaults(**_QWEN_DEFAULTS, **_QWEN_MOE_DEFAULTS, tie_word_embeddings=True)
+    text = text.with_values(norm_topk_prob=True)
     decoder = qwen.describe_qwen3_moe(text)
     blocks = tuple(tuple(map(_in_either_layout, block)) for block in decoder.blocks)
     return replace(decoder, blocks=blocks)
@@ -47,8 +51,12 @@ def _in_either_layout(layer: Layer) -> Layer:
     return layer
 
 
-describe_idefics3 = wrapped(
-    by_model_type("llama", llama=llama.describe), ("vision_model.*", "connector.*")
-)
+def describe_idefics3(options: Options) -> Decoder:
+    describe = wrapped(
+        by_model_type("llama", llama=llama.describe), ("vision_model.*", "connector.*")
+    )
+    return describe(options.with_defaults(text_config={"rms_norm_eps": 1e-5}))
+
+
 describe_qwen3_vl = wrapped(_describe_qwen, ("visual.*",))
 describe_qwen3_vl_moe = wrapped(_describe_qwen_moe, ("visual.*",))
