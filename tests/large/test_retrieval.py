@@ -29,6 +29,8 @@ def cosines(first, second):
         "intfloat/e5-small-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         "answerdotai/ModernBERT-base",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
     ],
 )
 def test_vectors(model):
@@ -77,6 +79,11 @@ def test_langchain_and_cohere():
         assert np.array_equal(np.float32(vectors), embedder.embed(texts))
         scores = reranker.rerank(QUERY, texts, activation="probability")
         for client in (cohere.Client, cohere.ClientV2):
-            rerank = client(base_url=server.url, api_key="none").rerank
-            (best,) = rerank(model=RERANKER, query=QUERY, documents=texts, top_n=1).results
+            ours = client(base_url=server.url, api_key="none")
+            request = {"model": EMBEDDER, "texts": texts, "input_type": "search_document"}
+            by_type = ours.embed(**request, embedding_types=["float", "binary"]).embeddings
+            assert np.array_equal(np.float32(by_type.float_), embedder.embed(texts))
+            if client is cohere.Client:
+                assert ours.embed(**request).embeddings == by_type.float_
+            (best,) = ours.rerank(model=RERANKER, query=QUERY, documents=texts, top_n=1).results
             assert (best.index, best.relevance_score) == (scores.argmax(), scores.max())

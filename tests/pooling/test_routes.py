@@ -13,6 +13,7 @@ from tests.support.checkpoints import real_folder, save_babbler
 from tests.support.encoders import EMBEDDER, RERANKER, run_oracle, save_encoder
 from tests.support.servers import serve_in_thread
 from tokenmill.cli.batch.run import run_batch
+from tokenmill.cli.chat.clients import remote_client
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.server_config import HostingConfig, ServerConfig
 from tokenmill.server.registry import ModelRegistry
@@ -89,6 +90,8 @@ def test_every_door_gives_the_same_bits(served, embedder, tmp_path):
         [item["data"] for item in ok(served.post("/pooling", input=DOCUMENTS))["data"]],
         [item["embedding"] for item in batch["data"]],
         ok(served.post("/embed", inputs=DOCUMENTS)),
+        ok(served.post("/v1/embed", texts=DOCUMENTS))["embeddings"],
+        ok(served.post("/v2/embed", texts=DOCUMENTS))["embeddings"]["float"],
         InferenceClient(f"{served.url}/embed").feature_extraction(DOCUMENTS),
     ):
         assert np.array_equal(np.float32(vectors), expected)
@@ -108,6 +111,30 @@ def test_ids_are_taken_only_from_a_client_that_means_them(served, embedder):
     for ids, adds in ((tokens, False), (tokens[1:-1], True)):
         (item,) = ok(served.post("/v1/embeddings", input=ids, add_special_tokens=adds))["data"]
         assert np.array_equal(np.float32(item["embedding"]), embedder.embed(QUERY))
+
+
+def test_coheres_types_and_truncation(served, embedder):
+    text, kinds = LONG + QUERY, ["float", "base64", "binary", "ubinary"]
+    body = {"texts": [text], "input_type": "search_query", "output_dimension": 16}
+    reply = ok(served.post("/v2/embed", **body, embedding_types=kinds, truncate="START"))
+    floats, encoded, signed, unsigned = (reply["embeddings"][kind][0] for kind in kinds)
+    expected = embedder.embed(text, dimensions=16, truncate=True, truncation_side="left")
+    assert np.array_equal(np.float32(floats), expected)
+    assert base64.b64decode(encoded) == expected.tobytes()
+    assert "".join(f"{byte:08b}" for byte in unsigned) == "".join("01"[v > 0] for v in floats)
+    assert signed == [byte - 128 for byte in unsigned]
+    assert ok(served.post("/v2/embed", **body))["embeddings"]["float"] != [floats]
+    assert served.post("/v2/embed", **body, truncate="NONE").json()["error"]["param"] == "texts"
+
+
+def test_the_terminal_talks_to_the_first_model_that_chats(classifier, tmp_path):
+    chat = {"model": str(save_babbler(tmp_path)), "load_format": "dummy"}
+    with (
+        serving({"classifier": {"model": str(classifier[1])}, "chat": chat}) as server,
+        remote_client(server.url, None, None) as stream_reply,
+    ):
+        pieces = stream_reply([{"role": "user", "content": "Hi"}], {"max_tokens": 1})
+        assert sum(piece.num_tokens for piece in pieces) == 1
 
 
 def test_token_vectors(served, embedder):

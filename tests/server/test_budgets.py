@@ -73,6 +73,7 @@ BODIES = {
     | dict.fromkeys(["/classify", "/pooling"], classify)
     | dict.fromkeys(["/score", "/v1/score"], score)
     | dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], rerank)
+    | dict.fromkeys(["/v1/embed", "/v2/embed"], lambda text: {"model": "embedder", "texts": [text]})
     | dict.fromkeys(["/v1/load_lora_adapter", "/v1/unload_lora_adapter"], untokenized),
     "TEI": dict.fromkeys(["/", "/embed", "/predict"], lambda text: {"inputs": text})
     | {

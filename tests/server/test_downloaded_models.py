@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.checkpoints import copy_with
+from tests.support.encoders import save_encoder
 from tests.support.fake_hub import REPO
 from tests.support.gguf_files import describe_byte_level, write_gguf
 from tests.support.model_stores import add_to_cache, add_to_store, save_talker
@@ -123,6 +124,18 @@ def test_what_can_run_is_offered_and_is_loaded_on_first_use_without_the_hub(star
         with pytest.raises(ollama.ResponseError, match=f"not found.*{cause}"):
             server.ollama.chat(name, HI)
     assert "names no model" in server.post("/v1/completions", prompt="a").text
+
+
+def test_a_download_never_changes_which_model_answers(start, machine):
+    server = start()
+    save_encoder("bert", machine / "bert")
+    add_to_cache(machine / "cache", "owner/first", machine / "bert")
+    wrong = server.post("/v1/embeddings", model="owner/talker", input="a")
+    assert "cannot embed. Use owner/first." in wrong.text and not loaded(server)
+    assert server.post("/v1/embeddings", input="a").json()["model"] == "owner/first"
+    add_to_cache(machine / "cache", "owner/second", machine / "bert")
+    unnamed = server.post("/v1/embeddings", input="a").text
+    assert "several can embed" in unnamed and "owner/second" in unnamed and "talker" not in unnamed
 
 
 def test_models_come_and_go_with_their_files(start, machine, gguf):

@@ -217,6 +217,19 @@ def test_markdown_can_neither_run_nor_load_anything(scripted, text, html):
     assert server.post("/playground/markdown", text=text).json()["html"].strip() == html
 
 
+def test_a_short_text_cannot_make_a_long_page(scripted):
+    server, _ = scripted
+
+    def render(*lines):
+        return server.post("/playground/markdown", text="\n".join(lines))
+
+    assert render("a|b", "-|-", "c", "", *"d" * 7000).json()["html"].count("<td>") == 2
+    for quote in ("", "> "):
+        rows = ["|a" * 200, "|-" * 200, *"a" * 200]
+        assert "cells" in render(*(quote + row for row in rows)).json()["error"]["message"]
+    assert len(render("[a]: http://a.test/" + "a" * 500, "", "[a] " * 100).content) < 2000
+
+
 def test_a_reply_too_long_to_render_is_shown_as_text(browser, scripted):
     server, model = scripted
     text = "*a* " * 25_001

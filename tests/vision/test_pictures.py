@@ -54,6 +54,11 @@ def test_black_writing_on_nothing_shows_on_white(mode, format):
     assert read(to_file(picture.convert(mode), format)).tolist() == [[[0] * 3, [255] * 3]]
 
 
+def test_a_transparent_level_of_16_bits_shows_white():
+    picture = PIL.Image.fromarray(np.uint16([[0, 1]]))
+    assert read(to_file(picture, transparency=1)).tolist() == [[[0] * 3, [255] * 3]]
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_it_is_turned_by_its_tag(format, orientation):

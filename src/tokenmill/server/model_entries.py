@@ -17,13 +17,12 @@ from tokenmill.core.server_config import HostingConfig
 from tokenmill.engine.memory_budget import MemoryBudget
 from tokenmill.loader.examine import examine_features, summarize_model
 from tokenmill.pipeline.features import Features
-from tokenmill.server.api.catalog import PLACEHOLDER_NAMES, ModelInfo
+from tokenmill.server.api.catalog import PLACEHOLDER_NAMES, ModelInfo, list_names
 from tokenmill.server.resident_models import ResidentModel
 
 Hosted = tuple[ModelConfig, HostingConfig]
 
 _DEFAULT_IDLE_TIMEOUT_S = 900
-_MAX_NAMES_IN_ERROR = 20
 
 
 @dataclass(eq=False)
@@ -97,9 +96,7 @@ class ModelEntries:
         return UnknownModelError(f"{fault} {self._cure_for(name)}", "model", "model_not_found")
 
     def _cure_for(self, name: str | None) -> str:
-        names = [entry.info.name for entry in self.all]
-        more = f" and {num} more" if (num := len(names) - _MAX_NAMES_IN_ERROR) > 0 else ""
-        return f"Use: {', '.join(names[:_MAX_NAMES_IN_ERROR])}{more}."
+        return f"Use: {list_names([entry.info.name for entry in self.all])}."
 
     def _index(self, by_name: dict[str, ModelEntry]) -> None:
         self._by_name = by_name
@@ -135,6 +132,7 @@ class DownloadedEntries(ModelEntries):
         entry.info = replace(entry.info, commit=model.commit, created_at=int(model.modified_at))
         try:
             entry.summary = replace(summarize_model(config), modified_at=model.modified_at)
+            entry.find_tasks()
         except LoadError as error:
             entry.failure = str(error)
         return entry

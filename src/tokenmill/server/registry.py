@@ -148,6 +148,10 @@ class ModelRegistry:
         return self._starting.done() and self.is_alive and self._info_of(first).is_ready
 
     @property
+    def offers_downloaded(self) -> bool:
+        return self._first is None
+
+    @property
     def default_tasks(self) -> tuple[Task, ...] | None:
         return entry.info.tasks if (entry := self._entries.default) else None
 

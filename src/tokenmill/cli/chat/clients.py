@@ -49,7 +49,7 @@ def local_client(model: str, settings: Mapping[str, Any]) -> Iterator[ChatClient
 
 @contextlib.contextmanager
 def remote_client(url: str, api_key: str | None, model: str | None) -> Iterator[ChatClient]:
-    """Without a model's name, the first that the server lists."""
+    """Without a model's name, the first that the server lists and that can chat."""
     base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
     headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
 
@@ -68,14 +68,14 @@ def remote_client(url: str, api_key: str | None, model: str | None) -> Iterator[
     with httpx2.Client(headers=headers, timeout=_TIMEOUT) as http:
         try:
             listed = http.get(f"{base_url}/models").raise_for_status().json()["data"]
-            names = [str(each["id"]) for each in listed]
+            names = [str(m["id"]) for m in listed if "chat" in (dict(m).get("tasks") or ["chat"])]
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise LoadError(
                 f"Cannot list the models at {base_url}: {cause}. Check the URL and --api-key."
             ) from error
         if not (model or names):
-            raise LoadError(f"{url} offers no model. Run `tokenmill pull` on its machine.")
+            raise LoadError(f"{url} offers no chat model. Run `tokenmill pull` on its machine.")
         if not model and len(names) > 1:
             logger.info("Talking to %s. --served-model-name chooses another.", names[0])
         model = model or names[0]

@@ -1,5 +1,6 @@
 """The models of a server, as the dialects see them."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,12 @@ from tokenmill.pipeline.pipeline import Pipeline
 
 # What clients send where they name no model. The last two are those of TGI's.
 PLACEHOLDER_NAMES = (None, "", "tgi", "dummy")
+_MAX_NAMES_IN_ERROR = 20
+
+
+def list_names(names: Sequence[str]) -> str:
+    more = f" and {num} more" if (num := len(names) - _MAX_NAMES_IN_ERROR) > 0 else ""
+    return ", ".join(names[:_MAX_NAMES_IN_ERROR]) + more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,10 @@ class Catalog(Protocol):
     @property
     def is_alive(self) -> bool:
         """No engine is dead or stuck."""
+
+    @property
+    def offers_downloaded(self) -> bool:
+        """The operator named no model, so they come and go, and none is the first."""
 
     @property
     def default_tasks(self) -> tuple[Task, ...] | None:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.core.budget import RequestBudget, charge
 from tokenmill.core.errors import EngineStoppedError, TokenmillError
 from tokenmill.core.events import Event, collect
-from tokenmill.core.pooling import PoolingResult, Task, can_do, wrong_task
+from tokenmill.core.pooling import PoolingResult, Task
 from tokenmill.core.request import Request
 from tokenmill.core.sampling_params import MAX_CHOICES
 from tokenmill.core.server_config import ServerConfig
@@ -23,6 +23,7 @@ from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.pipeline.prepared import PreparedRequest
 from tokenmill.server.api.catalog import PLACEHOLDER_NAMES, Catalog
 from tokenmill.server.api.failures import Failure, describe
+from tokenmill.server.api.tasks import check_task, choose_model
 from tokenmill.server.api.wire import Json, to_json
 
 T = TypeVar("T")
@@ -33,7 +34,6 @@ CLEANUP_KEY = "tokenmill.cleanup"  # in the ASGI scope: what is undone once the 
 KEEP_ALIVE_S = 10.0
 # A stream's headers wait this long for its first event, so that a quick failure gets its status.
 _HEADERS_DELAY_S = 0.25
-_MAX_NAMES_IN_ERROR = 10
 _PROMPTS_PER_TURN = 16  # then other requests get the worker
 _MAX_QUICK_FRAME_BYTES = 2**16
 
@@ -65,30 +65,17 @@ def server_config(http: HttpRequest) -> ServerConfig:
 
 
 async def find_model(http: HttpRequest, name: str | None, task: Task | None = "chat") -> Pipeline:
-    """Without a name, the first that is made for the task. It stays loaded until the reply ends."""
+    """Without a name, one that is made for the task. It stays loaded until the reply ends."""
     catalog = catalog_of(http)
-    if task and name in PLACEHOLDER_NAMES and task not in (catalog.default_tasks or ["chat"]):
-        name = await _choose_model(catalog, task) or name
+    if task and name in PLACEHOLDER_NAMES:
+        name = await choose_model(catalog, task) or name
+    if task and (info := await catalog.describe(name)).tasks:  # spares a load that is in vain
+        await check_task(catalog, info.name, info.tasks, task)
     cleanup: contextlib.AsyncExitStack = http.scope[CLEANUP_KEY]
     model = await cleanup.enter_async_context(catalog.lease(name))
-    if task and not can_do(model.tasks, task):
-        others = [info.name for info in await catalog.list_models() if task in (info.tasks or ())]
-        cure = (
-            f"Use {', '.join(others[:_MAX_NAMES_IN_ERROR])}."
-            if others
-            else f"Serve a model that can {task}."
-        )
-        raise wrong_task(model.name, model.tasks, task, cure)
+    if task:
+        await check_task(catalog, model.name, model.tasks, task)
     return model
-
-
-async def _choose_model(catalog: Catalog, task: Task) -> str | None:
-    """The files of one that has never been fetched are examined last."""
-    models = await catalog.list_models()
-    for info in sorted(models, key=lambda info: info.tasks is None):
-        if task in (info.tasks or (await catalog.examine(info.name))[1].tasks):
-            return info.name
-    return next((info.name for info in models if can_do(info.tasks or (), task)), None)
 
 
 async def health(http: HttpRequest) -> Response:

@@ -23,6 +23,7 @@ from tokenmill.server.api.http import (
 )
 from tokenmill.server.api.openai.errors import error_object, error_response
 from tokenmill.server.api.openai.sampling import SamplingFields
+from tokenmill.server.api.pooling.cohere import CohereEmbedBody, embed_v1, embed_v2
 from tokenmill.server.api.pooling.openai import InputBody, PoolingBody, classify, pooling
 from tokenmill.server.api.pooling.rerank import RerankBody, ScoreBody, rerank, score
 from tokenmill.server.api.wire import Json, charge_repeats, to_json
@@ -105,6 +106,8 @@ DIALECT = Dialect(
         Endpoint("POST", "/pooling", pooling, PoolingBody),
         *(Endpoint("POST", f"{v}/score", score, ScoreBody) for v in ("", "/v1")),
         *(Endpoint("POST", f"{v}/rerank", rerank, RerankBody) for v in ("", "/v1", "/v2")),
+        Endpoint("POST", "/v1/embed", embed_v1, CohereEmbedBody),
+        Endpoint("POST", "/v2/embed", embed_v2, CohereEmbedBody),
         Endpoint("GET", "/health", health),
         Endpoint("GET", "/health/live", liveness),
         Endpoint("GET", "/version", show_version),

@@ -96,7 +96,10 @@ def _turn_of(picture: PIL.Image.Image) -> Transpose | None:
 def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     """What is transparent shows a white page."""
     if picture.mode.startswith("I;16"):  # which `convert` would clip, and not scale
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        levels = np.asarray(picture)
+        grey = (levels >> 8).astype(np.uint8)
+        grey[levels == picture.info.get("transparency", -1)] = 255
+        picture = PIL.Image.fromarray(grey)
     if picture.has_transparency_data:
         page = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(page, picture.convert("RGBA"))

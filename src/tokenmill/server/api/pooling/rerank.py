@@ -103,6 +103,6 @@ def best_first(scores: np.ndarray) -> list[int]:
     return [int(index) for index in np.argsort(-scores, kind="stable")]
 
 
-def echoed(text: str) -> str:
-    charge(_ECHO_BYTES_PER_CHARACTER * len(text), "the documents in the reply", "documents")
+def echoed(text: str, field: str = "documents") -> str:
+    charge(_ECHO_BYTES_PER_CHARACTER * len(text), f"the {field} in the reply", field)
     return text

@@ -106,7 +106,7 @@ async def rerank(body: TeiRerankBody, http: HttpRequest) -> Response:
     def render() -> list[Json]:
         return [
             {"index": index, "score": float(result.rows[index, 0])}
-            | ({"text": echoed(body.texts[index])} if body.return_text else {})
+            | ({"text": echoed(body.texts[index], "texts")} if body.return_text else {})
             for index in best_first(result.rows[:, 0])
         ]
 
