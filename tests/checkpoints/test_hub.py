@@ -114,6 +114,7 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, fetch, tiny, tm
     ("settings", "faults", "message"),
     [
         ({"model": "owner/absent"}, [], "does not offer it.*HF_TOKEN"),
+        ({"model": "llama3.2"}, [], "does not offer it.*owner/name.*tokenmill list"),
         ({"model": "not a name"}, [], "neither a folder nor a hub id"),
         ({"revision": "v9"}, [], "no revision 'v9'"),
         ({}, [403], "is gated.*HF_TOKEN"),

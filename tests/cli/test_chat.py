@@ -148,7 +148,7 @@ def test_commands_lines_images_and_history_at_a_terminal(scripted, tmp_path):
         terminal.enter("/bye\r", "")
 
 
-def test_only_the_path_of_an_image_that_exists_is_attached(tmp_path, monkeypatch):
+def test_only_the_path_of_an_image_that_exists_is_attached(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("a.png", "b c.JPG", "notes.txt"):
@@ -158,11 +158,13 @@ def test_only_the_path_of_an_image_that_exists_is_attached(tmp_path, monkeypatch
         (r"Compare ~/a.png, (./b\ c.JPG)", ["a.png", "b c.JPG"]),
         ('It\'s "b c.JPG" there', ["b c.JPG"]),
         ("Save it as out.png, like notes.txt and a.png.bak", []),
+        ("Is ./typo.png like http://a.test/a.png?", []),
         ("a" * 5000 + ".png", []),
     ]:
         content, paths = attach_images(text)
         assert [path.name for path in paths] == names
         assert content == text if not names else len(content) == len(names) + 1
+    assert caplog.messages == ["There is no file ./typo.png, so its name is sent as text."]
 
 
 def test_reasoning_goes_aside_and_no_output_commands_the_terminal(capsys):

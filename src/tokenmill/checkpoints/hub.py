@@ -147,9 +147,12 @@ class HubModel:
             case errors.HFValidationError():
                 return f"{name!r} is neither a folder nor a hub id such as owner/name."
             case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+                cure = "Check the name; for a private model, set HF_TOKEN."
+                if "/" not in name:  # such as one of Ollama's library
+                    cure = "Give a hub id such as owner/name, or a name from `tokenmill list`."
                 return (
                     f"{name} is not a folder, and the hub does not offer it at revision "
-                    f"{self._revision!r}. Check the name; for a private model, set HF_TOKEN."
+                    f"{self._revision!r}. {cure}"
                 )
             case _ if (reset_s := _rate_limit_reset_s(error)) is not None:
                 return (

@@ -1,6 +1,7 @@
 """Finds the paths of images in what the user typed, or dropped onto the terminal."""
 
 import base64
+import logging
 import mimetypes
 import os
 import re
@@ -10,6 +11,8 @@ from typing import Any
 from tokenmill.cli.chat.clients import Content
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.resources import format_bytes
+
+logger = logging.getLogger(__name__)
 
 _SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp)"
 # A terminal quotes a dropped path, or puts a backslash before its spaces.
@@ -29,6 +32,8 @@ def attach_images(text: str, document: str = "") -> tuple[Content, list[Path]]:
         name = match["quoted"] or re.sub(r"\\(.)", r"\1", match["bare"])
         # Unlike pathlib's, these functions take any text without raising.
         if not os.path.isfile(name := os.path.expanduser(name)):  # noqa: PTH111, PTH113
+            if "/" in name and "://" not in name:  # or the model would describe what it never saw
+                logger.warning("There is no file %s, so its name is sent as text.", name)
             return match[0]
         paths.append(Path(name))
         return ""
