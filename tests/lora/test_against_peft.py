@@ -5,6 +5,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support.adapters import ATTENTION, EVERY_MODULE, adapted_scores, save_adapter
+from tests.support.checkpoints import make_tiny
+from tests.support.gguf_files import CONVERTIBLE, write_gguf
 from tests.support.scoring import TOKEN_IDS, our_scores, reference_scores
 from tokenmill import LLM, LoRARequest
 from tokenmill.backends.cpu._native import usable_kernel_sets
@@ -48,6 +50,15 @@ def test_scores(tiny, tmp_path, name, options):
     assert np.abs(scores - expected).max() < 2e-4
     on_reference = reference_scores(tiny(name), TEXT, context=64, adapter=tmp_path)
     assert np.abs(on_reference - expected).max() < 2e-4
+
+
+@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3_5_text"])
+def test_over_a_gguf_file_whose_rows_are_reordered(tmp_path, name):
+    make_tiny(name, **CONVERTIBLE[name]).save_pretrained(tmp_path)
+    expected = save_adapter(name, tmp_path / "adapter", TEXT, sizes=CONVERTIBLE[name])
+    with load(write_gguf(tmp_path, tmp_path / "model.gguf"), dtype="float32") as llm:
+        scores = adapted_scores(llm, TEXT, LoRARequest("a", 1, tmp_path / "adapter"))
+    assert np.abs(scores - expected).max() < 2e-4
 
 
 def test_experts_that_were_modules_when_the_adapter_was_trained(tiny, tmp_path):

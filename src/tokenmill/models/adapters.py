@@ -14,6 +14,7 @@ from tokenmill.checkpoints.tensors import DTYPES, Entry, Tensor, Tensors, to_flo
 from tokenmill.core.errors import LoadError
 from tokenmill.models.graph import Graph, Model, ModelSpec
 from tokenmill.models.ops import Embed, Experts, Logits, Matmul, MixExperts
+from tokenmill.models.tiled_heads import Order, list_reordered_modules
 from tokenmill.models.weights import Matrix
 
 _FACTOR = re.compile(r"(.+)\.(?:lora_([AB])\.weight|lora_embedding_([AB]))")
@@ -74,6 +75,7 @@ class AdapterBinder:
     def __init__(self, spec: ModelSpec, model: Model, tensors: Tensors) -> None:
         self._spec, self._tensors = spec, tensors
         self._targets = list_targets(model.graphs["decode"])
+        self._orders = list_reordered_modules(model.graphs["decode"])
         self._places = {own.matrix: place for place, own in enumerate(self._targets.values())}
         self._used_modules = {module for matrix in model.matrices for module in matrix.modules}
 
@@ -117,6 +119,8 @@ class AdapterBinder:
             if shapes == expected:
                 downs = _read(pair["A"], module).reshape(count, rank, num_inputs)
                 ups = _read(pair["B"], module, scale).reshape(num_outputs, rank, count)
+                order = self._orders.get(self._canonical(module), Order())
+                downs, ups = downs[..., order.inputs], ups[order.outputs]
                 return map(LowRank, modules, targets, downs, ups.transpose(2, 0, 1))
         raise _MisfitError(f"gives {module} the shapes {shapes} instead of {expected}")
 
