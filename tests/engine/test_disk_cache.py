@@ -98,6 +98,17 @@ def test_a_damaged_page_ends_the_hit_and_is_written_again(run, tmp_path, damage)
     assert run() == (592, cold)
 
 
+@pytest.mark.parametrize("model", ["llama", "gemma3_text", "qwen3_next"])
+def test_one_request_replaces_many_damaged_pages(run, tmp_path, model):
+    """As after a loss of power. What comes before them is still used."""
+    _, cold = run(model=model)
+    files = files_in(tmp_path)
+    for path in files[: len(files) // 5]:
+        path.write_bytes(b"")
+    (before_damage, first), (after_repair, second) = run(model=model), run(model=model)
+    assert 0 < before_damage < len(PROMPT) - 64 < after_repair and first == second == cold
+
+
 def test_files_are_private_and_the_oldest_ends_make_room(run, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     run()

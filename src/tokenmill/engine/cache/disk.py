@@ -66,7 +66,8 @@ class DiskCache:
 
         def load() -> None:
             try:
-                self._load(sequence)
+                if not self._load(sequence):
+                    self._load(sequence)  # a shorter prefix needs its own window or snapshot
             finally:
                 self._run_on_engine(then)
 
@@ -93,20 +94,20 @@ class DiskCache:
         keys = self._cache.keys_to_start_from(sequence, self)
         return keys if any(key not in self._pool.published for key in keys) else []
 
-    def _load(self, sequence: Sequence) -> None:
+    def _load(self, sequence: Sequence) -> bool:
+        """Whether every file was sound. It reads on past one that is not, to find them all."""
         keys = self._keys_to_load(sequence)  # an earlier load may have brought them
-        missing = self._ask_engine(self._make_space, keys)
+        missing, is_sound = self._ask_engine(self._make_space, keys), True
         buffer = np.empty((self._batch_pages, self._files.page_bytes), np.uint8)
         for batch in self._batches(missing):
-            contents = {}
-            for key, content in zip(batch, buffer, strict=False):
-                if not sequence.group.sequences or not self._files.read(key, content):
-                    break
-                contents[key] = content
+            if not sequence.group.sequences:
+                return True
+            pages = zip(batch, buffer, strict=False)
+            contents = {key: page for key, page in pages if self._files.read(key, page)}
             self._ask_engine(self._install, contents)
-            if len(contents) < len(batch):
-                break
+            is_sound &= len(contents) == len(batch)
         self._ask_engine(self._mark_used, keys)
+        return is_sound
 
     def _save(self, page_hashes: list[bytes]) -> None:
         keys = list(self._cache.keys_along(page_hashes, self))

@@ -6,7 +6,6 @@ recently used files are deleted first, by their modification times.
 
 import contextlib
 import hashlib
-import logging
 import os
 import tempfile
 import time
@@ -17,9 +16,8 @@ import xxhash
 
 from tokenmill.backends.base import PageContent
 from tokenmill.core.errors import LoadError
+from tokenmill.core.log_once import warn_once
 from tokenmill.engine.cache.pages import PageKey
-
-logger = logging.getLogger(__name__)
 
 _MAGIC = b"tokenmill page 1"  # ends in the format's version
 _HEADER_BYTES = len(_MAGIC) + 16
@@ -69,7 +67,7 @@ class PageFiles:
                 header, num_bytes = file.read(_HEADER_BYTES), file.readinto(into.data)
             if num_bytes == self.page_bytes and header == _header(path, into):
                 return True
-            logger.warning("%s is damaged. Its part of the prompt is computed again.", path)
+            warn_once(f"{self._folder} has damaged files. Their pages are computed again.")
             path.unlink()
         return False
 
