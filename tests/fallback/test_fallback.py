@@ -148,10 +148,11 @@ def test_a_loaded_model_and_tokenizer_chat_under_a_grammar():
 
 
 def test_an_option_that_the_decoder_lacks_falls_back_too(tiny, tmp_path, caplog):
-    with LLM(copy_with(tiny("llama"), tmp_path, hidden_act="mish"), dtype="float32") as llm:
+    folder, drafts = copy_with(tiny("llama"), tmp_path, hidden_act="mish"), {"model": tiny("llama")}
+    with LLM(folder, dtype="float32", speculative_config=drafts) as llm:
         expected = model_scores(make_tiny("llama", hidden_act="mish"), PROMPT)
         assert np.abs(our_scores(llm, PROMPT) - expected).max() < 1e-4
-    assert "hidden_act = 'mish'" in caplog.text
+    assert "hidden_act = 'mish'" in caplog.text and "--speculative-config is ignored" in caplog.text
 
 
 def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path, monkeypatch):

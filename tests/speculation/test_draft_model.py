@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.checkpoints import SMOLLM, copy_with, real_folder, save_babbler
+from tests.support.checkpoints import SMOLLM, copy_with, make_tiny, real_folder, save_babbler
 from tests.support.drafts import PARAMS, PROMPTS, generate, load, stats_of
 from tests.support.fake_hub import REPO
+from tests.support.gguf_files import write_gguf
 from tokenmill import LLM, LoadError, StructuredOutputsParams
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.core.config import ModelConfig
@@ -57,6 +58,15 @@ def test_its_cache_serves_the_next_turn_and_bounds_what_is_drafted_for(
 
         assert count_accepted(PROMPTS[1]) > 10  # with the pages of the first
         assert count_accepted(list(range(3, 200)) * 3) == 0
+
+
+@pytest.mark.parametrize(("stored", "loaded"), [("F16", "int8"), ("Q4_0", "q4_0")])
+def test_only_wide_weights_are_quantized(tiny, tmp_path, caplog, stored, loaded):
+    sizes = {"hidden_size": 160, "intermediate_size": 64, "head_dim": 32}
+    make_tiny("llama", **sizes).save_pretrained(tmp_path)
+    path = write_gguf(tmp_path, tmp_path / "draft.gguf", lambda *_: stored)
+    with caplog.at_level("INFO"), load(tiny("llama"), speculative_config={"model": path}):
+        assert f"of weights in {loaded}," in caplog.text
 
 
 def test_under_a_grammar(always_drafting, tmp_path):

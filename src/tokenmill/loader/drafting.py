@@ -5,16 +5,17 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast, get_args
 
 from tokenmill.backends.base import Backend, BackendConfig
 from tokenmill.backends.cache_layout import CacheLayout
 from tokenmill.backends.formats import plan_formats
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
-from tokenmill.checkpoints.tensors import RandomTensors, Tensors
-from tokenmill.core.config import ModelConfig
+from tokenmill.checkpoints.tensors import DTYPES, RandomTensors, Tensors
+from tokenmill.core.config import ModelConfig, Quantization
 from tokenmill.core.errors import LoadError, UnsupportedModelError
+from tokenmill.core.log_once import warn_once
 from tokenmill.core.resources import format_bytes
 from tokenmill.core.speculative_config import SpeculativeConfig
 from tokenmill.engine.cache.capacity import Capacity
@@ -23,7 +24,7 @@ from tokenmill.engine.speculation.mtp import MtpDrafts
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.loader.preflight import check_before_loading
 from tokenmill.models.families import describe
-from tokenmill.models.graph import ModelSpec
+from tokenmill.models.graph import Model, ModelSpec
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.recurrence import RecurrentOp
 
@@ -53,6 +54,7 @@ class Drafting:
             served = _locate_outline(config)
             spec = describe(served.read_config(), config.max_model_len)
         except UnsupportedModelError:
+            warn_once(f"--speculative-config is ignored: nothing can draft for {config.model}.")
             self._wanted = None
             return
         if wanted.method == "mtp":
@@ -129,6 +131,7 @@ def _plan_draft_model(
     checkpoint = locate(config, vet=lambda found: None)
     reopen = functools.partial(open_tensors, checkpoint, spec, config.load_format == "dummy")
     model = spec.bind(tensors := reopen())
+    config = replace(config, quantization=_choose_quantization(config, wanted, model, tensors))
     limits = (served_config.max_model_len or served_spec.max_positions, wanted.max_model_len)
     context = min([spec.max_positions, *filter(None, limits)])
     return BackendConfig(
@@ -145,10 +148,6 @@ def _settings_of(config: ModelConfig, wanted: SpeculativeConfig) -> ModelConfig:
     """It runs where the served model does, but on one GPU at most."""
     shared = ("require_revision", "hf_token", "download_dir", "load_format", "device", "kernels")
     settings: dict[str, Any] = {name: getattr(config, name) for name in (*shared, "threads")}
-    # Its errors cost only some drafts, and its size costs on each one.
-    is_chosen = wanted.quantization in ("none", "int8", "int4")
-    default = "none" if config.device == "cuda" or wanted.quantization else "int8"
-    settings["quantization"] = wanted.quantization if is_chosen else default
     return ModelConfig(
         model=wanted.model,
         revision=wanted.revision,
@@ -157,6 +156,16 @@ def _settings_of(config: ModelConfig, wanted: SpeculativeConfig) -> ModelConfig:
         max_num_batched_tokens=MAX_PASS_TOKENS,
         **settings,
     )
+
+
+def _choose_quantization(
+    config: ModelConfig, wanted: SpeculativeConfig, model: Model, tensors: Tensors
+) -> Quantization:
+    """Its errors cost only some drafts, and its size costs on each one."""
+    if wanted.quantization in get_args(Quantization):
+        return cast(Quantization, wanted.quantization)
+    is_wide = plan_formats(model, tensors, config).weight_format in DTYPES
+    return "int8" if is_wide and config.device != "cuda" else "none"
 
 
 def _check_vocabularies(
