@@ -9,6 +9,8 @@ from tests.support.fake_hub import REPO
 from tests.support.scoring import random_ids
 from tests.support.servers import serve_in_thread, wait_until
 from tokenmill import LLM, LoadError, SamplingParams
+from tokenmill.cli.inspection import inspect_model
+from tokenmill.core.config import ModelConfig
 from tokenmill.server.registry import ModelRegistry
 from tokenmill.server.settings import read_settings
 
@@ -120,6 +122,12 @@ def test_adapters_outlast_their_idle_model(tiny, adapters, replies):
 def test_serving_an_adapter_alone(adapters, replies):
     with serving(adapters[2].lora_path) as server:
         assert reply_of(server, "base") == replies[3]
+
+
+def test_inspecting_an_adapter_reports_on_its_base_model(tiny, adapters):
+    path = str(adapters[0].lora_path)
+    facts = inspect_model(ModelConfig(model=path)).facts
+    assert (facts["Adapter"], facts["Model"]) == (path, str(tiny("llama")))
 
 
 def test_an_adapter_cannot_take_a_models_name(tiny, adapters):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tokenmill.backends.cuda.availability import free_gpu_bytes
 from tokenmill.backends.formats import plan_formats
 from tokenmill.backends.transformers import models as fallback_models
+from tokenmill.checkpoints.adapter import NotAModelError
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.locate import locate
 from tokenmill.checkpoints.tensors import DTYPES
@@ -14,6 +15,7 @@ from tokenmill.core.config import ModelConfig
 from tokenmill.core.resources import available_memory_bytes
 from tokenmill.engine.cache.capacity import wanted_context
 from tokenmill.loader import fallback
+from tokenmill.loader.adapters import StartingAdapters
 from tokenmill.loader.footprint import Footprint
 from tokenmill.loader.load import find_spec, open_tensors
 from tokenmill.loader.vision import bind_with_tower
@@ -41,6 +43,16 @@ class Report:
 
 def inspect_model(config: ModelConfig) -> Report:
     """Raises the LoadError that loading would, as far as the files at hand show it."""
+    adapters = StartingAdapters.find(config)
+    try:
+        return _inspect_whole_model(config)
+    except NotAModelError:
+        base, _ = adapters.with_own(config)
+    report = _inspect_whole_model(base)
+    return replace(report, facts={"Adapter": config.model, **report.facts})
+
+
+def _inspect_whole_model(config: ModelConfig) -> Report:
     free_bytes = free_gpu_bytes(config) if config.device == "cuda" else available_memory_bytes()
     checkpoint = locate(
         replace(config, load_format="dummy"), lambda found: find_spec(config, found)
