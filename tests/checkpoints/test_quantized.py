@@ -71,6 +71,13 @@ def test_experts_are_right_and_exact(tmp_path, format):
     assert np.median(np.abs(scores - reference_scores(plain, token_ids))) < 0.03
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_hybrid_whose_small_matrices_stay_wide(tmp_path, family):
+    sizes = {"num_hidden_layers": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    quantized, plain = save_quantized(tmp_path, "fp8-block", family, **sizes)
+    assert score_errors(reference_scores(plain, TOKEN_IDS), quantized, TOKEN_IDS).mean() < 0.03
+
+
 def test_an_adapter_over_modules_that_run_apart(saved, tmp_path):
     save_adapter("llama", tmp_path, sizes=SIZES)
     request, scores = LoRARequest("a", 1, tmp_path), []

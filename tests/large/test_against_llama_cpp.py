@@ -31,7 +31,12 @@ VOCABULARY = {
 }
 # llama.cpp rounds YaRN's bounds even for gpt-oss, whose config says not to. Here they are 0 and 4.
 WHOLE_BOUNDS = {"rope_theta": (175 / (2 * np.pi)) ** (11 / 3.9999)}
-CHANGES = {"gpt_oss": {"rope_parameters": TINY["gpt_oss"]["rope_parameters"] | WHOLE_BOUNDS}}
+CHANGES = {
+    "gpt_oss": {"rope_parameters": TINY["gpt_oss"]["rope_parameters"] | WHOLE_BOUNDS},
+    # It does not apply these families' windows.
+    **{name: {"sliding_window": None} for name in ("mistral", "mixtral", "phi3")},
+    "qwen2": {"hidden_size": 132},  # it wants the heads to fill the hidden size
+}
 
 
 @contextlib.contextmanager

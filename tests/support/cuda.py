@@ -16,6 +16,8 @@ SETTINGS = {"device": "cuda", "kv_cache_memory": "16MiB", "speculation": "off"}
 class TooLargeBatch:
     """Makes the worker that it is sent to run out of memory."""
 
+    adapters = None
+
     @property
     def page_writes(self):
         raise torch.OutOfMemoryError

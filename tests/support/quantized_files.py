@@ -4,6 +4,7 @@ A writer takes a module's weights, and returns its tensors by suffix and the val
 """
 
 import json
+import re
 from functools import partial
 
 import safetensors.torch
@@ -13,6 +14,7 @@ from tests.support.checkpoints import make_tiny
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
 SIZES |= {"intermediate_size": 192, "num_hidden_layers": 1}
+_QUANTIZED = re.compile(r"_proj(_qkvz?|_z|_with_mqa)?\.weight$")
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -143,11 +145,13 @@ def save_quantized(folder, format, family="llama", **changes):
     (write, settings, _), tensors = FORMATS[format], {}
     values = safetensors.torch.load_file(plain / "model.safetensors")
     for name, weight in values.items():
-        own = {"weight": weight.bfloat16()}
-        if name.endswith("_proj.weight"):
-            own, values[name] = write(weight)
+        if not _QUANTIZED.search(name):
+            tensors[name] = weight.bfloat16()
+            continue
+        own, values[name] = write(weight)
         module = name.removesuffix(".weight")
-        tensors |= {f"{module}.{suffix}": tensor.contiguous() for suffix, tensor in own.items()}
+        own = {f"{module}.{suffix}": tensor.contiguous() for suffix, tensor in own.items()}
+        tensors = own | tensors  # a real bias comes before its weight, and stays
     quantized.mkdir()
     safetensors.torch.save_file(
         {k: v.contiguous() for k, v in values.items()}, plain / "model.safetensors"

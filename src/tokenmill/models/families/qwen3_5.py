@@ -10,11 +10,7 @@ from tokenmill.models.layers.base import Branch
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.moe import Moe, read_routing
 from tokenmill.models.layers.mtp import MtpLayer
-from tokenmill.models.layers.recurrent import (
-    GatedDeltaNet,
-    read_scan,
-    require_attention,
-)
+from tokenmill.models.layers.recurrent import GatedDeltaNet, read_scan, require_attention
 from tokenmill.models.options import Options
 
 _ATTENDS = {"full_attention": True, "linear_attention": False}
@@ -62,6 +58,7 @@ describe_qwen3_5_moe = wrapped(describe_qwen3_5_moe_text, ("visual.*",))
 
 def _read(options: Options) -> Llama:
     options.refuse_unless(attn_output_gate=True, hidden_act="silu", use_sliding_window=False)
+    options.choice("output_gate_type", dict.fromkeys(("silu", "swish")), "silu")  # the delta net's
     options = options.with_defaults(
         vocab_size=248_320,
         num_attention_heads=16,
