@@ -73,8 +73,8 @@ def _checked(image: Image, base: URL, location: str, config: ModelConfig) -> URL
     if url.scheme not in ("http", "https") or not names & allowed:
         raise refusal(
             image,
-            f"{'redirects to' if base else 'is on'} the host {url.host!r:.80}, which the server "
-            "may not fetch from. Send it as a data URL, or add the host to "
+            f"{'redirects to' if base else 'is on'} the host {url.host_port_subcomponent!r:.80}, "
+            "which the server may not fetch from. Send it as a data URL, or add the host to "
             "--allowed-media-domains.",
         )
     return url

@@ -45,7 +45,9 @@ def _read(image: Image, downloaded: dict[str, bytes], config: ModelConfig) -> ob
     if local := _FILE_URL.match(source):
         return _read_local(image, unquote(local[1]), config)
     raise refusal(
-        image, "has no URL that is known here. Send one like data:image/png;base64,iVBOR..."
+        image,
+        "has no URL that is known here. Send one like data:image/png;base64,iVBOR..., or for a "
+        "file inside --allowed-local-media-path, one like file:///srv/pictures/a.png.",
     )
 
 

@@ -68,8 +68,8 @@ async def _embed(body: CohereEmbedBody, http: HttpRequest, is_by_type: bool) -> 
         result = await pool(model, request)
 
     def render() -> Json:
-        kinds = dict.fromkeys(body.embedding_types or ["float"])
-        by_type = {kind: list(map(_WRITERS[kind], result.rows)) for kind in kinds}
+        kinds = body.embedding_types or ["float"]
+        by_type = {k: list(map(write, result.rows)) for k, write in _WRITERS.items() if k in kinds}
         return {
             "id": f"embd-{secrets.token_hex(16)}",
             "response_type": "embeddings_by_type" if is_by_type else "embeddings_floats",
