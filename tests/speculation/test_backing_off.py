@@ -72,6 +72,14 @@ def test_it_starts_again_when_drafts_get_better():
     assert simulation.gain() > 1.8
 
 
+def test_it_recovers_from_a_slow_pass_though_each_trial_must_catch_up():
+    simulation = Simulation(0.9, pass_s=3)
+    simulation.gain(num_tokens=20)
+    simulation.pass_s, simulation.catch_up_s = 0.1, lambda sequence: 0.01
+    simulation.gain(num_tokens=390)
+    assert simulation.gain() > 1.8
+
+
 def test_a_full_batch_gets_no_drafts():
     simulation = Simulation(1)
     simulation.gain(num_tokens=20, num_streams=5)

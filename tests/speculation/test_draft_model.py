@@ -11,6 +11,7 @@ from tests.support.gguf_files import write_gguf
 from tokenmill import LLM, LoadError, StructuredOutputsParams
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.core.config import ModelConfig
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.loader import drafting
 
 
@@ -67,6 +68,17 @@ def test_only_wide_weights_are_quantized(tiny, tmp_path, caplog, stored, loaded)
     path = write_gguf(tmp_path, tmp_path / "draft.gguf", lambda *_: stored)
     with caplog.at_level("INFO"), load(tiny("llama"), speculative_config={"model": path}):
         assert f"of weights in {loaded}," in caplog.text
+
+
+def test_reading_the_first_prompt_is_not_timed_as_a_guess(tiny, monkeypatch):
+    """Guesses would then seem too slow to pay."""
+    timed, guess = [], Speculator._guess
+    monkeypatch.setattr(
+        Speculator, "_guess", lambda s, d, is_timed: timed.append(is_timed) or guess(s, d, is_timed)
+    )
+    with load(tiny("llama"), speculative_config={"model": tiny("llama")}) as llm:
+        generate(llm, PROMPTS[:1], PARAMS[:1])
+    assert timed[:2] == [False, True]
 
 
 def test_under_a_grammar(always_drafting, tmp_path):

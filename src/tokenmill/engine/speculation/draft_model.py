@@ -43,7 +43,7 @@ class DraftModel:
         self._slots = [_Slot(index) for index in range(NUM_SLOTS)]
         self._held = weakref.WeakKeyDictionary[Sequence, _Slot]()
         self._free_pages = list(reversed(range(capacity.num_pages)))
-        self._row_s = 0.0
+        self._row_s = 1e-6  # until it is measured. At 0, a first prompt would count as one guess.
 
     def follow(self, step: SchedulerOutput) -> None:
         """It needs nothing but the tokens."""

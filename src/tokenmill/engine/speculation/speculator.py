@@ -17,6 +17,7 @@ from tokenmill.engine.speculation.draft import Draft, DraftSource, Guess
 
 _TRIAL_SHARE = 0.02  # of the time, for drafts that are not expected to pay
 _FIRST_CHANCE = 0.6
+_FIRST_ROW_SHARE = 0.1
 _NUM_CONFIDENCE_LEVELS = 8
 _MAX_TIMING_AGE_STEPS = 64  # a step's time changes with the context, so it is measured again
 _MIN_EXPECTED_TOKENS = 32  # that a reply has yet to generate
@@ -39,6 +40,7 @@ class _Duration(_Average):
 
     def add(self, value: float) -> None:
         """Interruptions only ever add time, and one must not stop the drafts for long."""
+        self.value = min(self.value, 2 * value)
         super().add(min(value, 2 * self.value) if self.value else value)
 
 
@@ -54,7 +56,8 @@ class Speculator:
         self._clock = clock
         self._plain_steps: dict[int, tuple[float, int]] = {}  # by rows: seconds, and which step
         self._pass_s = _Duration()  # to guess a token for each draft
-        self._row_share = _Average(span=8)  # of a plain step's time, to verify one token
+        # Of a plain step's time, to verify one token. One slow step must not decide it.
+        self._row_share = _Average(8, _FIRST_ROW_SHARE, weight=2)
         self._trial_s = 0.0  # that trials may take
         self._num_steps = 0
         self._timed: tuple[float, int] | None = None  # a step's start, and its rows without drafts
@@ -114,14 +117,18 @@ class Speculator:
 
     def _extend(self, drafts: list[Draft], limit: int, step_s: float, num_sequences: int) -> None:
         survivals = dict.fromkeys(drafts, 1.0)  # of the growing ones: that all so far is accepted
+        # Catching up tells nothing of a pass's time, so a trial then makes a second guess.
+        is_catching_up = any(self._source.catch_up_s(own.sequence) for own in drafts)
+        is_trial = self._trial_s >= self._cost_s(len(drafts), step_s)
+        num_trial_tokens = 1 + is_catching_up if is_trial else 0
         for length in range(limit):
             num_gained = sum(p * self._chance_of(d.sequence).value for d, p in survivals.items())
-            cost_s = self._cost_s(len(survivals), step_s)
-            is_trial = not length and self._trial_s >= cost_s
-            if not survivals or not (is_trial or num_gained * step_s / num_sequences > cost_s):
+            pays = num_gained * step_s / num_sequences > self._cost_s(len(survivals), step_s)
+            if not survivals or not (pays or length < num_trial_tokens):
                 return
             self._trial_s = 0
-            for draft, guess in zip(list(survivals), self._guess(list(survivals)), strict=True):
+            guesses = self._guess(list(survivals), is_timed=length > 0 or not is_catching_up)
+            for draft, guess in zip(list(survivals), guesses, strict=True):
                 survival = survivals.pop(draft)
                 if guess and guess[0] < self._vocab_size:
                     draft.token_ids.append(guess[0])
@@ -129,11 +136,10 @@ class Speculator:
                     if not _is_whole(draft):
                         survivals[draft] = survival * self._chance_at(draft, -1).value
 
-    def _guess(self, drafts: list[Draft]) -> list[Guess | None]:
-        is_catching_up = any(self._source.catch_up_s(d.sequence) for d in drafts if not d.token_ids)
+    def _guess(self, drafts: list[Draft], is_timed: bool) -> list[Guess | None]:
         started_s = self._clock()
         guesses = self._source.guess(drafts)
-        if all(guesses) and not is_catching_up:
+        if all(guesses) and is_timed:
             self._pass_s.add(self._clock() - started_s)
         return guesses
 
