@@ -62,17 +62,15 @@ void unpack_stored_row(const StoredLayout* layout, const std::byte* panel, Index
   const bool has_minimums = layout->minimum.unit.number != Number::none;
   for_each_superblock<Format::kBits>(
       *layout, num_blocks, [&](Index first, int num_columns, Index header, Index codes) {
-        Factors scales, minimums;
-        scales.open(layout->scale, layout->step, panel + header);
-        if (has_minimums) minimums.open(layout->minimum, 1, panel + header);
         for (int column = 0; column < num_columns; column += 4) {
           F32 levels[4], scale[1], minimum[1] = {};
           Format::read_levels(*layout, panel + codes, column, v, levels);
-          scales.read(size_t(column), v, scale);
-          if (has_minimums) minimums.read(size_t(column), v, minimum);
+          read_factors(layout->scale, panel + header, size_t(column), v, scale);
+          if (has_minimums)
+            read_factors(layout->minimum, panel + header, size_t(column), v, minimum);
           for (int c = 0; c < 4; ++c) {
             output[first + column + c] =
-                (scale[0] * (levels[c] + layout->centre) - minimum[0])[lane];
+                (scale[0] * layout->step * (levels[c] + layout->centre) - minimum[0])[lane];
           }
         }
       });
@@ -108,21 +106,21 @@ struct StoredIntegers {
 
   // What a stream has read of its superblock's header.
   struct Header {
-    Factors scales, minimums;
     F32 scale[kPanelVectors];                          // of the group at hand
     F32 offsets[kSuperblock / kGroup][kPanelVectors];  // the weight that the kernel's level 0 is
 
     template <int kVectors>
-    TOKENMILL_INLINE void read(size_t group, Index first_v, bool has_minimums, float centre) {
-      F32 own[kVectors], negated[kVectors];
-      scales.read(group * kGroup, first_v, own);
+    TOKENMILL_INLINE void read(const StoredLayout& layout, const std::byte* words, size_t group,
+                               Index first_v) {
+      F32 own[kVectors], minimums[kVectors];
+      read_factors(layout.scale, words, group * kGroup, first_v, own);
       TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) scale[v] = own[v];
-      if (!has_minimums) return;
-      minimums.read(group * kGroup, first_v, negated);
+      for (int v = 0; v < kVectors; ++v) scale[v] = own[v] *= layout.step;
+      if (layout.minimum.unit.number == Number::none) return;
+      read_factors(layout.minimum, words, group * kGroup, first_v, minimums);
       TOKENMILL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        offsets[group][first_v + v] = multiply_add(own[v], splat(centre), negated[v]);
+        offsets[group][first_v + v] = multiply_add(own[v], splat(layout.centre), -minimums[v]);
       }
     }
   };
@@ -149,17 +147,14 @@ struct StoredIntegers {
 
   template <int kRows>
   static void multiply_tile(Tile& tile) {
-    const StoredLayout layout = *tile.layout;
+    const StoredLayout& layout = *tile.layout;
     const bool has_minimums = layout.minimum.unit.number != Number::none;
     Header headers[kNumStreams];
     const auto add_superblock = [&](Index first, int num_columns, Index header_offset,
                                     Index codes_offset) __attribute__((always_inline)) {
       const std::byte* input = tile.input + first / kBlock * kRows * kInputBlockBytes;
       for (int s = 0; s < tile.num_streams(); ++s) {
-        const std::byte* words = tile.streams[s].panel + header_offset;
         prefetch_past_header(layout, tile.streams[s].prefetcher);
-        headers[s].scales.open(tile.layout->scale, layout.step, words);
-        if (has_minimums) headers[s].minimums.open(tile.layout->minimum, -1, words);
       }
       const size_t num_groups = size_t(num_columns) / kGroup;
       for (size_t turn = 0; turn < num_groups; turn += Products::kTurnGroups) {
@@ -169,8 +164,8 @@ struct StoredIntegers {
           Products::template add_groups<kRows, kInputBlockBytes, kGroupBytes>(
               turn, Products::end_of_turn(turn, num_groups),
               [&](size_t group, Index v) __attribute__((always_inline)) {
-                header.template read<Products::vectors_at_once(kRows)>(group, v, has_minimums,
-                                                                       layout.centre);
+                header.template read<Products::vectors_at_once(kRows)>(
+                    layout, stream.panel + header_offset, group, v);
                 return GroupPlace{
                     codes + group * kGroupBytes + v * kVectorBytes,
                     reinterpret_cast<const std::byte*>(header.scale),
@@ -265,13 +260,12 @@ struct StoredE4m3 {
                                     Index codes) __attribute__((always_inline)) {
       const std::byte* input = tile.input + first / kBlock * kRows * kInputBlockBytes;
       tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-        Factors scales;
         prefetch_past_header(layout, stream.prefetcher);
-        scales.open(layout.scale, kScaleFactor, stream.panel + header);
-        const unsigned span = 1u << layout.scale.unit.span_bits, end = unsigned(num_columns);
+        const auto span = unsigned(layout.scale.unit.span), end = unsigned(num_columns);
         for (unsigned column = 0; column < end; column += span) {
           F32 scale[kPanelVectors];
-          scales.read(column, 0, scale);
+          read_factors(layout.scale, stream.panel + header, column, 0, scale);
+          for (F32& own : scale) own *= kScaleFactor;
           add_span<kRows>(stream.panel + codes, input, column, min(column + span, end), scale,
                           stream);
         }

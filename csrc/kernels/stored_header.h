@@ -7,80 +7,50 @@ namespace tokenmill {
 namespace {
 
 inline constexpr Index kWordsBytes = kPanelVectors * kVectorBytes;  // one word of every row
-inline constexpr int kMinSpan = 16;
 
 TOKENMILL_INLINE U32 read_words(const std::byte* words, Index word, Index v) {
   return load<U32>(words + word * kWordsBytes + v * kVectorBytes);
 }
 
-// One of a field's numbers, for kVectors of a panel's vectors.
-template <int kVectors>
-TOKENMILL_INLINE void read_bits(const HeaderField& field, const std::byte* header, size_t index,
-                                Index first_v, U32 (&bits)[kVectors]) {
-  const auto first = uint32_t(field.first_bit) + uint32_t(index) * uint32_t(field.num_bits);
-  const uint32_t word = first / 32, shift = first % 32;
-  TOKENMILL_UNROLL
-  for (int v = 0; v < kVectors; ++v) bits[v] = read_words(header, word, first_v + v) >> shift;
-  if (shift + uint32_t(field.num_bits) > 32) {
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      bits[v] |= read_words(header, word + 1, first_v + v) << (32 - shift);
-    }
-  }
-  TOKENMILL_UNROLL
-  for (U32& own : bits) own &= ~0u >> (32 - field.num_bits);
-}
-
 // Its NaN would become 480, so loading refuses that.
 TOKENMILL_INLINE F32 widen_e4m3(U32 bits) {
-  const U32 as_f16 = (bits + (bits & 0x80u)) << 7;
-  return widen_f16(__builtin_convertvector(as_f16, U16)) * 256.0f;
+  const I32 size = bits_as<I32>(bits & 0x7fu);
+  const F32 value = size < 8 ? to_float(size) * 0x1p-9f : bits_as<F32>((size << 20) + (120 << 23));
+  return bits_as<F32>(bits_as<U32>(value) | (bits << 24 & 0x80000000u));
 }
 
-// A superblock's scales, or its minimums. The multiples are read group by group: doing that all at
-// once would leave memory idle for a fifth of the time.
-class Factors {
- public:
-  [[gnu::noinline]] void open(const HeaderFactor& factor, float step, const std::byte* header) {
-    factor_ = &factor, header_ = header;
-    const HeaderField unit = factor.unit;
-    const int shift = unit.number == Number::e8m0 ? 23 : 32 - unit.num_bits;  // to an f32's top
-    for (size_t i = 0; i < size_t{kSuperblock} >> unit.span_bits; ++i) {
-      U32 bits[kPanelVectors];
-      read_bits(unit, header, i, 0, bits);
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        units_[i][v] =
-            step * (unit.number == Number::f16 ? widen_f16(__builtin_convertvector(bits[v], U16))
-                                               : bits_as<F32>(bits[v] << shift));
-      }
-    }
-  }
-
-  template <int kVectors>
-  TOKENMILL_INLINE void read(size_t column, Index first_v, F32 (&values)[kVectors]) const {
-    const auto& [unit, multiple] = *factor_;
-    const F32* units = units_[column >> unit.span_bits] + first_v;
+// The scales or the minimums at a column of the superblock, for kVectors of a panel's vectors.
+// They are read group by group: doing that all at once would leave memory idle meanwhile.
+template <int kVectors>
+TOKENMILL_INLINE void read_factors(const HeaderFactor& factor, const std::byte* header,
+                                   size_t column, Index first_v, F32 (&values)[kVectors]) {
+  const auto& [unit, multiple] = factor;
+  const auto for_each = [](auto function) __attribute__((always_inline)) {
     TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) values[v] = units[v];
-    if (multiple.number == Number::none) return;
-    U32 bits[kVectors];
-    read_bits(multiple, header_, column >> multiple.span_bits, first_v, bits);
-    if (multiple.number == Number::e4m3) {
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] *= widen_e4m3(bits[v]);
-    } else {
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        values[v] *= to_float(bits_as<I32>(bits[v])) - multiple.bias;
-    }
+    for (int v = 0; v < kVectors; ++v) function(v);
+  };
+  // Loading from a number's own byte brings it to the low end of each lane.
+  const std::byte* units = header + unit.offsets_bytes[column / kMinSpan];
+  if (unit.number == Number::f16) [[likely]] {
+    for_each([&](int v) { values[v] = widen_f16(load<U16>(units + (first_v + v) * 2 * kLanes)); });
+  } else if (unit.number == Number::e8m0) {
+    for_each(
+        [&](int v) { values[v] = bits_as<F32>(read_words(units, 0, first_v + v) << 24 >> 1); });
+  } else if (unit.number == Number::bf16) {
+    for_each([&](int v) { values[v] = even_bf16(read_words(units, 0, first_v + v)); });
+  } else {
+    for_each([&](int v) { values[v] = bits_as<F32>(read_words(units, 0, first_v + v)); });
   }
-
- private:
-  F32 units_[kSuperblock / kMinSpan][kPanelVectors];
-  const HeaderFactor* factor_;
-  const std::byte* header_;
-};
+  const std::byte* multiples = header + multiple.offsets_bytes[column / kMinSpan];
+  if (multiple.number == Number::integer) [[likely]] {
+    for_each([&](int v) {
+      const I32 bytes = bits_as<I32>(read_words(multiples, 0, first_v + v) & 0xffu);
+      values[v] *= to_float(bytes) - multiple.bias;
+    });
+  } else if (multiple.number == Number::e4m3) {
+    for_each([&](int v) { values[v] *= widen_e4m3(read_words(multiples, 0, first_v + v)); });
+  }
+}
 
 }  // namespace
 }  // namespace tokenmill

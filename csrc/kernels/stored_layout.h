@@ -8,8 +8,9 @@
 // share. So the kernels differ only in their codes, and a layout tells them the rest.
 //
 // A panel is a run of superblocks, of which the last may be short. Each is 32-bit words, as
-// [word][row]: a header with the units and multiples, and then each group's codes. A word has a
-// byte for each column of a quad:
+// [word][row]: a header, and then each group's codes. The header has the units and the multiples,
+// each in whole bytes. Only f16 numbers lie as [number][row], which is how they are widened. A word
+// of codes has a byte for each column of a quad:
 //
 //   8 bits      a word for each quad
 //   4 to 6      a word for each two quads, the first in the low nibbles; then, if there are more
@@ -21,6 +22,7 @@
 namespace tokenmill {
 
 inline constexpr int kSuperblock = 256;  // columns
+inline constexpr int kMinSpan = 16;      // the fewest that share a number
 
 enum class StoredCodes {
   // Evenly spaced levels, with the middle code for zero.
@@ -39,13 +41,12 @@ inline constexpr int kNumStoredCodes = 8;
 // `integer` is unsigned, less a bias. `e8m0` is a power of two.
 enum class Number { none, integer, f32, f16, bf16, e4m3, e8m0 };
 
-// Numbers that follow each other in a header's bits.
+// Some numbers in a header.
 struct HeaderField {
   Number number;
-  int first_bit;
-  int num_bits;
-  int span_bits;  // each holds for 2^span_bits columns
+  int span;  // each holds for this many columns
   float bias;
+  uint16_t offsets_bytes[kSuperblock / kMinSpan];  // by column: where the first row's number is
 };
 
 struct HeaderFactor {

@@ -37,6 +37,9 @@ BlockPacker::BlockPacker(const KernelSet& kernels, const BlockType& type)
               std::ssize(type.codes.positions) == block_columns_ && count_bits(type.codes) <= 8 &&
               type.levels.size() == size_t{1} << count_bits(type.codes),
           "a block does not fit a superblock, or its codes");
+  require(type.minimum_unit.number == Number::none ||
+              type.minimum_unit.number == type.scale_unit.number,
+          "the units of scales and of minimums need one type");
   choose_kernels(kernels, type);
   int num_bits = 0;
   layout_.scale.unit = place_in_header(type, type.scale_unit, num_bits);
@@ -44,6 +47,8 @@ BlockPacker::BlockPacker(const KernelSet& kernels, const BlockType& type)
                            type.minimum_unit.flip == type.scale_unit.flip;
   layout_.minimum.unit =
       shares_unit ? layout_.scale.unit : place_in_header(type, type.minimum_unit, num_bits);
+  if (layout_.scale.unit.number == Number::f16) num_f16_words_ = int(divide_up(num_bits, 32));
+  num_bits = int(round_up(num_bits, 32));
   layout_.scale.multiple = place_in_header(type, type.scale_multiple, num_bits);
   layout_.minimum.multiple = place_in_header(type, type.minimum_multiple, num_bits);
   layout_.num_header_words = int(divide_up(num_bits, 32));
@@ -87,13 +92,19 @@ void BlockPacker::choose_kernels(const KernelSet& kernels, const BlockType& type
 HeaderField BlockPacker::place_in_header(const BlockType& type, const BlockField& field,
                                          int& next_bit) {
   if (field.number == Number::none) return {};
-  const int span = span_of(type, field), num_bits = count_bits(field), first_bit = next_bit;
-  require(span * std::ssize(field.positions) == block_columns_ && num_bits > 0 && num_bits <= 32,
+  const int span = span_of(type, field), num_bits = count_bits(field);
+  require(span * std::ssize(field.positions) == block_columns_ && num_bits > 0 &&
+              (num_bits <= 8 ||
+               (field.number != Number::integer && num_bits % 16 == 0 && num_bits <= 32)),
           "a field does not fit its block");
-  for (int item = 0; item < kSuperblock / span; ++item) {
-    for (int bit = 0; bit < num_bits; ++bit) place_bit(type, field, item, bit, next_bit++);
+  HeaderField placed{field.number, span, field.bias, {}};
+  for (int item = 0; item < kSuperblock / span; ++item, next_bit += int(round_up(num_bits, 8))) {
+    for (int bit = 0; bit < num_bits; ++bit) place_bit(type, field, item, bit, next_bit + bit);
+    const int byte = next_bit / 8, in_word = field.number == Number::f16 ? 0 : byte % 4;
+    std::fill_n(placed.offsets_bytes + item * span / kMinSpan, span / kMinSpan,
+                uint16_t((byte - in_word) * panel_width_ + in_word));
   }
-  return {field.number, first_bit, num_bits, std::countr_zero(unsigned(span)), field.bias};
+  return placed;
 }
 
 void BlockPacker::place_codes(const BlockType& type) {
@@ -162,6 +173,14 @@ void BlockPacker::pack_panel(const PanelSource& source, std::byte* panel) const 
         const uint32_t word = stored[from][row];  // not std::rotl, which is not vectorized
         packed[to][row] ^= (word << rotation | word >> 1 >> (31 - rotation)) & mask;
       }
+    }
+    for (int w = 0; w < num_f16_words_; ++w) {
+      uint16_t halves[2 * kMaxPanelWidth];
+      for (Index row = 0; row < panel_width_; ++row) {
+        halves[row] = uint16_t(packed[w][row]);
+        halves[panel_width_ + row] = uint16_t(packed[w][row] >> 16);
+      }
+      std::memcpy(packed[w], halves, size_t(4 * panel_width_));
     }
     for (size_t w = 0; w < flips_.size() && panel < end; ++w, panel += 4 * panel_width_) {
       std::memcpy(panel, packed[w], size_t(4 * panel_width_));

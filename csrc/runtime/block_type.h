@@ -9,7 +9,7 @@
 
 namespace tokenmill {
 
-// tokenmill/checkpoints/block_types.py documents the fields of these two.
+// tokenmill/checkpoints/blocks/block_type.py documents the fields of these two.
 struct BlockField {
   Number number = Number::none;
   std::vector<std::vector<int>> positions{};  // [item][bit]
@@ -49,6 +49,7 @@ class BlockPacker {
   const StoredKernels* kernels_;
   StoredLayout layout_{};
   Index panel_width_, block_columns_, block_bytes_;
+  int num_f16_words_ = 0;  // the header starts with them
   // For one row of a superblock: its words start as `flips_`.
   std::vector<uint32_t> flips_;
   std::vector<Move> moves_;

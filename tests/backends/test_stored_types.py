@@ -53,7 +53,9 @@ def test_memory_is_as_planned_and_about_as_stored(name):
     blocks = random_blocks(name, 64, 512)
     matrix = StoredMatrix(CpuBackend, [blocks])
     assert matrix.backend.weight_bytes == matrix.config.formats.weight_bytes
-    growth = {"q2_k": 1.77, "q3_k": 1.31}.get(name, 1.02)  # their codes take four bits
+    # Codes take at least four bits, and multiples a byte.
+    growth = {"q2_k": 164 / 84, "q3_k": 148 / 110, "q4_k": 148 / 144, "q5_k": 180 / 176}
+    growth = growth.get(name, 1.03)
     assert matrix.backend.weight_bytes <= growth * blocks.nbytes
 
 

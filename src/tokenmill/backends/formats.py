@@ -31,10 +31,12 @@ class _DeviceFormats(NamedTuple):
 
 
 def _count_cpu_bits(block_type: BlockType) -> float:
-    """The scales and minimums of 256 columns fill whole words."""
-    fields = {*block_type.scale, *(block_type.minimum or ())}
-    header_bits = sum(len(f.positions) * f.num_bits for f in fields if f) / block_type.num_columns
-    return max(block_type.codes.num_bits, 4) + math.ceil(header_bits * 8) / 8
+    """Each multiple takes a byte. The units of 256 columns fill whole words, as do the multiples."""
+    header_bits = 0
+    for fields in zip(block_type.scale, block_type.minimum or block_type.scale, strict=True):
+        block_bits = sum(len(f.positions) * max(f.num_bits, 8) for f in set(fields) if f)
+        header_bits += 32 * math.ceil(block_bits * 256 / block_type.num_columns / 32)
+    return max(block_type.codes.num_bits, 4) + header_bits / 256
 
 
 def _count_cuda_bits(block_type: BlockType) -> float:
