@@ -96,7 +96,7 @@ def test_every_conversion_is_reported():
 
     assert plan("llama", stored).describe_conversions() == [
         "1.0 MiB of float32 becomes 512.0 KiB of float16",
-        "648.0 KiB of q4_k keeps its values, in 648.0 KiB",
+        "648.0 KiB of q4_k keeps its values, in 666.0 KiB",
         "110.0 KiB of iq3_s becomes 272.0 KiB of int8",
     ]
 

@@ -55,7 +55,7 @@ def test_memory_is_as_planned_and_about_as_stored(name):
     assert matrix.backend.weight_bytes == matrix.config.formats.weight_bytes
     # Codes take at least four bits, and multiples a byte.
     growth = {"q2_k": 164 / 84, "q3_k": 148 / 110, "q4_k": 148 / 144, "q5_k": 180 / 176}
-    growth = growth.get(name, 1.03)
+    growth = (growth | {"iq4_xs": 140 / 136}).get(name, 1.02)
     assert matrix.backend.weight_bytes <= growth * blocks.nbytes
 
 
