@@ -83,7 +83,7 @@ def test_a_window_shortens_the_cache(run, tiny, tmp_path):
         copy_with(tiny("mistral"), tmp_path, max_position_embeddings=2**16, **changes)
         return re.search(r"as stored .* KiB (\S+ .iB) yes", run(tmp_path))[1]
 
-    assert total(sliding_window=None) == "24.3 MiB"
+    assert total(sliding_window=None) == "35.5 MiB"  # heads of 22 are padded to 32
     assert total(sliding_window=270).endswith("KiB")
 
 

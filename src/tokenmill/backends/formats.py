@@ -31,7 +31,7 @@ class _DeviceFormats(NamedTuple):
 
 
 def _count_cpu_bits(block_type: BlockType) -> float:
-    """Each multiple takes a byte. The units of 256 columns fill whole words, as do the multiples."""
+    """Each multiple takes a byte. For 256 columns, the units and the multiples fill words."""
     header_bits = 0
     for fields in zip(block_type.scale, block_type.minimum or block_type.scale, strict=True):
         block_bits = sum(len(f.positions) * max(f.num_bits, 8) for f in set(fields) if f)

@@ -18,7 +18,7 @@ class Order(NamedTuple):
 
 
 def list_reordered_modules(graph: Graph) -> dict[str, Order]:
-    orders = {}
+    orders: dict[str, Order] = {}
     for op in graph.ops:
         if not (isinstance(op, Matmul) and isinstance(scan := op.inputs[0], Scan)):
             continue
