@@ -78,6 +78,13 @@ def describe_machine(kernel_set: str | None = None) -> str:
     return f"{name}, {usable_cores()} cores, kernel set `{kernel_set}`"
 
 
+def fastest_torch_dtype() -> str:
+    """Without the instructions, bfloat16 takes torch several times longer."""
+    from tokenmill.backends.cpu import _native
+
+    return "bfloat16" if "avx512_bf16" in _native.usable_kernel_sets() else "float32"
+
+
 def median_and_range(values: Sequence[float], form: str) -> str:
     spread = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
     return f"{statistics.median(values):{form}}{spread}"

@@ -26,6 +26,7 @@ from matplotlib import cbook
 from benchmarks.common import (
     ROOT,
     describe_machine,
+    fastest_torch_dtype,
     median_and_range,
     model_folder,
     table,
@@ -63,7 +64,9 @@ def load_transformers() -> Ask:
 
     torch.set_num_threads(usable_cores())
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        MODEL, dtype=fastest_torch_dtype()
+    )
 
     def ask(photo: bytes, question: str) -> Any:
         chat = [
@@ -124,7 +127,7 @@ def stream_gaps_s(address: str, photo: bytes) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     num_rounds = parser.parse_args().rounds
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(serving(MODEL)).address
@@ -132,7 +135,7 @@ def main() -> None:
         asks: dict[str, Ask] = {
             "Tokenmill, bfloat16": functools.partial(ask_server, address),
             "Tokenmill, int8": functools.partial(ask_server, in_int8),
-            "transformers, bfloat16": load_transformers(),
+            f"transformers, {fastest_torch_dtype()}": load_transformers(),
         }
         if shutil.which("llama-server"):
             asks["llama.cpp, F16"] = stack.enter_context(llama_server())

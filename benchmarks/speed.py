@@ -68,8 +68,8 @@ _COLUMNS = {  # the workload, and which of its rates
     "crowd": (CROWD, "output"),
 }
 SECTIONS = {
-    "speed": Section(MODEL, dict.fromkeys([SOLO, PREFILL, LONG, CROWD], 3)),
-    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 3, LONG: 1}),
+    "speed": Section(MODEL, {SOLO: 3, PREFILL: 3, LONG: 2, CROWD: 2}),
+    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}),
     # On a newer processor, OpenVINO can be held to AVX2. The others are compiled for what it has.
     "avx2": Section(
         MODEL,

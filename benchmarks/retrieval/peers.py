@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
+from benchmarks.common import fastest_torch_dtype
 from benchmarks.retrieval.workloads import QUERY, Contender, Encode, Floats, Workload
+from tokenmill.backends.cpu import _native
 
 Batch = dict[str, NDArray[np.int64]]
 Run = Callable[[Batch], Floats]
@@ -30,7 +32,7 @@ _BATCH_SIZES = 4, 16
 def list_peers(workload: Workload, folder: Path, num_cores: int) -> Iterator[Contender]:
     """The first is the reference. `folder` has what `convert` wrote."""
     torch.set_num_threads(num_cores)
-    for dtype in ("float32", "bfloat16"):
+    for dtype in dict.fromkeys(["float32", fastest_torch_dtype()]):
         yield Contender("sentence-transformers", dtype, _torch_setups(workload, dtype))
     batcher = _Batcher(workload)
     for precision in ("float32", "int8"):
@@ -58,7 +60,11 @@ def convert(workload: Workload, folder: Path) -> None:
     optimized = optimize_model(path, "bert", config.num_attention_heads, config.hidden_size)
     optimized.save_model_to_file(path)
     options = {"DefaultTensorType": 1}  # float, for the outputs of the fused operators
-    quantize_dynamic(path, folder / "int8.onnx", per_channel=True, extra_options=options)
+    # Without VNNI its sums saturate, unless the weights have 7 bits.
+    saturates = _native.usable_kernel_sets()[0] in ("avx2", "avx512")
+    quantize_dynamic(
+        path, folder / "int8.onnx", per_channel=True, reduce_range=saturates, extra_options=options
+    )
 
     model = openvino.convert_model(_Traced(workload, None).eval(), example_input=inputs)
     openvino.save_model(model, folder / "float32.xml", compress_to_fp16=False)
