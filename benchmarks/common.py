@@ -41,16 +41,14 @@ def gguf_file(model: str, format: str) -> Path:
 
 
 @contextlib.contextmanager
-def start_peer(
-    name: str, model: str, format: str, **variables: str
-) -> Iterator[Callable[..., Any]]:
+def start_peer(name: str, model: str, format: str) -> Iterator[Callable[..., Any]]:
     """Yields a function that calls a method of the peer's class in peers/run.py, by name."""
     with subprocess.Popen(
         _peer_command("run.py", name, gguf_file(model, format), usable_cores()),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ | variables | {"CI": "true"},  # which turns OpenVINO's telemetry off
+        env=os.environ | {"CI": "true"},  # which turns OpenVINO's telemetry off
     ) as process:
 
         def call(*method_and_arguments: object) -> Any:

@@ -45,10 +45,6 @@ _CONTENDING_SHARE = 0.75
 class Section:
     model: str
     repeats: dict[Workload, int]
-    quantizations: tuple[Quantization, ...] = tuple(PEER_FORMATS)
-    kernels: str | None = None
-    peers: tuple[str, ...] = PEERS
-    peer_variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def columns(self) -> dict[str, tuple[Workload, str]]:
@@ -70,15 +66,6 @@ _COLUMNS = {  # the workload, and which of its rates
 SECTIONS = {
     "speed": Section(MODEL, {SOLO: 3, PREFILL: 3, LONG: 2, CROWD: 2}),
     "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}),
-    # On a newer processor, OpenVINO can be held to AVX2. The others are compiled for what it has.
-    "avx2": Section(
-        MODEL,
-        dict.fromkeys([PREFILL, CROWD], 2),
-        quantizations=("none",),
-        kernels="avx2",
-        peers=("OpenVINO GenAI",),
-        peer_variables={"ONEDNN_MAX_CPU_ISA": "AVX2"},
-    ),
 }
 Rates = dict[str, float]  # by kind, as `Workload.rate` names them
 
@@ -130,15 +117,10 @@ def run_peer(peer: Callable[..., Any], workload: Workload) -> Rates:
 
 def run_contest(section: Section, quantization: Quantization) -> Contest:
     contest, format = Contest(), PEER_FORMATS[quantization]
-    config = ModelConfig(
-        model=section.model, quantization=quantization, kernels=section.kernels, speculation="off"
-    )
+    config = ModelConfig(model=section.model, quantization=quantization, speculation="off")
     with contextlib.ExitStack() as stack:
         peers = {
-            name: stack.enter_context(
-                start_peer(name, section.model, format, **section.peer_variables)
-            )
-            for name in section.peers
+            name: stack.enter_context(start_peer(name, section.model, format)) for name in PEERS
         }
         server = stack.enter_context(serve_locally(config))
         contest.versions = [peer("describe") for peer in peers.values()]
@@ -159,7 +141,7 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
 def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
     rows, shares = [], []
     for quantization, contest in contests.items():
-        for engine in (*section.peers, US):
+        for engine in (*PEERS, US):
             names = (
                 [f"**{US}**", quantization]
                 if engine == US
@@ -169,7 +151,7 @@ def write_table(name: str, section: Section, contests: dict[Quantization, Contes
         if contest.bandwidths:
             share, bytes_per_s = sorted(contest.bandwidths)[len(contest.bandwidths) // 2]
             shares.append(f"{quantization} {share:.0%} of {bytes_per_s / 1e9:.1f} GB/s")
-    method = f"On {describe_machine(section.kernels)}; {'; '.join(contest.versions)}."
+    method = f"On {describe_machine()}; {'; '.join(contest.versions)}."
     if shares:
         method += f" Share of the read bandwidth that our solo decode reaches: {', '.join(shares)}."
     write_section(name, table(["Tokens/s", "Weights", *section.columns], rows), method)
@@ -195,8 +177,8 @@ def draw_chart(section: Section, contests: dict[Quantization, Contest]) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("speed", "larger"):
-        contests = {q: run_contest(SECTIONS[name], q) for q in SECTIONS[name].quantizations}
+    for name in sys.argv[1:] or SECTIONS:
+        contests = {q: run_contest(SECTIONS[name], q) for q in PEER_FORMATS}
         write_table(name, SECTIONS[name], contests)
         if name == "larger":
             draw_chart(SECTIONS[name], contests)
