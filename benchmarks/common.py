@@ -64,7 +64,7 @@ def _peer_command(script: str, *arguments: object) -> list[str]:
     return list(map(str, [_PEER_PYTHON, ROOT / "benchmarks/peers" / script, *arguments]))
 
 
-def describe_machine(kernel_set: str | None = None) -> str:
+def describe_machine() -> str:
     from tokenmill.backends.cpu import _native
 
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
@@ -72,7 +72,7 @@ def describe_machine(kernel_set: str | None = None) -> str:
     name = fields.get("model name", platform.machine())
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
-    kernel_set = kernel_set or _native.usable_kernel_sets()[0]
+    kernel_set = _native.usable_kernel_sets()[0]
     return f"{name}, {usable_cores()} cores, kernel set `{kernel_set}`"
 
 
