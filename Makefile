@@ -58,12 +58,13 @@ format: .venv-dev/tools
 
 # Builds the native tests in build/$(1), with the CMake options $(2).
 define build_native_tests
-	$(DEV) cmake -S . -B build/$(1) -G Ninja -DTOKENMILL_TESTING=ON -D$(STRICT) $(2)
+	$(DEV) cmake -S . -B build/$(1) -G Ninja -D$(STRICT) $(2)
 	$(DEV) cmake --build build/$(1) --target kernel_tests
 endef
 
 test-sanitized: .venv-dev/build-tools
-	$(call build_native_tests,sanitized,-DTOKENMILL_SANITIZE=ON -DCMAKE_CXX_FLAGS=-g1)
+	$(call build_native_tests,sanitized,-DTOKENMILL_TESTING=ON -DTOKENMILL_SANITIZE=ON \
+		-DCMAKE_CXX_FLAGS=-g1)
 	build/sanitized/tests/native/kernel_tests
 
 # Needs qemu-user and g++-aarch64-linux-gnu. Cortex-A72 has no dot product.
