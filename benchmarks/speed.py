@@ -45,6 +45,7 @@ _CONTENDING_SHARE = 0.75
 class Section:
     model: str
     repeats: dict[Workload, int]
+    left_out: tuple[Quantization, Workload] | None = None  # as it takes too long
 
     @property
     def columns(self) -> dict[str, tuple[Workload, str]]:
@@ -65,7 +66,7 @@ _COLUMNS = {  # the workload, and which of its rates
 }
 SECTIONS = {
     "speed": Section(MODEL, {SOLO: 3, PREFILL: 3, LONG: 2, CROWD: 2}),
-    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}),
+    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}, left_out=("none", LONG)),
 }
 Rates = dict[str, float]  # by kind, as `Workload.rate` names them
 
@@ -125,6 +126,8 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
         server = stack.enter_context(serve_locally(config))
         contest.versions = [peer("describe") for peer in peers.values()]
         for workload in section.turns:
+            if (quantization, workload) == section.left_out:
+                continue
             runs = {
                 name: run_peer(peer, workload)
                 for name, peer in peers.items()
