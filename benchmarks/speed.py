@@ -37,7 +37,7 @@ US = "Tokenmill"
 PEERS = ("llama.cpp", "ik_llama.cpp", "OpenVINO GenAI")
 _COLOURS = dict(zip((US, *PEERS), ("#d9480f", "#495057", "#868e96", "#ced4da"), strict=True))
 # Most of the time would go to the slowest peers. So one that stays under this share of the best
-# peer's rate is not run again, and does not get the long prompt if that was in prefill.
+# peer's rate is run again only in solo. It does not get the long prompt if that was in prefill.
 _CONTENDING_SHARE = 0.75
 
 
@@ -88,7 +88,7 @@ class Contest:
     def contends(self, peer: str, workload: Workload) -> bool:
         heading = (PREFILL if workload == LONG else workload).name
         best = max(self.rates[peer, heading], default=math.inf)
-        return best >= _CONTENDING_SHARE * self.best_peer_rate(heading)
+        return workload == SOLO or best >= _CONTENDING_SHARE * self.best_peer_rate(heading)
 
     def cell(self, engine: str, heading: str) -> str:
         if not (rates := self.rates[engine, heading]):
