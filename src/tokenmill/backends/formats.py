@@ -72,9 +72,9 @@ class FormatPlan:
         return int(sum(own.num_bytes for modules in self.modules.values() for own in modules))
 
     def cache_bytes_per_token(self, spec: CacheSpec) -> int:
-        """In one layer. Integers have a float32 scale for each key and each value."""
-        if code_bytes := {"int8": 1, "int16": 2}.get(self.cache_dtype_name):
-            return spec.values_per_token * code_bytes + spec.num_kv_heads * 2 * 4
+        """In one layer on a GPU. int8 has a float32 scale for each key and each value."""
+        if self.cache_dtype_name == "int8":
+            return spec.values_per_token + spec.num_kv_heads * 2 * 4
         return spec.values_per_token * DTYPES[self.cache_dtype_name].itemsize
 
     def format_of(self, matrix: Matrix) -> str:
