@@ -168,11 +168,12 @@ struct GroupProducts {
         GroupPlace place = find(group, first_vector);
         // Or what is derived from these is hoisted, and then spilled.
         asm volatile("" : "+r"(place.codes), "+r"(place.scales), "+r"(place.input));
+        if constexpr (kNumStreams > 1) asm volatile("" : "+m"(totals));
         add_group<kRows, kVectors, kRowBytes, kGroupBytes * kVectors / kPanelVectors>(
             place, codes_at, scale_at, prefetcher, totals);
       }
     };
-    if constexpr (kTurnGroups == 1) {
+    if constexpr (kNumStreams > 1) {  // AVX2 has no registers for the totals
       add_from(0, stream.sums);
     } else {
       _Pragma("GCC unroll 1") for (Index at = 0; at < kPanelVectors; at += kVectors) {
@@ -185,12 +186,17 @@ struct GroupProducts {
     stream.prefetcher = prefetcher;
   }
 
-  // Several streams take turns group by group. A lone one goes on for a superblock, which stays in
-  // the first-level cache for its second half.
-  static constexpr size_t kTurnGroups = kNumStreams > 1 ? 1 : kSuperblock / kGroup;
-
-  TOKENMILL_INLINE static size_t end_of_turn(size_t first, size_t num_groups) {
-    return kTurnGroups == 1 ? first + 1 : min(first + kTurnGroups, num_groups);
+  // Calls function(first, end, stream) for each turn. Several streams take turns group by group. A
+  // lone one goes on for a superblock, which stays in the first-level cache for its second half.
+  template <int kRows>
+  TOKENMILL_INLINE static void for_each_turn(Tile& tile, size_t num_groups, auto function) {
+    // Tiles of few rows are seldom alone, and run faster if their turn is a constant.
+    const bool is_short = (kNumStreams > 1 && kRows < 4) || tile.num_streams() > 1;
+    for (size_t first = 0, end; first < num_groups; first = end) {
+      end = is_short ? first + 1 : min(first + kSuperblock / kGroup, num_groups);
+      tile.for_each_stream<kRows>(
+          [&](Stream& stream) __attribute__((always_inline)) { function(first, end, stream); });
+    }
   }
 };
 
@@ -274,24 +280,24 @@ struct IntegerTile {
   static void multiply_tile(Tile& tile) {
     const size_t num_groups = size_t(tile.num_blocks) * kBlockGroups;
     const std::byte* inputs = tile.input;
-    for (size_t first = 0; first < num_groups; first += Products::kTurnGroups) {
-      tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-        Products::template add_groups<kRows, kInputBlockBytes, kWeightBlockBytes / kBlockGroups>(
-            first, Products::end_of_turn(first, num_groups),
-            [&, panel = stream.panel](size_t number, Index v) __attribute__((always_inline)) {
-              const auto block = Index(number / kBlockGroups), group = Index(number % kBlockGroups);
-              const std::byte* own = panel + block * kWeightBlockBytes;
-              return GroupPlace{
-                  own + codes_offset(group, 0, v), own + Codes::scale_offset(group, v),
-                  inputs + block * kRows * kInputBlockBytes + group * Index{sizeof(InputGroup)}};
-            },
-            [](const std::byte* codes, size_t quad, int v)
-                __attribute__((always_inline)) { return read_codes(codes, quad, v); },
-            [](const std::byte* scales, int v)
-                __attribute__((always_inline)) { return Codes::scale(scales, 0, v); },
-            stream);
-      });
-    }
+    const auto add_turn = [&](size_t first, size_t end,
+                              Stream& stream) __attribute__((always_inline)) {
+      Products::template add_groups<kRows, kInputBlockBytes, kWeightBlockBytes / kBlockGroups>(
+          first, end,
+          [&, panel = stream.panel](size_t number, Index v) __attribute__((always_inline)) {
+            const auto block = Index(number / kBlockGroups), group = Index(number % kBlockGroups);
+            const std::byte* own = panel + block * kWeightBlockBytes;
+            return GroupPlace{
+                own + codes_offset(group, 0, v), own + Codes::scale_offset(group, v),
+                inputs + block * kRows * kInputBlockBytes + group * Index{sizeof(InputGroup)}};
+          },
+          [](const std::byte* codes, size_t quad, int v)
+              __attribute__((always_inline)) { return read_codes(codes, quad, v); },
+          [](const std::byte* scales, int v)
+              __attribute__((always_inline)) { return Codes::scale(scales, 0, v); },
+          stream);
+    };
+    Products::template for_each_turn<kRows>(tile, num_groups, add_turn);
   }
 };
 

@@ -104,23 +104,24 @@ struct StoredIntegers {
     for (int c = 0; c < 4; ++c) levels[c] = to_float(weight_of<kBias>(bytes, c));
   }
 
-  // What a stream has read of its superblock's header.
+  // A superblock's header is read at once: each group's products would queue behind its latency.
   struct Header {
-    F32 scale[kPanelVectors];                          // of the group at hand
+    F32 scales[kSuperblock / kGroup][kPanelVectors];
     F32 offsets[kSuperblock / kGroup][kPanelVectors];  // the weight that the kernel's level 0 is
 
-    template <int kVectors>
-    TOKENMILL_INLINE void read(const StoredLayout& layout, const std::byte* words, size_t group,
-                               Index first_v) {
-      F32 own[kVectors], minimums[kVectors];
-      read_factors(layout.scale, words, group * kGroup, first_v, own);
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) scale[v] = own[v] *= layout.step;
-      if (layout.minimum.unit.number == Number::none) return;
-      read_factors(layout.minimum, words, group * kGroup, first_v, minimums);
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        offsets[group][first_v + v] = multiply_add(own[v], splat(layout.centre), -minimums[v]);
+    TOKENMILL_INLINE void read(const StoredLayout& layout, const std::byte* words,
+                               size_t num_groups) {
+      for (size_t group = 0; group < num_groups; ++group) {
+        F32 own[kPanelVectors], minimums[kPanelVectors];
+        read_factors(layout.scale, words, group * kGroup, 0, own);
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) scales[group][v] = own[v] *= layout.step;
+        if (layout.minimum.unit.number == Number::none) continue;
+        read_factors(layout.minimum, words, group * kGroup, 0, minimums);
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          offsets[group][v] = multiply_add(own[v], splat(layout.centre), -minimums[v]);
+        }
       }
     }
   };
@@ -153,31 +154,30 @@ struct StoredIntegers {
     const auto add_superblock = [&](Index first, int num_columns, Index header_offset,
                                     Index codes_offset) __attribute__((always_inline)) {
       const std::byte* input = tile.input + first / kBlock * kRows * kInputBlockBytes;
+      const size_t num_groups = size_t(num_columns) / kGroup;
       for (int s = 0; s < tile.num_streams(); ++s) {
         prefetch_past_header(layout, tile.streams[s].prefetcher);
+        headers[s].read(layout, tile.streams[s].panel + header_offset, num_groups);
       }
-      const size_t num_groups = size_t(num_columns) / kGroup;
-      for (size_t turn = 0; turn < num_groups; turn += Products::kTurnGroups) {
-        tile.for_each_stream<kRows>([&](Stream& stream) __attribute__((always_inline)) {
-          const std::byte* codes = stream.panel + codes_offset;
-          Header& header = headers[&stream - tile.streams];
-          Products::template add_groups<kRows, kInputBlockBytes, kGroupBytes>(
-              turn, Products::end_of_turn(turn, num_groups),
-              [&](size_t group, Index v) __attribute__((always_inline)) {
-                header.template read<Products::vectors_at_once(kRows)>(
-                    layout, stream.panel + header_offset, group, v);
-                return GroupPlace{
-                    codes + group * kGroupBytes + v * kVectorBytes,
-                    reinterpret_cast<const std::byte*>(header.scale),
-                    find_block<kRows>(input, group) + group % kBlockGroups * kInputGroupBytes};
-              },
-              [&](const std::byte* words, size_t quad, int v)
-                  __attribute__((always_inline)) { return Codes::read(layout, words, quad, v); },
-              [](const std::byte* factors, int v)
-                  __attribute__((always_inline)) { return load<F32>(factors + v * kVectorBytes); },
-              stream);
-        });
-      }
+      const auto add_turn = [&](size_t first_group, size_t end_group,
+                                Stream& stream) __attribute__((always_inline)) {
+        const std::byte* codes = stream.panel + codes_offset;
+        const Header& header = headers[&stream - tile.streams];
+        Products::template add_groups<kRows, kInputBlockBytes, kGroupBytes>(
+            first_group, end_group,
+            [&](size_t group, Index v) __attribute__((always_inline)) {
+              return GroupPlace{
+                  codes + group * kGroupBytes + v * kVectorBytes,
+                  reinterpret_cast<const std::byte*>(header.scales[group] + v),
+                  find_block<kRows>(input, group) + group % kBlockGroups * kInputGroupBytes};
+            },
+            [&](const std::byte* words, size_t quad, int v)
+                __attribute__((always_inline)) { return Codes::read(layout, words, quad, v); },
+            [](const std::byte* factors, int v)
+                __attribute__((always_inline)) { return load<F32>(factors + v * kVectorBytes); },
+            stream);
+      };
+      Products::template for_each_turn<kRows>(tile, num_groups, add_turn);
       for (int s = 0; has_minimums && s < tile.num_streams(); ++s) {
         add_offsets<kRows>(headers[s], input, num_groups, tile.streams[s].sums);
       }

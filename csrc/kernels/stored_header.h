@@ -20,7 +20,6 @@ TOKENMILL_INLINE F32 widen_e4m3(U32 bits) {
 }
 
 // The scales or the minimums at a column of the superblock, for kVectors of a panel's vectors.
-// They are read group by group: doing that all at once would leave memory idle meanwhile.
 template <int kVectors>
 TOKENMILL_INLINE void read_factors(const HeaderFactor& factor, const std::byte* header,
                                    size_t column, Index first_v, F32 (&values)[kVectors]) {

@@ -68,8 +68,11 @@ TOKENMILL_INLINE I32 dot_bytes(I32 sums, U32 weights, I32 inputs) {
   const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
   return I32(_mm256_add_epi16(__m256i(sums), products));
 }
+// The ones stay in memory. The compiler would keep them in a register, and spill a sum instead.
 TOKENMILL_INLINE I32 finish_dot(I32 sums) {
-  return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+  static constexpr I32 kOnes = I32{} + 0x10001;
+  asm("vpmaddwd %1, %0, %0" : "+x"(sums) : "m"(kOnes));
+  return sums;
 }
 
 #endif
