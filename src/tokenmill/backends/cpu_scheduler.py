@@ -16,6 +16,7 @@ from tokenmill.core.resources import usable_cores
 
 # An engine that has just ended a step keeps its place in the line while it prepares the next.
 _BETWEEN_STEPS_S = 0.003
+_NO_TURN = contextlib.nullcontext()
 
 
 @dataclass(eq=False)
@@ -43,8 +44,12 @@ class CpuScheduler:
             self._shares.add(share)
         return share
 
+    def turn(self, share: CpuShare) -> contextlib.AbstractContextManager[None]:
+        """A lone model takes no turns. One that joins may share its cores for that one step."""
+        return self._wait_for_turn(share) if len(self._shares) > 1 else _NO_TURN
+
     @contextlib.contextmanager
-    def turn(self, share: CpuShare) -> Iterator[None]:
+    def _wait_for_turn(self, share: CpuShare) -> Iterator[None]:
         with self._changed:
             share.used_s, share.is_waiting = max(share.used_s, self._floor_s), True
             try:

@@ -99,7 +99,8 @@ class SamplingSlots:
                 for index in range(chunk.num_sampled):
                     ranges[chunk.first_sample + index] = _list_ids(chunk, index, listed_ids)
 
-        rows = self._settings.take(samples[::3])
+        # `take` would release the GIL, and the step would then wait for the event loop.
+        rows = self._settings[samples[::3]]
         rows["row"], rows["position"] = samples[1::3], samples[2::3]
         if given:
             _set_fields(rows, ("given_id", "num_top"), given)
