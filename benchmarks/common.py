@@ -7,12 +7,14 @@ import platform
 import re
 import statistics
 import subprocess
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenmill.checkpoints.locate import locate
 from tokenmill.core.config import ModelConfig, Quantization
+from tokenmill.core.jobs import Job
 from tokenmill.core.resources import usable_cores
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +64,12 @@ def start_peer(name: str, model: str, format: str) -> Iterator[Callable[..., Any
 
 def _peer_command(script: str, *arguments: object) -> list[str]:
     return list(map(str, [_PEER_PYTHON, ROOT / "benchmarks/peers" / script, *arguments]))
+
+
+def run_job(submit: Callable[[Job, Callable[[Any], None]], object], job: Job) -> None:
+    is_done = threading.Event()
+    submit(job, lambda update: is_done.set() if getattr(update, "ended_by", None) else None)
+    is_done.wait()
 
 
 def describe_machine() -> str:

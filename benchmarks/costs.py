@@ -25,6 +25,7 @@ from benchmarks.common import (
     ROOT,
     describe_machine,
     model_folder,
+    run_job,
     table,
     write_section,
 )
@@ -124,7 +125,7 @@ def python_share(quantization: str) -> list[str]:
         thread.start()
         command = ["curl", "-sfN", f"{url_of(listener)}/v1/completions", "-d", json.dumps(body)]
         shares, slowdowns = [], []
-        for _ in range(9):
+        for _ in range(25):
             with native_calls() as spans:
                 subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             streamed_s = spans[-1].start_s + spans[-1].duration_s - spans[0].start_s
@@ -137,12 +138,6 @@ def python_share(quantization: str) -> list[str]:
         server.should_exit = True
         thread.join()
     return [f"{statistics.median(shares):.1%}", f"{statistics.median(slowdowns):+.1%}"]
-
-
-def run_job(submit: Callable[[Job, Callable[[Any], None]], object], job: Job) -> None:
-    is_done = threading.Event()
-    submit(job, lambda update: is_done.set() if getattr(update, "ended_by", None) else None)
-    is_done.wait()
 
 
 def sampling_cost(llm: LLM, num_streams: int) -> str:

@@ -1,20 +1,34 @@
-"""Solo decode's share of the read bandwidth in other models' shapes, with dummy weights."""
+"""One stream's share of the read bandwidth, by shape and format, with dummy weights.
 
-import asyncio
+A shared machine's bandwidth drifts within seconds. So short replies take turns with the test of it.
+"""
+
+import contextlib
 import json
+import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-from rich.progress import Progress
-
-from benchmarks.common import MODEL, describe_machine, table, write_section
-from tokenmill.cli.bench.local import serve_locally
-from tokenmill.cli.bench.run import Plan, Report, run_bench
-from tokenmill.cli.bench.workloads import SOLO
+from benchmarks.common import (
+    LARGER_MODEL,
+    MODEL,
+    PEER_FORMATS,
+    describe_machine,
+    median_and_range,
+    run_job,
+    table,
+    write_section,
+)
 from tokenmill.core.config import ModelConfig, Quantization
+from tokenmill.core.jobs import Job, Sampling
+from tokenmill.loader.load import load_engine
 
+_NUM_ROUNDS = 9
+_ROUND_BYTES = 12e9  # of weights, which takes about as long as the test of bandwidth
+_MODELS = (MODEL, LARGER_MODEL, "HuggingFaceTB/SmolLM3-3B")
 _KEYS = (
     "model_type",
     "vocab_size",
@@ -48,7 +62,7 @@ _SHAPES: dict[Quantization, dict[str, dict[str, Any]]] = {
 }
 
 
-def measure(model: str, quantization: Quantization) -> Report:
+def measure(name: str, model: str, quantization: Quantization) -> list[str]:
     config = ModelConfig(
         model=model,
         load_format="dummy",
@@ -56,45 +70,39 @@ def measure(model: str, quantization: Quantization) -> Report:
         max_model_len=1024,
         speculation="off",
     )
-    with serve_locally(config) as server:
-        plan = Plan(workloads=[SOLO.name], num_repeats=1)
-        return asyncio.run(run_bench(server, plan, Progress(disable=True)))
-
-
-def measure_shape(shape: dict[str, Any], quantization: Quantization) -> Report:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
-        return measure(folder, quantization)
-
-
-def as_row(name: str, report: Report, baseline: Report) -> list[str]:
-    share, baseline_share = report.solo_share_of_bandwidth, baseline.solo_share_of_bandwidth
-    assert report.server and share and baseline_share
-    row = [
-        name,
-        report.server.weight_format,
-        f"{report.server.bytes_read_per_token / 1e9:.2f}",
-        f"{report.results[0].tokens_per_s:.1f}",
-        f"{share:.0%}",
-        f"{share / baseline_share:.0%}",
-    ]
+    with contextlib.closing(load_engine(config)) as loaded:
+        token_bytes = loaded.backend.bytes_read_per_token
+        num_tokens = round(_ROUND_BYTES / token_bytes)
+        rates, bandwidths = [], []
+        for _ in range(1 + _NUM_ROUNDS):
+            job = Job(prompt_ids=[500], sampling=Sampling(seed=0), max_tokens=num_tokens)
+            start_s = time.perf_counter()
+            run_job(loaded.model.source.submit, job)
+            rates.append(num_tokens / (time.perf_counter() - start_s))
+            bandwidths.append(loaded.backend.measure_read_bandwidth())
+        del rates[0], bandwidths[0]  # the first round touches the cache's pages
+        shares = [rate * token_bytes / own for rate, own in zip(rates, bandwidths, strict=True)]
+        row = [
+            name,
+            loaded.backend.weight_format,
+            f"{token_bytes / 1e9:.2f}",
+            f"{statistics.median(rates):.1f}",
+            f"{statistics.median(bandwidths) / 1e9:.0f}",
+            median_and_range(shares, ".0%"),
+        ]
     print(*row, file=sys.stderr)
     return row
 
 
+def measure_shape(name: str, shape: dict[str, Any], quantization: Quantization) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        return measure(name, folder, quantization)
+
+
 if __name__ == "__main__":
-    rows = []
-    for quantization, shapes in _SHAPES.items():
-        baseline = measure(MODEL, quantization)
-        rows.append(as_row("SmolLM2-360M", baseline, baseline))
-        for name, shape in shapes.items():
-            rows.append(as_row(name, measure_shape(shape, quantization), baseline))
-    headings = [
-        "Shape",
-        "Weights",
-        "GB per token",
-        "Tokens/s",
-        "Of bandwidth",
-        "Of SmolLM2's share",
-    ]
-    write_section("shapes", table(headings, rows), f"One run on {describe_machine()}.")
+    rows = [measure(Path(model).name, model, q) for model in _MODELS for q in PEER_FORMATS]
+    rows += [measure_shape(*named, q) for q, shapes in _SHAPES.items() for named in shapes.items()]
+    headings = ["Shape", "Weights", "GB per token", "Tokens/s", "Bandwidth, GB/s", "Share of it"]
+    method = f"Median and range of {_NUM_ROUNDS} rounds on {describe_machine()}."
+    write_section("shapes", table(headings, rows), method)

@@ -76,7 +76,6 @@ class Contest:
     """One weight format's runs."""
 
     rates: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
-    bandwidths: list[tuple[float, float]] = field(default_factory=list)  # our share, and bytes/s
     versions: list[str] = field(default_factory=list)
 
     def rate(self, engine: str, heading: str) -> float:
@@ -100,8 +99,6 @@ class Contest:
     def run_ours(self, server: LocalServer, workload: Workload) -> Rates:
         plan = Plan(workloads=[workload.name], num_repeats=1)
         report = asyncio.run(run_bench(server, plan, Progress(disable=True)))
-        if report.solo_share_of_bandwidth and report.read_bytes_per_s:
-            self.bandwidths.append((report.solo_share_of_bandwidth, report.read_bytes_per_s))
         (result,) = report.results
         return {"prefill": result.prompt_tokens_per_s or 0, workload.rate: result.tokens_per_s}
 
@@ -142,7 +139,7 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
 
 
 def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
-    rows, shares = [], []
+    rows = []
     for quantization, contest in contests.items():
         for engine in (*PEERS, US):
             names = (
@@ -151,12 +148,7 @@ def write_table(name: str, section: Section, contests: dict[Quantization, Contes
                 else [engine, PEER_FORMATS[quantization]]
             )
             rows.append([*names, *(contest.cell(engine, heading) for heading in section.columns)])
-        if contest.bandwidths:
-            share, bytes_per_s = sorted(contest.bandwidths)[len(contest.bandwidths) // 2]
-            shares.append(f"{quantization} {share:.0%} of {bytes_per_s / 1e9:.1f} GB/s")
     method = f"On {describe_machine()}; {'; '.join(contest.versions)}."
-    if shares:
-        method += f" Share of the read bandwidth that our solo decode reaches: {', '.join(shares)}."
     write_section(name, table(["Tokens/s", "Weights", *section.columns], rows), method)
 
 
