@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.adapters import EVERY_MODULE, adapted_scores, save_adapter
 from tests.support.checkpoints import make_tiny
-from tests.support.cuda import RUNS_ALL_CASES, cases, load
+from tests.support.cuda import RUNS_ALL_CASES, cases, load, needs_gpus
 from tests.support.interpreter import SITE_SCRIPT
 from tests.support.quantized_files import SIZES, save_quantized
 from tests.support.scoring import TOKEN_IDS
@@ -28,6 +28,7 @@ SMALL |= {"intermediate_size": 31, "first_k_dense_replace": 0}
     ),
 )
 def test_scores(tmp_path, monkeypatch, name, num_gpus, options):
+    needs_gpus(num_gpus)
     make_tiny(name, **SMALL).save_pretrained(tmp_path)
     modules = [*EVERY_MODULE, *["gate"] * (name == "glm4_moe")]
     expected = save_adapter(name, tmp_path / "a", TEXT, sizes=SMALL, target_modules=modules)

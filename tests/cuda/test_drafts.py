@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import make_tiny
-from tests.support.cuda import RUNS_ALL_CASES, cases, load
+from tests.support.cuda import RUNS_ALL_CASES, cases, load, needs_gpus
 from tests.support.drafts import drafting_at_no_cost, generate, stats_of
 from tests.support.interpreter import SITE_SCRIPT
 from tests.support.scoring import TOKEN_IDS
@@ -32,6 +32,7 @@ def test_a_draft_model(tmp_path, name):
 def test_multi_token_prediction(tmp_path, monkeypatch, name, sizes, num_gpus):
     from tests.support.mtp import save_with_mtp
 
+    needs_gpus(num_gpus)
     probabilities = save_with_mtp(
         name, tmp_path, **SMALL | {"first_k_dense_replace": 0} if sizes else {}
     )

@@ -12,6 +12,7 @@ import torch
 
 from tests.support.checkpoints import make_tiny
 from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, cases, load
+from tests.support.encoders import save_encoder
 from tests.support.scoring import random_ids
 from tests.support.tiny_configs import FAMILIES
 from tokenmill import SamplingParams
@@ -110,15 +111,21 @@ def test_tuning_options_change_no_bit(setup, options, monkeypatch, request):
     assert fused.called == ("fused_rope" in options)
 
 
+@pytest.mark.parametrize("generates", [True, False])
 @pytest.mark.parametrize("is_faulty", [False, True])
-def test_the_check_at_start_names_the_sizes_that_differ(tmp_path, monkeypatch, caplog, is_faulty):
+def test_the_check_at_start_names_the_sizes_that_differ(
+    tmp_path, monkeypatch, caplog, is_faulty, generates
+):
     def matmul(rows, *arguments, **options):
         return original(rows, *arguments, **options) * (1.01 if is_faulty and len(rows) == 2 else 1)
 
     original = ops.matmul
     monkeypatch.setattr(ops, "matmul", matmul)
     monkeypatch.setattr(backend, "IS_INTERPRETED", False)
-    make_tiny("llama", **MODELS["narrow"][1]).save_pretrained(tmp_path)
+    if generates:
+        make_tiny("llama", **MODELS["narrow"][1]).save_pretrained(tmp_path)
+    else:
+        save_encoder("bert", tmp_path, **MODELS["narrow"][1])
     load(tmp_path, max_num_batched_tokens=4, max_num_seqs=4).close()
     assert re.findall("in a step of (.*) rows differ", caplog.text) == ["2"] * is_faulty
 

@@ -8,9 +8,11 @@ import torch
 
 from benchmarks.gpu.shapes import LLAMA_1B, shrink
 from tests.support.cuda import SETTINGS, load
+from tests.support.encoders import save_encoder
 from tokenmill import LoadError, SamplingParams
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.model_runner import ModelRunner
+from tokenmill.backends.cuda.packed_runner import PackedRunner
 from tokenmill.core.config import ModelConfig
 from tokenmill.core.errors import EngineStoppedError
 from tokenmill.loader.load import load_engine
@@ -67,6 +69,19 @@ def test_health_turns_503(folder, monkeypatch):
         response = server.post("/v1/completions", prompt=[1, 2], max_tokens=9, ignore_eos=True)
         assert response.status_code == 503 and ILLEGAL_ACCESS in response.text
         assert server.get("/health").status_code == 503
+
+
+def test_an_embedder_fails_in_the_same_way(tmp_path, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    save_encoder("bert", tmp_path)
+    with load(tmp_path) as llm:
+        monkeypatch.setattr(PackedRunner, "encode", fail)
+        for _ in range(2):
+            with pytest.raises(EngineStoppedError, match="The GPU ran out of memory"):
+                llm.embed(["a", "b"])
+        assert not llm._executor.model.source.is_healthy
 
 
 def test_a_cuda_error_while_loading_is_a_load_error(folder, monkeypatch):

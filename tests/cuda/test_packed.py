@@ -2,16 +2,20 @@
 
 import pytest
 
-from tests.support.cuda import cases, load
+from tests.support.cuda import IS_INTERPRETED, cases, load, needs_gpus
 from tests.support.encoders import TEXTS, run_oracle, save_encoder
 from tests.support.packed_graphs import check_packed_graphs, packed_config
-from tokenmill.backends.cuda.backend import CudaBackend
+from tokenmill.backends.cuda import backend
 from tokenmill.backends.reference.backend import ReferenceBackend
 
 
-def test_every_option():
+def test_every_option(monkeypatch):
+    if IS_INTERPRETED:  # so that it warms up, as on a GPU
+        from tests.support.recording import RecordingDevice
+
+        monkeypatch.setattr(backend, "open_device", lambda index: RecordingDevice())
     config = packed_config(device="cuda")
-    check_packed_graphs(CudaBackend(config), ReferenceBackend(config), [1, 83, 17])
+    check_packed_graphs(backend.CudaBackend(config), ReferenceBackend(config), [1, 83, 17])
 
 
 @pytest.mark.parametrize(
@@ -26,6 +30,7 @@ def test_every_option():
     ),
 )
 def test_a_reranker(name, settings, tolerance, tmp_path):
+    needs_gpus(settings.get("tensor_parallel_size", 1))
     oracle = save_encoder(name, tmp_path, "AutoModelForSequenceClassification", num_labels=1)
     with load(tmp_path, **settings) as llm:
         scores = llm.rerank("Why?", TEXTS[1:3], activation="none")

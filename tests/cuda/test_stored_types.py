@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.cuda import DEVICE, IS_INTERPRETED, assert_close, cases, load, noise
+from tests.support.cuda import DEVICE, assert_close, cases, load, needs_gpus, noise
 from tests.support.interpreter import SITE_SCRIPT
 from tests.support.quantized_files import FORMATS, save_quantized
 from tests.support.scoring import TOKEN_IDS, our_scores, reference_scores
@@ -93,8 +93,7 @@ def test_the_parts_of_a_matrix_keep_their_own_types(names, is_gated):
     ),
 )
 def test_a_checkpoint(tmp_path, monkeypatch, format, family, num_gpus):
-    if not IS_INTERPRETED and torch.cuda.device_count() < num_gpus:
-        pytest.skip("needs two GPUs")
+    needs_gpus(num_gpus)
     experts = {"moe_intermediate_size": 192, "mlp_only_layers": [], "decoder_sparse_step": 1}
     quantized, plain = save_quantized(tmp_path, format, family, **experts)
     (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)

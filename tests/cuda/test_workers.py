@@ -9,10 +9,9 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from tests.support.checkpoints import make_tiny
-from tests.support.cuda import IS_INTERPRETED, RUNS_ALL_CASES, SETTINGS, TooLargeBatch, cases, load
+from tests.support.cuda import RUNS_ALL_CASES, SETTINGS, TooLargeBatch, cases, load, needs_gpus
 from tests.support.interpreter import SITE_SCRIPT
 from tests.support.scoring import TOKEN_IDS, model_scores, our_scores, random_ids
 from tokenmill import LoadError, SamplingParams
@@ -22,9 +21,6 @@ from tokenmill.core.errors import EngineStoppedError
 from tokenmill.models.families import describe
 
 DEADLINE_S = 120
-needs_two = pytest.mark.skipif(
-    not IS_INTERPRETED and torch.cuda.device_count() < 2, reason="needs two GPUs"
-)
 # The first has biases, and one KV head for both GPUs. No width divides evenly.
 MODELS = {
     "llama-biased-tied": {
@@ -56,11 +52,11 @@ def workers_of(process):
     ]
 
 
-@needs_two
 @pytest.mark.parametrize(
     ("name", "is_killed"), cases([("llama-biased-tied", True)], [(name, False) for name in MODELS])
 )
 def test_two_workers_are_right_and_exact_until_one_fails(tmp_path, monkeypatch, name, is_killed):
+    needs_gpus(2)
     model = make_tiny(name, **MODELS[name])
     model.save_pretrained(tmp_path)
     (tmp_path / "sitecustomize.py").write_text(SITE_SCRIPT)
@@ -88,9 +84,9 @@ def test_two_workers_are_right_and_exact_until_one_fails(tmp_path, monkeypatch, 
         assert not llm._executor.model.source.is_healthy
 
 
-@needs_two
 @pytest.mark.parametrize("victim", cases(["server"], ["worker"]))
 def test_a_killed_process_takes_the_workers_with_it(tiny, victim):
+    needs_gpus(2)
     settings = SETTINGS | {"tensor_parallel_size": 2}
     script = f"import tokenmill; tokenmill.LLM({str(tiny('mistral'))!r}, **{settings})"
     with psutil.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as server:
@@ -103,9 +99,9 @@ def test_a_killed_process_takes_the_workers_with_it(tiny, victim):
     assert victim == "server" or "LoadError: The worker for GPU 0 has ended" in errors
 
 
-@needs_two
 @pytest.mark.skipif(not RUNS_ALL_CASES, reason="left to make test-gpu")
 def test_health_turns_503_when_an_idle_worker_dies(tiny):
+    needs_gpus(2)
     servers = pytest.importorskip("tests.support.servers")
     flags = "--device", "cuda", "--tensor-parallel-size", 2, "--kv-cache-memory", "16MiB"
     with servers.serve(tiny("mistral"), *flags) as server:
@@ -134,9 +130,9 @@ def test_heads_that_do_not_divide_are_refused(tiny, monkeypatch):
         load(tiny("mistral"), tensor_parallel_size=3)
 
 
-@needs_two
 @pytest.mark.parametrize("num_gpus", cases([1], [2]))
 def test_pages_come_back_from_disk_with_the_same_bits(tmp_path, monkeypatch, num_gpus):
+    needs_gpus(num_gpus)
     make_tiny(
         "llama",
         num_hidden_layers=2,

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 from tokenmill import LLM
@@ -26,6 +27,11 @@ class TooLargeBatch:
 def cases(always, others):
     always = list(always)
     return always + [case for case in others if RUNS_ALL_CASES and case not in always]
+
+
+def needs_gpus(count):
+    if not IS_INTERPRETED and torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
 
 
 def load(folder, **settings):

@@ -50,10 +50,12 @@ class CudaBackend:
         self._runners = Workers(config) if num_gpus > 1 else _OwnRunner(config)
         try:
             profiles: list[MemoryProfile] = self._ask_while_loading("profile_memory")
+            self.kernel_set = "Triton on " + " and ".join(own.gpu_name for own in profiles)
+            if "decode" not in config.model.graphs:  # it has no cache to wait for
+                self._check_exactness()
         except BaseException:
             self.close()
             raise
-        self.kernel_set = "Triton on " + " and ".join(own.gpu_name for own in profiles)
         self.weight_format = config.formats.weight_format
         self.weight_bytes = sum(own.weight_bytes for own in profiles)
         self.bytes_read_per_token = sum(own.bytes_read_per_token for own in profiles)
@@ -68,8 +70,7 @@ class CudaBackend:
 
     def allocate_cache(self, num_pages: int) -> None:
         self._ask_while_loading("allocate_cache", num_pages)
-        if not IS_INTERPRETED:  # where it would take hours
-            self._check_exactness()
+        self._check_exactness()
 
     def pack_adapter(self, changes: Sequence[LowRank]) -> HostAdapter:
         """It goes to a GPU's slot once a step needs it."""
@@ -115,9 +116,11 @@ class CudaBackend:
         return float(sum(self._runners.ask("measure_copy_bandwidth")))
 
     def _check_exactness(self) -> None:
+        if IS_INTERPRETED:  # where it would take hours
+            return
         if sizes := self._ask_while_loading("find_inexact_sizes")[0]:
             logger.warning(
-                "With %s, a token's logits in a step of %s rows differ from its logits alone. "
+                "With %s, a token's outputs in a step of %s rows differ from its outputs alone. "
                 "So the same request may get another reply under load. See docs/gpu.md, Exactness.",
                 self.kernel_set,
                 ", ".join(map(str, sizes)),

@@ -12,7 +12,6 @@ from tokenmill.backends.base import (
     BackendConfig,
     ForwardBatch,
     Masks,
-    PackedBatch,
     PageContent,
     SampleRow,
     SamplingBatch,
@@ -37,7 +36,6 @@ from tokenmill.backends.cuda.sampler import MAX_LOGIT_ROWS, Sampler
 from tokenmill.backends.cuda.sharding import Rank
 from tokenmill.models.adapters import LowRank
 from tokenmill.models.ops import Attend, InsertFeatures, Logits
-from tokenmill.models.packed_ops import InputRows
 from tokenmill.models.vision.stages import MAX_STAGE_ROWS
 
 STEP_METHODS = "forward", "sample", "read", "encode", "write_adapter", "read_page", "write_page"
@@ -177,12 +175,7 @@ class ModelRunner(PackedRunner):
             if size <= MAX_LOGIT_ROWS:
                 rows = np.array([SampleRow(wants_logprobs=True)] * size, SAMPLE_ROW)
                 self._sampler.run(SamplingBatch([reset], generated, rows, _NO_IDS), None)
-        for name, stage in self._packed_graphs.items():  # a vision tower's
-            widths = {op.index: op.width for op in stage.ops if isinstance(op, InputRows)}
-            for size in buckets_up_to(MAX_STAGE_ROWS):
-                zeros = [np.zeros((size, widths[index]), np.float32) for index in sorted(widths)]
-                starts = np.array([0, size], np.int32)
-                self.encode(name, PackedBatch(starts, np.zeros(size, np.int32), rows=zeros))
+        self._warm_up_packed(MAX_STAGE_ROWS)  # a vision tower's stages
 
     def _replay(self, batch: ForwardBatch, size: int) -> None:
         self._gpu.upload(self._buffers[size].encode(batch), into=self._inputs)

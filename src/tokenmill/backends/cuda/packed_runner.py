@@ -18,6 +18,7 @@ from tokenmill.checkpoints.tensors import Tensors
 from tokenmill.core.config import Quantization
 from tokenmill.core.errors import LoadError
 from tokenmill.core.resources import format_bytes
+from tokenmill.models.packed_ops import InputRows
 
 _DRIVER_BYTES = 2**29  # left for the graphs themselves and the allocator's rounding
 
@@ -75,6 +76,22 @@ class PackedRunner:
     def measure_copy_bandwidth(self) -> float:
         return self._gpu.measure_copy_bandwidth()
 
+    def _warm_up_packed(self, max_rows: int) -> None:
+        """Each size of step takes other tiles, which are compiled now."""
+        for size in buckets_up_to(max_rows):
+            for graph in self._packed_graphs:
+                self._encode_copies(graph, size)
+
+    def _encode_copies(self, graph: str, count: int) -> Floats:
+        """Of a sequence of one row."""
+        ops = self._packed_graphs[graph].ops
+        widths = {op.index: op.width for op in ops if isinstance(op, InputRows)}
+        shapes = [(count, widths.get(index, 0)) for index in range(max(widths, default=-1) + 1)]
+        starts, zeros = np.arange(count + 1, dtype=np.int32), np.zeros(count, np.int32)
+        token_ids = zeros + self._config.model.vocab_size // 2  # 0 often pads, with a row of zeros
+        rows = [np.ones(shape, np.float32) for shape in shapes]
+        return self.encode(graph, PackedBatch(starts, zeros, token_ids, zeros, rows, starts))
+
     def _check_weights_fit(self, tensors: Tensors) -> None:
         model, settings = self._config.model, self._config.settings
         free, total = self._gpu.memory_bytes()
@@ -107,9 +124,13 @@ class EncoderRunner(PackedRunner):
         self._step_bytes = gpu.peak_bytes(self.warm_up)
 
     def warm_up(self) -> None:
-        """Each size of step takes other tiles, which are compiled now."""
-        for size in buckets_up_to(max(self._config.settings.max_step_tokens, self._config.context)):
-            zeros = np.zeros(size, np.int32)
-            batch = PackedBatch(np.arange(size + 1, dtype=np.int32), zeros, zeros, zeros)
-            for graph in self._packed_graphs:
-                self.encode(graph, batch)
+        """A step ends with the sequence that takes it over its budget."""
+        self._warm_up_packed(self._config.settings.max_step_tokens - 1 + self._config.context)
+
+    def find_inexact_sizes(self) -> list[int]:
+        """The step sizes in which a sequence gets other rows than it does alone."""
+        bits = {
+            size: [self._encode_copies(graph, size)[-1].tobytes() for graph in self._packed_graphs]
+            for size in buckets_up_to(self._config.settings.max_step_tokens)
+        }
+        return [size for size, own in bits.items() if own != bits[1]]
