@@ -9,10 +9,23 @@ import pytest
 import torch
 
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, QWEN3
-from tests.support.compiling import SHARED_BYTES, compile_model, compile_tile, compile_with_images
+from tests.support.compiling import (
+    SHARED_BYTES,
+    compile_attention,
+    compile_checkpoint,
+    compile_look_up,
+    compile_model,
+    compile_tile,
+    serve_images,
+    serve_texts,
+    serve_tokens,
+)
 from tests.support.cuda import RUNS_ALL_CASES, cases
+from tests.support.encoders import save_encoder
+from tests.support.published_configs import GPT_OSS_20B
 from tests.support.stored_types import GGUF_TYPES, GROUPED_TYPES
-from tests.support.tiny_configs import TINY, VOCAB_SIZE
+from tests.support.tiny_configs import FAMILIES, TINY, VOCAB_SIZE
+from tests.support.vision import TINY as TINY_VLMS
 from tests.support.vision import save_tiny_vlm
 from tokenmill.backends.cuda.kernels.tiles import TILES
 
@@ -36,7 +49,9 @@ MODELS = {
     "gemma2": {"model_type": "gemma2", "num_hidden_layers": 2, "dtype": "bfloat16"},
     "gemma4": {"model_type": "gemma4_text", "num_hidden_layers": 4, "dtype": "bfloat16"}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
-    "gpt_oss": _SHALLOW | {"model_type": "gpt_oss", "num_local_experts": 32, "dtype": "bfloat16"},
+    "gpt_oss": _SHALLOW
+    | {"model_type": "gpt_oss", "num_local_experts": 32, "dtype": "bfloat16"}
+    | {"quantization_config": GPT_OSS_20B["quantization_config"]},
     "deepseek_v3": _SHALLOW | {"model_type": "deepseek_v3", "dtype": "bfloat16"},
     "qwen3.5": {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "dtype": "bfloat16"}
     | {"full_attention_interval": 2},
@@ -46,6 +61,9 @@ MODELS = {
     "gpt2": {"model_type": "gpt2", "n_layer": 1},
     "awkward": TINY["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "dtype": "float16"},
 }
+_CACHE_SHAPES = "narrow", "gemma4", "deepseek_v3"  # heads of 128, of 256 and 512, and latent
+MINI_LM = _SHALLOW | {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+MINI_LM["max_position_embeddings"] = 512
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +126,21 @@ def test_tiles_of_stored_types(in_compiler, capability, name):
         assert not kernel.spilled_bytes or tile.rows > 64 or "reordered" in name
 
 
+@pytest.mark.parametrize("name", cases([], GGUF_TYPES + GROUPED_TYPES))
+def test_embeddings_of_stored_types(in_compiler, name):
+    check_any(in_compiler(compile_look_up, 90, name), 90)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    cases([], [(89, torch.bfloat16), (89, torch.float32), (80, torch.float32)]),
+)
+def test_the_widest_whole_head_fits(in_compiler, capability, dtype):
+    """Gemma's are that wide, and EmbeddingGemma is published in float32."""
+    for kernel in in_compiler(compile_attention, capability, 256, dtype):
+        check_any(kernel, capability)
+
+
 def test_the_tuning_options_reach_the_ptx(in_compiler):
     largest, *_, smallest = TILES["bfloat16"]
     persistent = largest._replace(kernel="persistent", num_stages=4)
@@ -132,9 +165,10 @@ def test_the_tuning_options_reach_the_ptx(in_compiler):
         [
             *itertools.product([90], MODELS, ["none"], [""]),
             *itertools.product([80], ["narrow"], ["none"], ["", ALL_OPTIONS]),
-            *itertools.product([89], ["llama-8b", "gemma2", "gpt2", "deepseek_v3"], ["none"], [""]),
+            *itertools.product([80, 89], ["gemma4", "deepseek_v3", "lfm2"], ["none"], [""]),
+            *itertools.product([89], ["llama-8b", "gemma2", "gpt2"], ["none"], [""]),
             *itertools.product([90], ["llama-8b", "awkward"], ["int8", "int4"], [""]),
-            *itertools.product([90], ["narrow", "deepseek_v3"], ["int8 cache"], [""]),
+            *itertools.product(SHARED_BYTES, _CACHE_SHAPES, ["int8 cache"], [""]),
             *itertools.product([90], ["llama-8b"], ["none", "int4"], [ALL_OPTIONS, "tma,wgmma"]),
         ],
     ),
@@ -147,7 +181,7 @@ def test_a_model_compiles_all_it_needs_while_loading(
         settings |= {"quantization": "none", "kv_cache_dtype": "int8"}
     settings["max_num_batched_tokens"] = 2048 if RUNS_ALL_CASES else 33
     loaded, late = in_compiler(compile_model, capability, MODELS[name], settings, options)
-    assert [(kernel.name, kernel.options) for kernel in late] == []
+    assert late == []
     for kernel in loaded:
         check_any(kernel, capability)
 
@@ -167,25 +201,58 @@ def test_a_model_compiles_all_it_needs_while_loading(
         assert not decode.spilled_bytes
 
 
-@pytest.mark.parametrize("name", cases([], ["narrow", "llama-1b"]))
-def test_adapters_and_a_drafting_layer_compile_while_loading(in_compiler, name):
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    cases([], [(90, "narrow"), (90, "llama-1b"), (80, "narrow"), (89, "narrow")]),
+)
+def test_adapters_and_a_drafting_layer_compile_while_loading(in_compiler, capability, name):
     settings = {"enable_lora": True, "max_model_len": 600, "max_num_batched_tokens": 33}
     if name == "narrow":
         settings |= {"speculation": "lookup", "speculative_config": {"method": "mtp"}}
-    loaded, late = in_compiler(compile_model, 90, MODELS[name], settings, "pdl")
-    assert [(kernel.name, kernel.options) for kernel in late] == []
+    loaded, late = in_compiler(compile_model, capability, MODELS[name], settings, "pdl")
+    assert late == []
     for kernel in loaded:
-        check_any(kernel, 90)
+        check_any(kernel, capability)
 
 
-@pytest.mark.skipif(not RUNS_ALL_CASES, reason="it compiles for minutes")
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("name", cases([], ["gemma3", "qwen3_vl"]))
 def test_a_tower_compiles_all_it_needs_while_loading(in_compiler, name, tmp_path):
-    loaded, late = in_compiler(compile_with_images, 90, save_tiny_vlm(name, tmp_path))
-    assert [(kernel.name, kernel.options) for kernel in late] == []
-    assert "_insert_features" in [kernel.name for kernel in loaded]
+    folder, settings = save_tiny_vlm(name, tmp_path), {"dtype": "bfloat16"}
+    settings["max_num_batched_tokens"] = 33
+    loaded, late = in_compiler(compile_checkpoint, 90, folder, settings, serve_images)
+    assert late == [] and "_insert_features" in [kernel.name for kernel in loaded]
     for kernel in loaded:
         check_any(kernel, 90)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "is_dry"),
+    cases([(90, "bfloat16", True)], [(90, "bfloat16", False), (89, "float32", False)]),
+)
+def test_an_embedder_compiles_all_it_needs_while_loading(
+    in_compiler, capability, dtype, is_dry, tmp_path
+):
+    save_encoder("bert", tmp_path, **MINI_LM)
+    call = compile_checkpoint, capability, tmp_path, {"dtype": dtype}, serve_texts, "", is_dry
+    loaded, late = in_compiler(*call)
+    assert late == [] and {"_self_attend", "_pool"} <= {kernel.name for kernel in loaded}
+    for kernel in () if is_dry else loaded:
+        check_any(kernel, capability)
+
+
+@pytest.mark.parametrize("name", cases([], FAMILIES))
+def test_no_family_needs_another_variant_while_serving(in_compiler, tiny, name):
+    """Their sizes are awkward, and Triton has other variants for multiples of 16."""
+    settings = {"dtype": "bfloat16", "max_model_len": 310, "max_num_batched_tokens": 64}
+    loaded, late = in_compiler(compile_checkpoint, 90, tiny(name), settings, serve_tokens, "", True)
+    assert loaded and late == []
+
+
+@pytest.mark.parametrize("name", cases([], TINY_VLMS))
+def test_no_tower_needs_another_variant_while_serving(in_compiler, name, tmp_path):
+    folder, settings = save_tiny_vlm(name, tmp_path), {"max_num_batched_tokens": 64}
+    loaded, late = in_compiler(compile_checkpoint, 90, folder, settings, serve_images, "", True)
+    assert loaded and late == []
 
 
 def summed_layout(kernel):

@@ -5,6 +5,7 @@ hands a kernel host memory, fails here as it would while a graph is recorded.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -25,10 +26,14 @@ from tests.support.cuda import load
 from tokenmill import SamplingParams
 from tokenmill.backends.cuda.device import HostDevice
 from tokenmill.backends.cuda.kernels import common, tuning
+from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.cache import LayerStep
 from tokenmill.backends.cuda.kernels.formats import PackedMatrices
 from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kernels.packed import self_attend
+from tokenmill.backends.cuda.kernels.rowwise import look_up
 from tokenmill.models.ops import AttentionConfig
+from tokenmill.models.packed_ops import SelfAttentionConfig
 
 # The most that one program may use, by compute capability.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -36,9 +41,13 @@ META = torch.device("meta")
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Variant:
     name: str
     options: dict
+
+
+@dataclass(frozen=True, repr=False)
+class Compiled(Variant):
     shared_bytes: int
     spilled_bytes: int
     gpu_ir: str
@@ -61,8 +70,11 @@ class MetaDevice(HostDevice):
 
 
 @contextlib.contextmanager
-def compiling_for(capability, options):
-    """Yields the variants that are launched, by their hashes. `options` are tuning options."""
+def compiling_for(capability, options, is_dry=False):
+    """Yields the variants that are launched. `options` are tuning options.
+
+    A dry run only tells the variants apart, as Triton's cache does, which takes no time.
+    """
     properties = {"max_shared_mem": SHARED_BYTES[capability], "multiprocessor_count": 132}
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
@@ -77,9 +89,14 @@ def compiling_for(capability, options):
     def compile_only(kernel, *arguments, grid, warmup, **constants):
         for tensor in filter(torch.is_tensor, arguments):
             assert tensor.device == META and tensor.is_contiguous()
-        compiled = run(kernel, *arguments, grid=grid, warmup=True, **constants)
-        if compiled.hash not in variants:
-            variants[compiled.hash] = _describe(compiled, constants)
+        *_, bind = kernel.device_caches[capability]
+        if (key := (kernel.__name__, repr(bind(*arguments, **constants)[1:]))) in variants:
+            return
+        if is_dry:
+            variants[key] = Variant(kernel.__name__, constants)
+        else:
+            compiled = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+            variants[key] = _describe(compiled, constants)
 
     with (
         mock.patch.object(JITFunction, "run", compile_only),
@@ -113,44 +130,65 @@ def compile_tile(capability, format, dtype, tile, options="", is_qkv=False):
     return compiled
 
 
-@contextlib.contextmanager
-def _compiling_models(capability, options):
+def compile_look_up(capability, format):
+    with compiling_for(capability, "") as variants:
+        ids = torch.empty(1, dtype=torch.int32, device=META)
+        look_up(PackedMatrices.allocate(format, (1, 4096, 4096), META), ids)
+    (compiled,) = variants.values()
+    return compiled
+
+
+def compile_attention(capability, head_size, dtype):
+    """With a cache, for decode and for prefill, and then without one."""
+    empty = functools.partial(torch.empty, dtype=dtype, device=META)
+    sizes = {"num_heads": 4, "num_kv_heads": 1, "head_size": head_size, "scale": 1}
+    words, pages = empty(1, 64, dtype=torch.int32), empty(1, 32 * head_size)
+    step = LayerStep(AttentionConfig(**sizes), None, False, words, words, words, pages)
+    with compiling_for(capability, "") as variants:
+        for num_rows in (1, 64):
+            attend(empty(num_rows, 4, head_size), step, words, None)
+        self_attend(empty(1, 6 * head_size), words, SelfAttentionConfig(**sizes), None)
+    return list(variants.values())
+
+
+def compile_checkpoint(capability, folder, settings, serve, options="", is_dry=False):
+    """The variants that loading compiles, and those that `serve(llm)` adds. Weights are dummies."""
     with (
-        compiling_for(capability, options) as variants,
+        compiling_for(capability, options, is_dry) as variants,
         mock.patch("tokenmill.loader.load.check_gpus"),
         mock.patch("tokenmill.backends.cuda.backend.open_device", lambda index: MetaDevice()),
         mock.patch("tokenmill.backends.cuda.weights.DeviceWeights._fill"),
+        load(folder, **{"load_format": "dummy", "kv_cache_memory": "1GiB"} | settings) as llm,
     ):
-        yield variants
+        num_loaded = len(variants)
+        serve(llm)
+    compiled = list(variants.values())
+    return compiled[:num_loaded], compiled[num_loaded:]
 
 
-def compile_with_images(capability, folder):
-    """As `compile_model`, for a checkpoint with a vision tower."""
+def compile_model(capability, config, settings, options="", is_dry=False):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return compile_checkpoint(capability, folder, settings, serve_tokens, options, is_dry)
+
+
+def serve_tokens(llm):
+    for size in (1, 2, 3, 16, 17, 33, 100, 300):
+        kinds = [
+            SamplingParams(max_tokens=2, temperature=0, prompt_logprobs=0),
+            SamplingParams(max_tokens=3, n=min(size, 33), logit_bias={1: 1}),
+            SamplingParams(max_tokens=2, logprobs=size % 20, repetition_penalty=2),
+        ]
+        llm.generate([[size % 200] * size] * len(kinds), kinds)
+
+
+def serve_images(llm):
     from tests.support.vision import CHAT
 
-    settings = {"dtype": "bfloat16", "max_num_batched_tokens": 33}
-    with _compiling_models(capability, "") as variants, load(folder, **settings) as llm:
-        num_loaded = len(variants)
-        llm.chat(CHAT, SamplingParams(max_tokens=2))
-    compiled = list(variants.values())
-    return compiled[:num_loaded], compiled[num_loaded:]
+    llm.chat(CHAT, SamplingParams(max_tokens=2))
 
 
-def compile_model(capability, config, settings, options):
-    """The variants that loading compiles, and those that serving adds."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _compiling_models(capability, options) as variants,
-    ):
-        Path(folder, "config.json").write_text(json.dumps(config))
-        with load(folder, load_format="dummy", **settings | {"kv_cache_memory": "1GiB"}) as llm:
-            num_loaded = len(variants)
-            for size in (1, 2, 3, 16, 17, 33, 100, 300):
-                kinds = [
-                    SamplingParams(max_tokens=2, temperature=0, prompt_logprobs=0),
-                    SamplingParams(max_tokens=3, n=min(size, 33), logit_bias={1: 1}),
-                    SamplingParams(max_tokens=2, logprobs=size % 20, repetition_penalty=2),
-                ]
-                llm.generate([[size % 200] * size] * len(kinds), kinds)
-    compiled = list(variants.values())
-    return compiled[:num_loaded], compiled[num_loaded:]
+def serve_texts(llm):
+    """Five of the longest make a step that runs over its budget of 2,048 tokens."""
+    for count, length in [(1, 1), (3, 17), (40, 9), (5, 490)]:
+        llm.embed(["a " * length] * count, use_tqdm=False)

@@ -50,6 +50,13 @@ def heads_per_tile(config: AttentionConfig) -> int:
     return max(count for count in range(1, TILE_QUERIES + 1) if group % count == 0)
 
 
+def choose_keys_per_turn(vector_bytes: int, dtype: torch.dtype) -> int:
+    """A tile's queries and a turn's keys and values must fit in Ada's 99 KiB of shared memory."""
+    if dtype == torch.float32:
+        return 32 if vector_bytes <= 512 else 16
+    return 64 if vector_bytes <= 256 else 32
+
+
 def attend(
     queries: torch.Tensor,
     step: LayerStep,
@@ -69,7 +76,7 @@ def attend(
     if size > _MAX_WHOLE_HEAD:
         key_block, value_block = _KEY_BLOCK, _VALUE_BLOCK
     vector_bytes = divide_up(size, key_block) * key_block * queries.element_size()
-    keys_per_turn = 64 if vector_bytes <= 256 and queries.element_size() == 2 else 32
+    keys_per_turn = choose_keys_per_turn(vector_bytes, queries.dtype)
     window = min(config.window or _NO_WINDOW, _NO_WINDOW)
     max_spans = divide_up(step.tables.shape[1] * PAGE_TOKENS, _SPAN.value)
     grid = len(tiles), num_heads // tile_heads * divide_up(value_size, value_block)

@@ -39,12 +39,12 @@ class LayerStep(NamedTuple):
 
     @property
     def scales(self) -> torch.Tensor | None:
-        """An int8 cache, as [page, float] from the first page's first scale on."""
+        """An int8 cache, as floats from the first page's first scale on."""
         if self.pages.dtype != torch.int8:
             return None
         config = self.config
         num_vectors = (1 if config.latent_size else 2) * config.num_kv_heads * PAGE_TOKENS
-        return self.pages.view(torch.float32)[:, num_vectors * config.head_size // 4 :]
+        return self.pages.view(torch.float32).view(-1)[num_vectors * config.head_size // 4 :]
 
     @property
     def constants(self) -> dict[str, int]:

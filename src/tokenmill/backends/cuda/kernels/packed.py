@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES
+from tokenmill.backends.cuda.kernels.attention import TILE_QUERIES, choose_keys_per_turn
 from tokenmill.backends.cuda.kernels.common import (
     INFINITY,
     add_product,
@@ -40,7 +40,7 @@ def self_attend(
     """`bias` is [head, distance], with the distance 0 in the middle."""
     padded = max(16, power_of_two_from(config.head_size))
     vector_bytes = padded * qkv.element_size()
-    keys_per_turn = 64 if vector_bytes <= 256 and qkv.element_size() == 2 else 32
+    keys_per_turn = choose_keys_per_turn(vector_bytes, qkv.dtype)
     reach = _ANY_DISTANCE if config.reach is None else min(config.reach, _ANY_DISTANCE)
     output = qkv.new_empty(len(qkv), config.num_heads * config.head_size)
     launch(
