@@ -30,10 +30,6 @@ _SECTIONS = ("tests", *WORKLOADS, "tuning", "sweep")
 _MAX_JOBS = 16  # each takes up to 3 GiB of the GPU
 _FILES = ("report.md", "tests.txt", "profiles.md", "sweep.csv", "log.txt")
 _PARALLEL_SHARE = 0.45  # of the time, at most
-# In how many processes each file runs. Every tile choice hangs on the first, so it starts first.
-_FIRST_TESTS = {"matmul": 5}
-_OTHER_TESTS = {"exactness": 8, "models": 5, "attention": 3}
-_OTHER_TESTS |= dict.fromkeys(["sampler", "rowwise", "loading", "failures", "workers"], 1)
 _SHAPES = {"8B": LLAMA_8B, "1B": LLAMA_1B, "Qwen3": QWEN3}
 
 
@@ -69,7 +65,8 @@ class _Plan:
     is_tiny: bool
 
     def parallel_parts(self, limit_s: float) -> Iterator[Part]:
-        yield from self._test_parts({"rowwise": 1} if self.is_tiny else _FIRST_TESTS, limit_s)
+        first, *others = [("rowwise", 1)] if self.is_tiny else suite.list_files().items()
+        yield from self._test_parts([first], limit_s)
         trials = self._trials if "tuning" in self.sections else []
         if set(WORKLOADS) & set(self.sections) and not self.is_tiny:
             trials = [
@@ -81,7 +78,7 @@ class _Plan:
             work = partial(self._compile, _SHAPES[trial.model], trial.quantization)
             yield Part(f"compile {trial}", work, limit_s, trial.environment)
         yield from self._sweep_parts(is_timed=False, limit_s=limit_s)
-        yield from self._test_parts({} if self.is_tiny else _OTHER_TESTS, limit_s)
+        yield from self._test_parts(others, limit_s)
 
     def timed_parts(self) -> Iterator[Part]:
         """The most needed first. A limit is about three times what the part should take."""
@@ -99,14 +96,16 @@ class _Plan:
             f"# {workloads.gpu_name}\n\ntorch {torch.__version__}, Triton {triton.__version__}. "
             f"A copy moves {workloads.bytes_per_s / 1e9:,.0f} GB/s.\n"
         )
+        if self.is_tiny:
+            self.results.report("This is a rehearsal on tiny models. Its figures mean nothing.\n")
 
     @property
     def _trials(self) -> list[Trial]:
         return [Trial("8B", "none", _ALL)] if self.is_tiny else _TRIALS
 
-    def _test_parts(self, counts: dict[str, int], limit_s: float) -> Iterator[Part]:
+    def _test_parts(self, counts: Sequence[tuple[str, int]], limit_s: float) -> Iterator[Part]:
         environment = {"ALL_GPU_CASES": "" if self.is_tiny else "1"}
-        for name, count in counts.items() if "tests" in self.sections else ():
+        for name, count in counts if "tests" in self.sections else ():
             for index in range(count):
                 work = partial(suite.run_tests, self.results, name, index, count)
                 yield Part(f"test {name} {index + 1}/{count}", work, limit_s, environment)

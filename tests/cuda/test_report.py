@@ -6,8 +6,10 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
+from benchmarks.gpu import report, suite
 from benchmarks.gpu.parts import Part, Results, run_parts
 from benchmarks.gpu.profiling import summarize
 from tests.support import interpreter
@@ -48,11 +50,32 @@ def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
     ]
     assert not run_parts(parts, results, 1, time.monotonic() + 600)
     assert not run_parts(parts[3:], results, 1, time.monotonic())
-    report = (tmp_path / "report.md").read_text().splitlines()
+    lines = (tmp_path / "report.md").read_text().splitlines()
     expected = ["raises: failed", "crashes: failed with status 7", "written before the hang"]
     expected += ["hangs: out of time", "last", "works: not started"]
-    assert all(words in line for words, line in zip(expected, report, strict=True))
+    assert all(words in line for words, line in zip(expected, lines, strict=True))
     assert "ZeroDivisionError" in (tmp_path / "log.txt").read_text()
+
+
+def test_the_report_runs_every_test_file_that_needs_a_gpu(tmp_path):
+    parts = report._Plan(Results(tmp_path), ["tests"], is_tiny=False).parallel_parts(60)
+    names = [f"test_{part.name.split()[1]}" for part in parts]
+    files = {path.stem for path in Path(__file__).parent.glob("test_*.py")}
+    assert names[0] == "test_matmul"
+    assert set(names) == files - {"test_compilation", "test_report"}
+
+
+def test_a_file_that_lacks_a_package_is_listed(tmp_path, monkeypatch):
+    (tmp_path / "test_optional.py").write_text("import pytest; pytest.importorskip('absent')")
+    (tmp_path / "test_needy.py").write_text("import absent")
+    monkeypatch.setattr(suite, "_FOLDER", tmp_path)
+    results = Results(tmp_path)
+    for name, succeeds in [("optional", True), ("needy", False)]:
+        part = Part(name, partial(suite.run_tests, results, name, 0, 1), 600)
+        assert run_parts([part], results, 1, time.monotonic() + 600) == succeeds
+    suite.summarize_tests(results)
+    assert "0 passed, 1 failed, 1 skipped" in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "tests.txt").read_text().count("No module named 'absent'") == 2
 
 
 def test_a_profile_counts_overlapping_kernels_once():
