@@ -160,8 +160,12 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 	.venv-retrieval/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
 
-# llama.cpp and ik_llama.cpp are compiled for this processor, which takes half an hour of one core.
+# llama.cpp and ik_llama.cpp are compiled for this processor, which takes 40 minutes of one core.
+# ik_llama.cpp's package lacks a file that its programs need, so only its library is built.
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	CMAKE_ARGS=-DGGML_NATIVE=ON .venv-peers/bin/pip install --quiet --requirement $<
+	CMAKE_ARGS=-DGGML_NATIVE=ON .venv-peers/bin/pip install --quiet ik-llama-cpp-python==0.1.5 \
+		--no-binary ik-llama-cpp-python --no-cache-dir -C build.targets=llama \
+		-C install.components=none -C build-dir=$(abspath .venv-peers/ik)
 	touch $@

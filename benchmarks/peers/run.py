@@ -6,6 +6,7 @@ them.
 
 import ctypes
 import json
+import os
 import random
 import re
 import sys
@@ -93,6 +94,8 @@ class IkLlamaCpp(LlamaCpp):
     """A fork with other CPU kernels, and much the same C API."""
 
     def __init__(self, path: str, num_threads: int) -> None:
+        # Where the Makefile has built it.
+        os.environ["IK_LLAMA_CPP_LIB_PATH"] = f"{sys.prefix}/ik/vendor/ik_llama.cpp/src/libllama.so"
         from ik_llama_cpp import _ctypes_api
 
         self._api, self._num_threads = _ctypes_api, num_threads
@@ -106,7 +109,7 @@ class IkLlamaCpp(LlamaCpp):
         print_features.restype = ctypes.c_char_p
         features = dict(re.findall(r"(\w+) = (\d)", print_features().decode()))
         widest = next(name for name in ("AVX512", "AVX2", "NEON") if features[name] == "1")
-        return f"ik-llama-cpp-python {version('ik-llama-cpp-python')}, built for {widest}"
+        return f"ik-llama-cpp-python {version('ik-llama-cpp-python')}, compiled with {widest}"
 
     def _open_context(self, num_sequences: int, num_tokens: int) -> Any:
         params = self._context_params(num_sequences, num_tokens)
