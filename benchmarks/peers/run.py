@@ -31,7 +31,8 @@ class LlamaCpp:
 
         self._api: Any = llama_cpp
         self._num_threads = num_threads
-        self._model = llama_cpp.Llama(path, n_ctx=256, verbose=False)
+        # A virtual machine may drop a mapped file's pages while the other engines have their turns.
+        self._model = llama_cpp.Llama(path, n_ctx=256, use_mmap=False, verbose=False)
 
     def describe(self) -> str:
         return f"llama-cpp-python {version('llama-cpp-python')}"
