@@ -31,7 +31,7 @@ class LlamaCpp:
 
         self._api: Any = llama_cpp
         self._num_threads = num_threads
-        # A virtual machine may drop a mapped file's pages while the other engines have their turns.
+        # The engines together may nearly fill memory, and a mapped file would be dropped from it.
         self._model = llama_cpp.Llama(path, n_ctx=256, use_mmap=False, verbose=False)
 
     def describe(self) -> str:
@@ -114,7 +114,7 @@ class IkLlamaCpp(LlamaCpp):
 
     def _open_context(self, num_sequences: int, num_tokens: int) -> Any:
         params = self._context_params(num_sequences, num_tokens)
-        params.flash_attn = True
+        params.flash_attn = num_sequences == 1  # with several, it fails an assertion
         return self._api.llama_init_from_model(self._model, params)
 
 
