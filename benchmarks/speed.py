@@ -46,6 +46,7 @@ class Section:
     model: str
     repeats: dict[Workload, int]
     left_out: tuple[Quantization, Workload] | None = None  # as it takes too long
+    too_large: Quantization | None = None  # for all peers to be in memory at once
 
     @property
     def columns(self) -> dict[str, tuple[Workload, str]]:
@@ -66,7 +67,9 @@ _COLUMNS = {  # the workload, and which of its rates
 }
 SECTIONS = {
     "speed": Section(MODEL, {SOLO: 3, PREFILL: 3, LONG: 2, CROWD: 2}),
-    "larger": Section(LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}, left_out=("none", LONG)),
+    "larger": Section(
+        LARGER_MODEL, {SOLO: 3, PREFILL: 2, LONG: 1}, left_out=("none", LONG), too_large="none"
+    ),
 }
 Rates = dict[str, float]  # by kind, as `Workload.rate` names them
 
@@ -114,14 +117,23 @@ def run_peer(peer: Callable[..., Any], workload: Workload) -> Rates:
 
 
 def run_contest(section: Section, quantization: Quantization) -> Contest:
-    contest, format = Contest(), PEER_FORMATS[quantization]
+    contest = Contest()
+    for names in (PEERS[:2], PEERS[2:]) if quantization == section.too_large else (PEERS,):
+        take_turns(contest, section, quantization, names)
+    return contest
+
+
+def take_turns(
+    contest: Contest, section: Section, quantization: Quantization, names: tuple[str, ...]
+) -> None:
+    format = PEER_FORMATS[quantization]
     config = ModelConfig(model=section.model, quantization=quantization, speculation="off")
     with contextlib.ExitStack() as stack:
         peers = {
-            name: stack.enter_context(start_peer(name, section.model, format)) for name in PEERS
+            name: stack.enter_context(start_peer(name, section.model, format)) for name in names
         }
         server = stack.enter_context(serve_locally(config))
-        contest.versions = [peer("describe") for peer in peers.values()]
+        contest.versions += [peer("describe") for peer in peers.values()]
         for workload in section.turns:
             if (quantization, workload) == section.left_out:
                 continue
@@ -135,7 +147,6 @@ def run_contest(section: Section, quantization: Quantization) -> Contest:
             for heading, (own, kind) in section.columns.items():
                 for engine in runs if own == workload else ():
                     contest.rates[engine, heading].append(runs[engine][kind])
-    return contest
 
 
 def write_table(name: str, section: Section, contests: dict[Quantization, Contest]) -> None:
