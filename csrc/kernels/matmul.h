@@ -9,7 +9,7 @@ namespace {
 
 // How far ahead of itself a tile fetches when it is the only one to read its panel. Processors
 // with wider vectors have more bandwidth per core, and so need more in flight. Several streams
-// need little each: on Zen 3, int8 loses a seventh of its speed from 640 bytes on.
+// need little each: on Zen 3, int8 loses a seventh of its speed at 1,024 bytes.
 inline constexpr Index kStreamingDistanceBytes = kNumStreams > 1 ? 384 : 128 * kPanelWidth;
 // The workspace holds sums between chunks of columns, and then one widened chunk, which fills half
 // of a small second-level cache. Whole blocks may take it a little past that.
